@@ -1,0 +1,5 @@
+//! nccl-tests' `hypercube_perf`.
+
+fn main() -> std::process::ExitCode {
+    busbw::collective_main("hypercube")
+}

@@ -1,0 +1,211 @@
+//! The CUDA driver, through cudarc's raw layer: its safe one adds events to the timed loop and
+//! allocates from pools that NCCL cannot register.
+//!
+//! Every object keeps its context and makes it current before a call, since one thread may drive
+//! several GPUs.
+
+/// Make a driver call and turn its status into a `Result`.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::backend::cuda::check(
+            stringify!($function),
+            cudarc::driver::sys::$function($($argument),*),
+        )
+    };
+}
+
+mod kernels;
+mod memory;
+mod stream;
+
+use std::ffi::CStr;
+use std::ptr::{null, null_mut};
+
+use cudarc::driver::sys::{self, CUdevice_attribute::*, CUresult};
+
+pub use self::kernels::PayloadKernels;
+pub use self::memory::{DeviceBuffer, Span};
+pub use self::stream::{Event, Graph, Stream};
+use crate::error::{Error, ErrorKind, Result};
+use crate::record::Gpu;
+
+/// The embedded PTX is version 8.1, and no call that we make is newer.
+const OLDEST_CUDA: i32 = 12_010;
+
+/// Proof that the driver is loaded and recent enough. cudarc panics on a missing symbol, so
+/// nothing calls it without one.
+#[derive(Clone, Copy, Debug)]
+pub struct Driver {
+    pub cuda_version: u32,
+}
+
+impl Driver {
+    pub fn load() -> Result<Self> {
+        let mut version = 0;
+        // SAFETY: the library is NVIDIA's driver, and these two calls are in every release of it.
+        unsafe {
+            if !sys::is_culib_present() {
+                return Err(ErrorKind::Cuda.error(
+                    "the CUDA driver library, libcuda.so.1, cannot be loaded",
+                    "Install NVIDIA's driver; in a container, ask the runtime for GPUs.",
+                ));
+            }
+            call!(cuInit(0))?;
+            call!(cuDriverGetVersion(&mut version))?;
+        }
+        if version < OLDEST_CUDA {
+            return Err(ErrorKind::Cuda.error(
+                format!(
+                    "the driver supports only CUDA {}.{}",
+                    version / 1000,
+                    version % 1000 / 10
+                ),
+                "Install a driver for CUDA 12.1 or later (R530).",
+            ));
+        }
+        Ok(Self {
+            cuda_version: version as u32,
+        })
+    }
+
+    pub fn device_count(self) -> Result<usize> {
+        let mut count = 0;
+        // SAFETY: the driver is loaded, and the pointer is to an int.
+        unsafe { call!(cuDeviceGetCount(&mut count))? };
+        Ok(count as usize)
+    }
+
+    pub fn device(self, index: usize) -> Result<Device> {
+        let mut handle = 0;
+        // SAFETY: as in `device_count`.
+        unsafe { call!(cuDeviceGet(&mut handle, index as i32))? };
+        Ok(Device { index, handle })
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Device {
+    index: usize,
+    handle: sys::CUdevice,
+}
+
+impl Device {
+    pub fn name(self) -> Result<String> {
+        let mut name = [0u8; 256];
+        // SAFETY: the driver is told of less room than there is.
+        unsafe { call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, self.handle))? };
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
+        Ok(name.to_string_lossy().into_owned())
+    }
+
+    pub fn describe(self) -> Result<Gpu> {
+        let (mut uuid, mut memory_bytes) = (sys::CUuuid { bytes: [0; 16] }, 0);
+        // SAFETY: each pointer is to a value of the type that the call writes.
+        unsafe {
+            call!(cuDeviceGetUuid_v2(&mut uuid, self.handle))?;
+            call!(cuDeviceTotalMem_v2(&mut memory_bytes, self.handle))?;
+        }
+        let uuid = format!("{:032x}", u128::from_be_bytes(bytemuck::cast(uuid.bytes)));
+        let parts = [
+            &uuid[..8],
+            &uuid[8..12],
+            &uuid[12..16],
+            &uuid[16..20],
+            &uuid[20..],
+        ];
+        Ok(Gpu {
+            index: self.index,
+            pci: format!(
+                "{:04x}:{:02x}:{:02x}",
+                self.attribute(CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID)?,
+                self.attribute(CU_DEVICE_ATTRIBUTE_PCI_BUS_ID)?,
+                self.attribute(CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID)?,
+            ),
+            uuid: format!("GPU-{}", parts.join("-")),
+            memory_bytes,
+            compute_capability: 10
+                * self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
+                + self.attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        })
+    }
+
+    /// The primary context, which is the one that NCCL uses.
+    pub fn open(self) -> Result<Context> {
+        let mut handle = null_mut();
+        // SAFETY: the device is valid, and the pointer is to a context handle.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&mut handle, self.handle))? };
+        Ok(Context {
+            device: self,
+            handle,
+        })
+    }
+
+    fn attribute(self, attribute: sys::CUdevice_attribute) -> Result<u32> {
+        let mut value = 0;
+        // SAFETY: the device is valid, and the pointer is to an int.
+        unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, self.handle))? };
+        Ok(value as u32)
+    }
+}
+
+/// It is kept for the life of the process, so copies of it are always valid.
+#[derive(Clone, Copy, Debug)]
+pub struct Context {
+    device: Device,
+    handle: sys::CUcontext,
+}
+
+// SAFETY: the driver API is thread-safe, and a context may be current in any thread.
+unsafe impl Send for Context {}
+
+impl Context {
+    pub fn make_current(self) -> Result<()> {
+        // SAFETY: the context is never released.
+        unsafe { call!(cuCtxSetCurrent(self.handle)) }
+    }
+
+    pub fn free_memory(self) -> Result<usize> {
+        self.make_current()?;
+        let mut free = 0;
+        // SAFETY: both pointers are to sizes.
+        unsafe { call!(cuMemGetInfo_v2(&mut free, &mut 0))? };
+        Ok(free)
+    }
+}
+
+#[inline]
+fn check(function: &str, status: CUresult) -> Result<()> {
+    // A newer driver may return a code that cudarc's enum lacks, so it is only used as a number.
+    match status as u32 {
+        0 => Ok(()),
+        _ => Err(failure(function, status)),
+    }
+}
+
+#[cold]
+fn failure(function: &str, status: CUresult) -> Error {
+    let mut text = null();
+    // SAFETY: the driver leaves the pointer null or sets it to a static string.
+    let text = unsafe {
+        sys::cuGetErrorString(status, &mut text);
+        if text.is_null() {
+            c"unknown error"
+        } else {
+            CStr::from_ptr(text)
+        }
+    };
+    let code = status as u32;
+    let remedy = match code {
+        2 => "Lower -e, or stop the other processes that nvidia-smi shows.",
+        34 => "Take the CUDA toolkit's stubs folder off LD_LIBRARY_PATH.",
+        100 => "Check CUDA_VISIBLE_DEVICES, and that the job was given GPUs.",
+        802 => "Start NVIDIA's Fabric Manager.",
+        803 | 804 => "The driver's library and kernel module differ: reload the module or reboot.",
+        _ => "Check nvidia-smi, and the kernel log for Xid errors.",
+    };
+    let cause = format!(
+        "{function} returned CUDA error {code} '{}'",
+        text.to_string_lossy()
+    );
+    ErrorKind::Cuda.error(cause, remedy)
+}

@@ -1,0 +1,55 @@
+//! A rank's two buffers in host memory.
+
+use memmap2::{Advice, MmapMut};
+
+use super::step::{Frame, Place};
+use crate::error::{ErrorKind, Result};
+
+pub struct HostBuffers {
+    sides: [MmapMut; 2],
+}
+
+impl HostBuffers {
+    pub fn new(bytes: usize) -> Result<Self> {
+        let allocate = || {
+            let mut buffer = MmapMut::map_anon(bytes.max(1)).map_err(|cause| {
+                ErrorKind::Unsupported.error(
+                    format!("too little host memory for two buffers of {bytes} bytes: {cause}"),
+                    "Lower -e, or raise the limit that `ulimit -v` shows.",
+                )
+            })?;
+            // Only advice: small pages work too.
+            let _ = buffer.advise(Advice::HugePage);
+            // Untouched pages all share one page of zeros, which reads unrealistically fast.
+            buffer.iter_mut().step_by(4096).for_each(|byte| *byte = 0);
+            Ok(buffer)
+        };
+        Ok(Self {
+            sides: [allocate()?, allocate()?],
+        })
+    }
+
+    pub fn bytes(&mut self, frame: Frame, place: Place, count: usize) -> &mut [u8] {
+        let buffer = &mut self.sides[place.side as usize];
+        let range = frame.range(place, count, buffer.len());
+        &mut buffer[range]
+    }
+
+    /// Valid for `count` elements until the next use of `bytes`.
+    pub(super) fn pointer(&mut self, frame: Frame, place: Place, count: usize) -> *mut u8 {
+        let buffer = &mut self.sides[place.side as usize];
+        let range = frame.range(place, count, buffer.len());
+        buffer.as_mut_ptr().wrapping_add(range.start)
+    }
+
+    pub(super) fn copy(&mut self, frame: Frame, from: Place, to: Place, count: usize) {
+        if from != to {
+            let (from, to) = (
+                self.pointer(frame, from, count),
+                self.pointer(frame, to, count),
+            );
+            // SAFETY: both pointers are valid for `count` elements, and `copy` allows overlap.
+            unsafe { std::ptr::copy(from, to, count * frame.width) };
+        }
+    }
+}

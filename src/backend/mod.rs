@@ -1,0 +1,14 @@
+//! Wrappers for the native libraries.
+//!
+//! Their objects are released by `close`, never by `Drop`. Releasing most of them waits for the
+//! GPU or for other ranks, which after an error may be for ever; the error path leaves them to the
+//! end of the process.
+
+pub mod cuda;
+pub mod host;
+#[cfg_attr(not(feature = "mpi"), path = "solo.rs")]
+pub mod mpi;
+pub mod nccl;
+pub mod nvml;
+pub mod process;
+pub mod step;

@@ -1,0 +1,286 @@
+//! MPI, through rsmpi's raw layer: its safe one ignores return codes and cannot work in place.
+
+/// Make an MPI call and turn its status into a `Result`.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        $crate::backend::mpi::check(stringify!($function), mpi::ffi::$function($($argument),*))
+    };
+}
+
+mod arithmetic;
+mod runner;
+
+use std::ffi::{CStr, c_int};
+use std::ptr::null_mut;
+
+use mpi::ffi;
+
+pub use self::runner::Runner;
+use super::process::exit_now;
+use crate::error::{Error, ErrorKind, Result};
+
+/// Data messages have tag 0.
+const FIRST_SIGNAL_TAG: c_int = 1000;
+
+/// A communicator. Copies of it must not outlive `close`.
+#[derive(Clone, Copy, Debug)]
+pub struct Comm {
+    handle: ffi::MPI_Comm,
+    rank: usize,
+    size: usize,
+}
+
+// SAFETY: MPI is started so that any thread may call it, one at a time. `Crew` and
+// `Job::abandon` are the only callers on other threads, and they take turns.
+unsafe impl Send for Comm {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Comm {}
+
+/// Start MPI, once, and return the world.
+pub fn start() -> Result<Comm> {
+    let mut provided = 0;
+    // SAFETY: the standard allows null arguments, and the constants are never written.
+    unsafe {
+        call!(MPI_Init_thread(
+            null_mut(),
+            null_mut(),
+            ffi::RSMPI_THREAD_SERIALIZED,
+            &mut provided
+        ))?;
+        // Communicators split from the world inherit this.
+        call!(MPI_Comm_set_errhandler(
+            ffi::RSMPI_COMM_WORLD,
+            ffi::RSMPI_ERRORS_RETURN
+        ))?;
+        Comm::new(ffi::RSMPI_COMM_WORLD)
+    }
+}
+
+pub fn library_version() -> Option<String> {
+    // SAFETY: the buffer has the length that the standard asks for.
+    let text = unsafe {
+        let mut text = vec![0u8; ffi::RSMPI_MAX_LIBRARY_VERSION_STRING as usize + 1];
+        ffi::MPI_Get_library_version(text.as_mut_ptr().cast(), &mut 0);
+        text
+    };
+    let text = CStr::from_bytes_until_nul(&text).ok()?.to_string_lossy();
+    let name = text.split([',', '\n']).next()?;
+    Some(name.split_whitespace().collect::<Vec<_>>().join(" "))
+}
+
+#[inline]
+fn check(function: &str, status: c_int) -> Result<()> {
+    match status {
+        0 => Ok(()),
+        _ => Err(failure(function, status)),
+    }
+}
+
+#[cold]
+fn failure(function: &str, status: c_int) -> Error {
+    let mut text = [0u8; ffi::MPI_MAX_ERROR_STRING as usize + 1];
+    // SAFETY: the buffer has the length that the standard asks for.
+    unsafe { ffi::MPI_Error_string(status, text.as_mut_ptr().cast(), &mut 0) };
+    let text = CStr::from_bytes_until_nul(&text).unwrap_or_default();
+    ErrorKind::Internal.error(
+        format!("{function} returned '{}'", text.to_string_lossy()),
+        "Check that every host is up, has memory to spare, and runs the same MPI.",
+    )
+}
+
+fn int(count: usize) -> Result<c_int> {
+    c_int::try_from(count).map_err(|_| Error::bug(format!("{count} is too large for MPI")))
+}
+
+impl Comm {
+    /// # Safety
+    /// `handle` is a live communicator.
+    unsafe fn new(handle: ffi::MPI_Comm) -> Result<Self> {
+        let (mut rank, mut size) = (0, 0);
+        // SAFETY: the caller vouches for the handle.
+        unsafe {
+            call!(MPI_Comm_rank(handle, &mut rank))?;
+            call!(MPI_Comm_size(handle, &mut size))?;
+        }
+        Ok(Self {
+            handle,
+            rank: rank as usize,
+            size: size as usize,
+        })
+    }
+
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    pub fn split(&self, group: usize) -> Result<Self> {
+        let mut part = self.handle;
+        // SAFETY: `self` is live, and on success so is `part`.
+        unsafe {
+            call!(MPI_Comm_split(self.handle, int(group)?, 0, &mut part))?;
+            Self::new(part)
+        }
+    }
+
+    pub fn split_by_host(&self) -> Result<Self> {
+        let mut part = self.handle;
+        // SAFETY: as in `split`.
+        unsafe {
+            let (shared, no_hints) = (ffi::RSMPI_COMM_TYPE_SHARED, ffi::RSMPI_INFO_NULL);
+            call!(MPI_Comm_split_type(
+                self.handle,
+                shared,
+                0,
+                no_hints,
+                &mut part
+            ))?;
+            Self::new(part)
+        }
+    }
+
+    pub fn barrier(&self) -> Result<()> {
+        // SAFETY: the communicator is live.
+        unsafe { call!(MPI_Barrier(self.handle)) }
+    }
+
+    pub fn max(&self, value: f64) -> Result<f64> {
+        let mut max = 0f64;
+        let (from, to) = ((&raw const value).cast(), (&raw mut max).cast());
+        // SAFETY: each pointer is to one double.
+        unsafe {
+            call!(MPI_Allreduce(
+                from,
+                to,
+                1,
+                ffi::RSMPI_DOUBLE,
+                ffi::RSMPI_MAX,
+                self.handle
+            ))?
+        };
+        Ok(max)
+    }
+
+    /// Rank 0's bytes.
+    pub fn broadcast(&self, mut bytes: Vec<u8>) -> Result<Vec<u8>> {
+        let mut length = int(bytes.len())?;
+        // SAFETY: first one int, then a vector that has been given that length.
+        unsafe {
+            call!(MPI_Bcast(
+                (&raw mut length).cast(),
+                1,
+                ffi::RSMPI_INT32_T,
+                0,
+                self.handle
+            ))?;
+            bytes.resize(length as usize, 0);
+            call!(MPI_Bcast(
+                bytes.as_mut_ptr().cast(),
+                length,
+                ffi::RSMPI_UINT8_T,
+                0,
+                self.handle
+            ))?;
+        }
+        Ok(bytes)
+    }
+
+    /// Every rank's bytes, for rank 0.
+    pub fn gather(&self, bytes: Vec<u8>) -> Result<Option<Vec<Vec<u8>>>> {
+        let length = int(bytes.len())?;
+        let mut lengths: Vec<c_int> = vec![0; if self.rank == 0 { self.size } else { 0 }];
+        let (from, to) = ((&raw const length).cast(), lengths.as_mut_ptr().cast());
+        // SAFETY: the root has room for an int from each rank; the others' `to` is not used.
+        unsafe {
+            call!(MPI_Gather(
+                from,
+                1,
+                ffi::RSMPI_INT32_T,
+                to,
+                1,
+                ffi::RSMPI_INT32_T,
+                0,
+                self.handle
+            ))?
+        };
+        let (mut starts, mut total) = (Vec::new(), 0);
+        for &length in &lengths {
+            starts.push(int(total)?);
+            total += length as usize;
+        }
+        let mut all = vec![0u8; total];
+        // SAFETY: `starts` and `lengths` describe disjoint parts of `all`.
+        unsafe {
+            call!(MPI_Gatherv(
+                bytes.as_ptr().cast(),
+                length,
+                ffi::RSMPI_UINT8_T,
+                all.as_mut_ptr().cast(),
+                lengths.as_ptr(),
+                starts.as_ptr(),
+                ffi::RSMPI_UINT8_T,
+                0,
+                self.handle,
+            ))?;
+        }
+        let part =
+            |(&start, &length): (&c_int, &c_int)| all[start as usize..][..length as usize].to_vec();
+        Ok((self.rank == 0).then(|| starts.iter().zip(&lengths).map(part).collect()))
+    }
+
+    /// Post an empty message that nobody has to receive. Only for a job that is about to abort.
+    pub fn signal(&self, peer: usize, signal: u8) {
+        let tag = FIRST_SIGNAL_TAG + c_int::from(signal);
+        // SAFETY: the message has no data, so no buffer has to outlive the request.
+        unsafe {
+            let (byte, mut request) = (ffi::RSMPI_UINT8_T, ffi::RSMPI_REQUEST_NULL);
+            ffi::MPI_Isend(
+                null_mut(),
+                0,
+                byte,
+                peer as c_int,
+                tag,
+                self.handle,
+                &mut request,
+            );
+        }
+    }
+
+    /// Whether `peer` has posted this signal. Asking also moves our own signals along.
+    pub fn was_signalled(&self, peer: usize, signal: u8) -> bool {
+        let (tag, mut arrived) = (FIRST_SIGNAL_TAG + c_int::from(signal), 0);
+        // SAFETY: the communicator is live, and no status is asked for.
+        unsafe {
+            ffi::MPI_Iprobe(
+                peer as c_int,
+                tag,
+                self.handle,
+                &mut arrived,
+                ffi::RSMPI_STATUS_IGNORE,
+            )
+        };
+        arrived != 0
+    }
+
+    /// For a communicator made by splitting.
+    pub fn close(mut self) -> Result<()> {
+        // SAFETY: the communicator is live.
+        unsafe { call!(MPI_Comm_free(&mut self.handle)) }
+    }
+
+    /// For the world.
+    pub fn finalize(self) -> Result<()> {
+        // SAFETY: MPI was started, and the job makes no later call.
+        unsafe { call!(MPI_Finalize()) }
+    }
+
+    /// End every process of the job.
+    pub fn abort(&self, code: u8) -> ! {
+        // SAFETY: the communicator is live.
+        unsafe { ffi::MPI_Abort(self.handle, code.into()) };
+        exit_now(code)
+    }
+}

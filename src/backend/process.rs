@@ -1,0 +1,66 @@
+//! The parts of the C runtime that native libraries share with us.
+
+use std::fs::File;
+use std::io::{self, PipeReader};
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+
+unsafe extern "C" {
+    static stdout: *mut libc::FILE;
+}
+
+/// Our own handle to standard output. Call it before any library is started.
+///
+/// NCCL logs through C's `stdout` and leaves it to the program to have that flushed by line. With
+/// `exclusive`, libraries write to standard error instead.
+pub fn claim_stdout(exclusive: bool) -> io::Result<File> {
+    let ours = io::stdout().as_fd().try_clone_to_owned()?;
+    // SAFETY: `stdout` is an open stream that nothing has used, and C supplies the buffer.
+    unsafe { libc::setvbuf(stdout, std::ptr::null_mut(), libc::_IOLBF, 0) };
+    if exclusive {
+        point_stdout_at(&io::stderr())?;
+    }
+    Ok(ours.into())
+}
+
+/// Send what libraries print into a pipe. Returns its end, which never blocks, and where their
+/// output went before.
+pub fn divert_stdout() -> io::Result<(PipeReader, File)> {
+    let before = io::stdout().as_fd().try_clone_to_owned()?;
+    let (reader, writer) = io::pipe()?;
+    // SAFETY: the descriptor is open, and only its flags change.
+    succeeded(unsafe { libc::fcntl(reader.as_raw_fd(), libc::F_SETFL, libc::O_NONBLOCK) })?;
+    point_stdout_at(&writer)?;
+    Ok((reader, before.into()))
+}
+
+fn point_stdout_at(target: &impl AsRawFd) -> io::Result<()> {
+    // SAFETY: the target is open, and no owned handle refers to the descriptor that is replaced.
+    succeeded(unsafe { libc::dup2(target.as_raw_fd(), libc::STDOUT_FILENO) })
+}
+
+fn succeeded(status: libc::c_int) -> io::Result<()> {
+    if status < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(())
+    }
+}
+
+/// It may return early.
+pub fn wait_readable(pipe: &PipeReader, at_most: Option<Duration>) {
+    let mut request = libc::pollfd {
+        fd: pipe.as_raw_fd(),
+        events: libc::POLLIN,
+        revents: 0,
+    };
+    let milliseconds = at_most.map_or(-1, |time| time.as_millis() as libc::c_int + 1);
+    // SAFETY: there is one request, and its descriptor is open.
+    unsafe { libc::poll(&mut request, 1, milliseconds) };
+}
+
+/// End without the libraries' exit handlers, which can wait for a stuck GPU or peer.
+pub fn exit_now(code: u8) -> ! {
+    // SAFETY: `_exit` runs no code of ours and does not return.
+    unsafe { libc::_exit(code.into()) }
+}

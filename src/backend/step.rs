@@ -1,0 +1,164 @@
+//! What a library is asked to do, in terms of one rank's two buffers.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Send,
+    Receive,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub side: Side,
+    /// In elements.
+    pub offset: usize,
+}
+
+impl Place {
+    pub fn start_of(side: Side) -> Self {
+        Self { side, offset: 0 }
+    }
+
+    pub fn plus(self, elements: usize) -> Self {
+        Self {
+            offset: self.offset + elements,
+            ..self
+        }
+    }
+}
+
+/// A collective that libraries have a call for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Primitive {
+    AllReduce,
+    Reduce,
+    Broadcast,
+    AllGather,
+    ReduceScatter,
+    AllToAll,
+    Gather,
+    Scatter,
+}
+
+/// It is in place when it reads from the receive buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Call {
+    pub primitive: Primitive,
+    pub from: Place,
+    pub to: Place,
+    /// Elements for each rank.
+    pub count: usize,
+    pub root: usize,
+}
+
+impl Call {
+    /// How many elements it may read and write.
+    pub fn extents(&self, ranks: usize) -> (usize, usize) {
+        use Primitive::*;
+        let (one, all) = (self.count, self.count * ranks);
+        match self.primitive {
+            AllReduce | Reduce | Broadcast => (one, one),
+            AllGather | Gather => (one, all),
+            ReduceScatter | Scatter => (all, one),
+            AllToAll => (all, all),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Message {
+    pub peer: usize,
+    pub place: Place,
+    pub count: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Step {
+    Call(Call),
+    /// All at once. Messages between two ranks match in order.
+    Exchange {
+        sends: Vec<Message>,
+        receives: Vec<Message>,
+    },
+    Copy {
+        from: Place,
+        to: Place,
+        count: usize,
+    },
+}
+
+/// How the libraries differ in the steps that they take.
+#[derive(Clone, Copy, Debug)]
+pub struct Dialect {
+    /// It has calls for all-to-all, gather and scatter.
+    pub has_exchange_calls: bool,
+    /// The most elements in one call or message.
+    pub max_count: usize,
+    /// A message may be received over one that is being sent.
+    pub allows_overlap: bool,
+    /// An in-place reduce-scatter leaves its result at the start, not in the rank's own block.
+    pub scatters_to_start: bool,
+}
+
+impl Dialect {
+    pub const MPI: Self = Self {
+        has_exchange_calls: true,
+        // Counts are C ints. A round limit keeps the pieces aligned.
+        max_count: (1 << 31) - (1 << 20),
+        allows_overlap: false,
+        scatters_to_start: true,
+    };
+
+    pub const fn nccl(has_exchange_calls: bool) -> Self {
+        Self {
+            has_exchange_calls,
+            max_count: usize::MAX,
+            allows_overlap: true,
+            scatters_to_start: false,
+        }
+    }
+}
+
+/// How places map to bytes: elements of `width` bytes, from `shift` bytes into each buffer.
+#[derive(Clone, Copy, Debug)]
+pub struct Frame {
+    pub shift: usize,
+    pub width: usize,
+}
+
+impl Frame {
+    /// Panics unless the range lies in a buffer of `buffer_bytes`. Every pointer that is handed to
+    /// a library has been through this.
+    pub fn range(self, place: Place, count: usize, buffer_bytes: usize) -> std::ops::Range<usize> {
+        let room = buffer_bytes
+            .checked_sub(self.shift)
+            .map(|bytes| bytes >> self.width.ilog2());
+        let end = place.offset.checked_add(count);
+        assert!(
+            end.is_some() && end <= room,
+            "{count} elements at {place:?} overrun the buffer"
+        );
+        let start = self.shift + place.offset * self.width;
+        start..start + count * self.width
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FRAME: Frame = Frame { shift: 8, width: 4 };
+
+    #[test]
+    fn a_range_may_end_at_the_last_byte() {
+        assert_eq!(
+            FRAME.range(Place::start_of(Side::Send).plus(1), 2, 20),
+            12..20
+        );
+    }
+
+    #[test]
+    #[should_panic(expected = "overrun")]
+    fn a_range_past_the_end_is_refused() {
+        FRAME.range(Place::start_of(Side::Send).plus(1), 2, 19);
+    }
+}

@@ -1,0 +1,159 @@
+//! The collectives, as a table.
+
+use super::schedule::{self, Case, Schedule};
+use crate::backend::step::Primitive;
+
+/// What nccl-tests' `redop` column shows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OpColumn {
+    /// The sweep runs once for each op of `-o`.
+    Chosen,
+    None,
+    Blank,
+}
+
+#[derive(Debug)]
+pub struct Collective {
+    pub name: &'static str,
+    pub op_column: OpColumn,
+    pub(super) rooted: bool,
+    /// The size is shared out among the ranks, and the count is one rank's share.
+    pub(super) divided: bool,
+    /// NCCL leaves the result of the others undefined when their buffers overlap.
+    pub(super) works_in_place: bool,
+    pub(super) needs_power_of_two: bool,
+    pub(super) max_peers: Option<i32>,
+    /// algbw over size per time, and busbw over algbw, for n ranks.
+    pub(super) alg_factor: fn(f64) -> f64,
+    pub(super) bus_factor: fn(f64) -> f64,
+    pub(super) schedule: fn(&Case) -> Schedule,
+}
+
+fn others_share(n: f64) -> f64 {
+    (n - 1.0) / n
+}
+
+const WHOLE: Collective = Collective {
+    name: "",
+    op_column: OpColumn::None,
+    rooted: false,
+    divided: false,
+    works_in_place: true,
+    needs_power_of_two: false,
+    max_peers: None,
+    alg_factor: |_| 1.0,
+    bus_factor: |_| 1.0,
+    schedule: |_| Schedule::default(),
+};
+
+const DIVIDED: Collective = Collective {
+    divided: true,
+    bus_factor: others_share,
+    ..WHOLE
+};
+
+pub(super) static COLLECTIVES: [Collective; 11] = [
+    Collective {
+        name: "all_reduce",
+        op_column: OpColumn::Chosen,
+        bus_factor: |n| 2.0 * others_share(n),
+        schedule: |case| schedule::reduction(case, Primitive::AllReduce),
+        ..WHOLE
+    },
+    Collective {
+        name: "reduce",
+        op_column: OpColumn::Chosen,
+        rooted: true,
+        schedule: |case| schedule::reduction(case, Primitive::Reduce),
+        ..WHOLE
+    },
+    Collective {
+        name: "broadcast",
+        rooted: true,
+        schedule: schedule::broadcast,
+        ..WHOLE
+    },
+    Collective {
+        name: "sendrecv",
+        op_column: OpColumn::Chosen,
+        works_in_place: false,
+        max_peers: Some(2),
+        schedule: schedule::ring,
+        ..WHOLE
+    },
+    Collective {
+        name: "all_gather",
+        schedule: |case| schedule::gather(case, Primitive::AllGather),
+        ..DIVIDED
+    },
+    Collective {
+        name: "gather",
+        rooted: true,
+        schedule: |case| schedule::gather(case, Primitive::Gather),
+        ..DIVIDED
+    },
+    Collective {
+        name: "reduce_scatter",
+        op_column: OpColumn::Chosen,
+        schedule: schedule::reduce_scatter,
+        ..DIVIDED
+    },
+    Collective {
+        name: "scatter",
+        rooted: true,
+        schedule: schedule::scatter,
+        ..DIVIDED
+    },
+    Collective {
+        name: "alltoall",
+        works_in_place: false,
+        schedule: schedule::all_to_all,
+        ..DIVIDED
+    },
+    Collective {
+        name: "alltoallv",
+        works_in_place: false,
+        schedule: schedule::all_to_all,
+        ..DIVIDED
+    },
+    Collective {
+        name: "hypercube",
+        op_column: OpColumn::Blank,
+        needs_power_of_two: true,
+        alg_factor: others_share,
+        bus_factor: |_| 1.0,
+        schedule: schedule::hypercube,
+        ..DIVIDED
+    },
+];
+
+/// The first two columns of a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    pub bytes: usize,
+    pub count: usize,
+}
+
+impl Collective {
+    pub fn named(name: &str) -> Option<&'static Self> {
+        COLLECTIVES
+            .iter()
+            .find(|collective| collective.name == name)
+    }
+
+    pub fn has_uneven_flows(&self) -> bool {
+        self.name == "alltoallv"
+    }
+
+    /// A size rounds down to whole elements, and a rank's share to a multiple of 16 bytes.
+    pub(super) fn shape(&self, size: usize, width: usize, ranks: usize) -> Shape {
+        let (share_bytes, shares) = match self.divided {
+            true => (size / ranks / 16 * 16, ranks),
+            false => (size / width * width, 1),
+        };
+        Shape {
+            bytes: share_bytes * shares,
+            count: share_bytes / width,
+        }
+    }
+}

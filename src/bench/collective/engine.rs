@@ -1,0 +1,95 @@
+//! What the sweep needs of a backend.
+
+use std::ops::Range;
+
+use super::schedule::{Region, Schedule};
+use crate::backend::step::{Dialect, Frame};
+use crate::error::{Error, Result};
+use crate::measure::pattern::Pattern;
+use crate::record::{DataType, Op};
+
+/// What is wrong in one rank's receive buffer.
+#[derive(Clone, Copy, Debug)]
+pub struct Wrong {
+    pub count: u64,
+    /// The first wrong element's offset and bits.
+    pub element: usize,
+    pub found: u64,
+}
+
+/// The ranks that one thread drives. A `lane` is one of them, counted from 0.
+pub trait Engine {
+    /// Their numbers in the group.
+    fn ranks(&self) -> Range<usize>;
+
+    fn dialect(&self) -> Dialect;
+
+    /// For the operations that follow.
+    fn select(&mut self, datatype: DataType, op: Op) -> Result<()>;
+
+    fn fill(&mut self, lane: usize, frame: Frame, region: &Region, pattern: Pattern) -> Result<()>;
+
+    fn verify(
+        &mut self,
+        lane: usize,
+        frame: Frame,
+        regions: &[(Region, Pattern)],
+    ) -> Result<Option<Wrong>>;
+
+    /// Start one operation, with a schedule for each lane. It allocates nothing.
+    fn issue(&mut self, schedules: &[Schedule], frame: Frame) -> Result<()>;
+
+    /// Until all that was issued has finished.
+    fn wait(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Errors that finished work can have left unreported.
+    fn check_health(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The lane that was busy last.
+    fn slowest_lane(&self) -> usize {
+        0
+    }
+
+    /// Operations issued between the two may be launched as one.
+    fn begin_batch(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn end_batch(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Make room for marks below `count`.
+    fn reserve_marks(&mut self, count: usize) -> Result<()>;
+
+    /// Note the time at which the work issued so far ends.
+    fn mark(&mut self, index: usize) -> Result<()>;
+
+    /// On the slowest lane, after `wait`.
+    fn seconds_between(&self, earlier: usize, later: usize) -> Result<f64>;
+
+    /// Operations issued between the two are not run, but become the graph.
+    fn begin_graph(&mut self) -> Result<()> {
+        Err(no_graphs())
+    }
+
+    fn end_graph(&mut self) -> Result<()> {
+        Err(no_graphs())
+    }
+
+    fn launch_graph(&mut self) -> Result<()> {
+        Err(no_graphs())
+    }
+
+    fn discard_graph(&mut self) -> Result<()> {
+        Ok(())
+    }
+}
+
+fn no_graphs() -> Error {
+    Error::bug("-G reached a backend that has no graphs")
+}

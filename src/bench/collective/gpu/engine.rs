@@ -1,0 +1,218 @@
+//! One thread's GPUs as an engine.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use crate::backend::cuda::{Context, Event, Graph, PayloadKernels, Stream};
+use crate::backend::nccl::{Comm, GpuBuffers, Nccl};
+use crate::backend::step::{Dialect, Frame, Place, Side};
+use crate::bench::collective::engine::{Engine, Wrong};
+use crate::bench::collective::schedule::{Region, Schedule};
+use crate::bench::collective::timed_out;
+use crate::error::Result;
+use crate::measure::number;
+use crate::measure::pattern::Pattern;
+use crate::record::{DataType, Op};
+
+/// What a rank owns on its GPU.
+pub struct Lane {
+    pub rank: usize,
+    pub context: Context,
+    pub stream: Stream,
+    pub kernels: PayloadKernels,
+    pub buffers: GpuBuffers,
+}
+
+pub struct GpuEngine {
+    nccl: Nccl,
+    lanes: Vec<(Lane, Comm)>,
+    timeout_s: Option<u64>,
+    slowest_lane: usize,
+    /// By mark, then lane.
+    marks: Vec<Vec<Event>>,
+    graphs: Vec<Graph>,
+}
+
+impl GpuEngine {
+    pub fn new(nccl: Nccl, lanes: Vec<(Lane, Comm)>, timeout_s: Option<u64>) -> Self {
+        Self {
+            nccl,
+            lanes,
+            timeout_s,
+            slowest_lane: 0,
+            marks: Vec::new(),
+            graphs: Vec::new(),
+        }
+    }
+
+    pub fn contexts(&self) -> impl Iterator<Item = Context> {
+        self.lanes.iter().map(|(lane, _)| lane.context)
+    }
+
+    pub fn close(self) -> Result<()> {
+        self.marks
+            .into_iter()
+            .flatten()
+            .try_for_each(Event::close)?;
+        let (lanes, comms): (Vec<_>, Vec<_>) = self.lanes.into_iter().unzip();
+        comms.into_iter().try_for_each(Comm::close)?;
+        lanes.into_iter().try_for_each(|lane| {
+            lane.buffers.close()?;
+            lane.kernels.close()?;
+            lane.stream.close()
+        })
+    }
+
+    fn streams(&self) -> impl Iterator<Item = &Stream> {
+        self.lanes.iter().map(|(lane, _)| &lane.stream)
+    }
+}
+
+impl Engine for GpuEngine {
+    fn ranks(&self) -> Range<usize> {
+        let first = self.lanes[0].0.rank;
+        first..first + self.lanes.len()
+    }
+
+    fn dialect(&self) -> Dialect {
+        self.nccl.dialect()
+    }
+
+    fn select(&mut self, datatype: DataType, op: Op) -> Result<()> {
+        self.lanes
+            .iter_mut()
+            .try_for_each(|(_, comm)| comm.select(datatype, op))
+    }
+
+    fn fill(&mut self, lane: usize, frame: Frame, region: &Region, pattern: Pattern) -> Result<()> {
+        let lane = &self.lanes[lane].0;
+        let span = lane.buffers.span(frame, region.place, region.count);
+        lane.kernels.fill(&lane.stream, span, pattern, region.first)
+    }
+
+    fn verify(
+        &mut self,
+        lane: usize,
+        frame: Frame,
+        regions: &[(Region, Pattern)],
+    ) -> Result<Option<Wrong>> {
+        let Lane {
+            stream,
+            kernels,
+            buffers,
+            ..
+        } = &self.lanes[lane].0;
+        let parts = regions.iter().map(|&(region, pattern)| {
+            (
+                buffers.span(frame, region.place, region.count),
+                pattern,
+                region.first,
+            )
+        });
+        let Some(differences) = kernels.verify(stream, parts)? else {
+            return Ok(None);
+        };
+        let start = Place::start_of(Side::Receive);
+        let offset = differences.lowest_address - buffers.span(frame, start, 0).address();
+        let element = offset as usize / frame.width;
+        Ok(Some(Wrong {
+            count: differences.wrong,
+            element,
+            found: number::from_bytes(&stream.read(buffers.span(frame, start.plus(element), 1))?),
+        }))
+    }
+
+    fn issue(&mut self, schedules: &[Schedule], frame: Frame) -> Result<()> {
+        // Outside a group, a call for one GPU may wait for the next GPU's.
+        let grouped = self.lanes.len() > 1;
+        for step in 0..schedules[0].steps.len() {
+            if grouped {
+                self.nccl.group_start()?;
+            }
+            for ((lane, comm), schedule) in self.lanes.iter().zip(schedules) {
+                comm.enqueue(&schedule.steps[step], &lane.buffers, frame, &lane.stream)?;
+            }
+            if grouped {
+                self.nccl.group_end()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// It polls, because a stream whose peer has died never finishes.
+    fn wait(&mut self) -> Result<()> {
+        let deadline = self.timeout_s.map(|seconds| (Instant::now(), seconds));
+        for (index, (lane, _)) in self.lanes.iter().enumerate() {
+            while !lane.stream.is_idle()? {
+                self.slowest_lane = index;
+                self.check_health()?;
+                if let Some((_, seconds)) =
+                    deadline.filter(|&(since, limit)| since.elapsed().as_secs() >= limit)
+                {
+                    return Err(timed_out(seconds));
+                }
+                // NCCL's own threads may need this core.
+                std::thread::yield_now();
+            }
+        }
+        Ok(())
+    }
+
+    fn check_health(&self) -> Result<()> {
+        self.lanes
+            .iter()
+            .try_for_each(|(_, comm)| comm.check_health())
+    }
+
+    fn slowest_lane(&self) -> usize {
+        self.slowest_lane
+    }
+
+    fn begin_batch(&mut self) -> Result<()> {
+        self.nccl.group_start()
+    }
+
+    fn end_batch(&mut self) -> Result<()> {
+        self.nccl.group_end()
+    }
+
+    fn reserve_marks(&mut self, count: usize) -> Result<()> {
+        while self.marks.len() < count {
+            self.marks
+                .push(self.contexts().map(Event::new).collect::<Result<_>>()?);
+        }
+        Ok(())
+    }
+
+    fn mark(&mut self, index: usize) -> Result<()> {
+        self.streams()
+            .zip(&self.marks[index])
+            .try_for_each(|(stream, event)| stream.record(event))
+    }
+
+    fn seconds_between(&self, earlier: usize, later: usize) -> Result<f64> {
+        let mut pairs = self.marks[earlier].iter().zip(&self.marks[later]);
+        pairs.try_fold(0.0, |slowest, (earlier, later)| {
+            Ok(later.seconds_since(earlier)?.max(slowest))
+        })
+    }
+
+    fn begin_graph(&mut self) -> Result<()> {
+        self.streams().try_for_each(Stream::begin_capture)
+    }
+
+    fn end_graph(&mut self) -> Result<()> {
+        self.graphs = Stream::end_captures(self.streams())?;
+        Ok(())
+    }
+
+    fn launch_graph(&mut self) -> Result<()> {
+        self.streams()
+            .zip(&self.graphs)
+            .try_for_each(|(stream, graph)| stream.launch(graph))
+    }
+
+    fn discard_graph(&mut self) -> Result<()> {
+        self.graphs.drain(..).try_for_each(Graph::close)
+    }
+}

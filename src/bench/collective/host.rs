@@ -1,0 +1,203 @@
+//! Collectives over MPI, in host memory: one rank and one thread to a process.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use super::engine::{Engine, Wrong};
+use super::schedule::{Region, Schedule};
+use super::{Course, Group, Offer, Plan, sweep, timed_out};
+use crate::backend::host::HostBuffers;
+use crate::backend::mpi::Runner;
+use crate::backend::step::{Dialect, Frame};
+use crate::bench::Venue;
+use crate::error::{ErrorKind, Result};
+use crate::job::Crew;
+use crate::measure::pattern::Pattern;
+use crate::measure::{number, simd, sizes};
+use crate::record::{Backend, DataType, Event, GpuVersions, Op, Rank, Registration, Sweep};
+
+pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
+    let Venue { job, sink, .. } = venue;
+    job.agree(refuse_gpu_flags(&plan.sweep))?;
+    let cap = job.agree(memory_cap(&plan.sweep, venue))?;
+    let offer = Offer {
+        backend: Backend::Mpi,
+        ranks: vec![Rank {
+            rank: job.rank(),
+            host: job.host.clone(),
+            device: "host memory".into(),
+            process: job.rank(),
+            pid: std::process::id(),
+            group: group.number,
+            gpu: None,
+        }],
+        versions: GpuVersions::default(),
+        cap: job.decide(&cap, |caps| caps.into_iter().fold(cap, usize::min))?,
+        datatypes: plan
+            .sweep
+            .datatype
+            .map_or(DataType::ALL.to_vec(), |only| vec![only]),
+    };
+    let course = Course::start(plan, group, offer, venue)?;
+
+    let activity = AtomicU64::new(0);
+    let mut engine = HostEngine {
+        rank: group.comm.rank(),
+        buffers: job.agree(HostBuffers::new(course.buffer_bytes()))?,
+        runner: Runner::new(group.comm),
+        marks: Vec::new(),
+        activity: &activity,
+    };
+    let init_time_us = job.world.max(group.init_time.as_secs_f64() * 1e6)?;
+    sink.send(Event::Connected { init_time_us });
+    std::thread::scope(|scope| {
+        let (_running, stopped) = mpsc::channel();
+        if let Some(seconds) = plan.sweep.timeout_s {
+            let activity = &activity;
+            scope.spawn(move || watch(activity, seconds, &stopped, venue));
+        }
+        if let Err(error) = sweep::run(&course, &mut engine, Crew::new(job, 1).member(0), venue) {
+            sink.fail(error);
+        }
+    });
+    engine.runner.close()?;
+    sink.send(Event::Finished {
+        gpu_memory: None,
+        library_warning: None,
+    });
+    Ok(())
+}
+
+fn refuse_gpu_flags(sweep: &Sweep) -> Result<()> {
+    let flags = [
+        (sweep.threads > 1, "-t"),
+        (sweep.gpus_per_thread > 1, "-g"),
+        (sweep.graph_launches > 0, "-G"),
+        (sweep.registration != Registration::Off, "-R"),
+        (sweep.cta_policy.is_some(), "-x"),
+        (sweep.default_stream, "-y"),
+        (sweep.parallel_init, "-p"),
+        (sweep.report_memory, "-M"),
+    ];
+    match flags.into_iter().find(|&(given, _)| given) {
+        None => Ok(()),
+        Some((_, flag)) => Err(ErrorKind::Usage.error(
+            format!("{flag} needs GPUs, and this run measures host memory through MPI"),
+            format!("Leave {flag} out, or use a machine with GPUs and --backend nccl."),
+        )),
+    }
+}
+
+fn memory_cap(sweep: &Sweep, venue: Venue) -> Result<usize> {
+    let Some(available) = venue.machine.available_memory() else {
+        return Ok(usize::MAX);
+    };
+    let processes = venue.job.local_size;
+    let cap = sizes::host_cap(available, processes).checked_sub(8 * sweep.unalign);
+    cap.filter(|&cap| cap >= sweep.min_bytes).ok_or_else(|| {
+        ErrorKind::Unsupported.error(
+            format!(
+                "too little host memory for {} bytes: {processes} rank(s) share {available} bytes, \
+                 enough for sizes up to {}",
+                sweep.min_bytes,
+                cap.unwrap_or(0),
+            ),
+            "Lower -b and -e, or start fewer ranks per host.",
+        )
+    })
+}
+
+/// `-T`. MPI's collectives block, so another thread has to notice that one does not return.
+fn watch(activity: &AtomicU64, seconds: u64, stopped: &Receiver<()>, venue: Venue) {
+    let (mut seen, mut since) = (0, Instant::now());
+    while stopped.recv_timeout(Duration::from_millis(250)) == Err(RecvTimeoutError::Timeout) {
+        let now = activity.load(Relaxed);
+        if now != seen {
+            (seen, since) = (now, Instant::now());
+        } else if now % 2 == 1 && since.elapsed().as_secs() >= seconds {
+            venue.sink.fail_stuck(timed_out(seconds));
+        }
+    }
+}
+
+struct HostEngine<'a> {
+    rank: usize,
+    buffers: HostBuffers,
+    runner: Runner,
+    marks: Vec<Instant>,
+    /// Counts the starts and ends of operations, so it is odd during one.
+    activity: &'a AtomicU64,
+}
+
+impl Engine for HostEngine<'_> {
+    fn ranks(&self) -> Range<usize> {
+        self.rank..self.rank + 1
+    }
+
+    fn dialect(&self) -> Dialect {
+        Dialect::MPI
+    }
+
+    fn select(&mut self, datatype: DataType, op: Op) -> Result<()> {
+        self.runner.select(datatype, op)
+    }
+
+    fn fill(&mut self, _: usize, frame: Frame, region: &Region, pattern: Pattern) -> Result<()> {
+        simd::fill(
+            self.buffers.bytes(frame, region.place, region.count),
+            pattern,
+            region.first,
+        );
+        Ok(())
+    }
+
+    fn verify(
+        &mut self,
+        _: usize,
+        frame: Frame,
+        regions: &[(Region, Pattern)],
+    ) -> Result<Option<Wrong>> {
+        let mut outcome = None;
+        for &(region, pattern) in regions {
+            let bytes = self.buffers.bytes(frame, region.place, region.count);
+            let tally = simd::verify(bytes, pattern, region.first);
+            if let Some(index) = tally.first {
+                let first = Wrong {
+                    count: 0,
+                    element: region.place.offset + index,
+                    found: number::from_bytes(&bytes[index * frame.width..][..frame.width]),
+                };
+                outcome.get_or_insert(first).count += tally.wrong;
+            }
+        }
+        Ok(outcome)
+    }
+
+    #[inline]
+    fn issue(&mut self, schedules: &[Schedule], frame: Frame) -> Result<()> {
+        // This thread is the only writer, so plain stores do.
+        let before = self.activity.load(Relaxed);
+        self.activity.store(before + 1, Relaxed);
+        for step in &schedules[0].steps {
+            self.runner.run(step, &mut self.buffers, frame)?;
+        }
+        self.activity.store(before + 2, Relaxed);
+        Ok(())
+    }
+
+    fn reserve_marks(&mut self, count: usize) -> Result<()> {
+        self.marks.resize(count, Instant::now());
+        Ok(())
+    }
+
+    fn mark(&mut self, index: usize) -> Result<()> {
+        self.marks[index] = Instant::now();
+        Ok(())
+    }
+
+    fn seconds_between(&self, earlier: usize, later: usize) -> Result<f64> {
+        Ok((self.marks[later] - self.marks[earlier]).as_secs_f64())
+    }
+}

@@ -1,0 +1,225 @@
+//! One thread's way through every type, op, root and size: time it, check it, report it.
+
+use super::Course;
+use super::catalogue::{OpColumn, Shape};
+use super::engine::Engine;
+use super::report::{self, Mismatch, ThreadReport};
+use super::schedule::{Case, Region};
+use super::timing::{Operation, Timer};
+use crate::backend::step::Frame;
+use crate::bench::Venue;
+use crate::error::{Error, Result};
+use crate::job::Member;
+use crate::measure::payload::Payload;
+use crate::measure::sizes;
+use crate::record::{Event, Op, Row};
+
+pub fn run<E: Engine>(course: &Course, engine: &mut E, member: Member, venue: Venue) -> Result<()> {
+    let (collective, sweep) = (course.plan.collective, &course.plan.sweep);
+    let ops = match (collective.op_column, sweep.op) {
+        (OpColumn::Chosen, None) => Op::ALL.to_vec(),
+        (OpColumn::Chosen, Some(op)) => vec![op],
+        _ => vec![Op::Sum],
+    };
+    let mut seed = 0;
+    for &datatype in &course.datatypes {
+        for &op in &ops {
+            engine.select(datatype, op)?;
+            for root in course.roots.clone() {
+                let ranks = course.ranks;
+                let mut pass = Pass {
+                    course,
+                    venue,
+                    timer: Timer {
+                        engine,
+                        member,
+                        sweep,
+                    },
+                    payload: Payload {
+                        datatype,
+                        op,
+                        ranks,
+                        seed,
+                    },
+                    root,
+                };
+                pass.run()?;
+                seed = pass.payload.seed;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// All sizes of one type, op and root.
+struct Pass<'a, E> {
+    course: &'a Course<'a>,
+    venue: Venue<'a>,
+    timer: Timer<'a, E>,
+    /// Its seed changes with every fill, so that data left from before cannot pass.
+    payload: Payload,
+    root: usize,
+}
+
+impl<E: Engine> Pass<'_, E> {
+    fn run(&mut self) -> Result<()> {
+        let sweep = self.timer.sweep;
+        let (&min, &max) = (self.course.sizes.start(), self.course.sizes.end());
+        self.timer.member.barrier()?;
+        for size in sizes::sweep(min, max, 0, 2) {
+            let operation = self.operation(self.shape(size), false);
+            self.timer.warm_up(&operation)?;
+        }
+        for _ in (0..).take_while(|&cycle| sweep.cycles == 0 || cycle < sweep.cycles) {
+            for size in sizes::sweep(min, max, sweep.step_bytes, sweep.step_factor) {
+                let shape = self.shape(size);
+                let fixed = (!sweep.adaptive).then_some(sweep.iterations);
+                let iterations = self.row(shape, false, fixed)?;
+                self.row(shape, true, Some(iterations))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn shape(&self, size: usize) -> Shape {
+        let Course { plan, ranks, .. } = *self.course;
+        let even = plan
+            .collective
+            .shape(size, self.payload.datatype.width(), ranks);
+        plan.flows
+            .as_ref()
+            .map_or(even, |flows| flows.shape(even, ranks))
+    }
+
+    fn operation(&self, shape: Shape, in_place: bool) -> Operation {
+        let (plan, width) = (self.course.plan, self.payload.datatype.width());
+        let case = |rank| Case {
+            rank,
+            ranks: self.course.ranks,
+            root: self.root,
+            count: shape.count,
+            width,
+            in_place,
+            dialect: self.timer.engine.dialect(),
+            flows: plan.flows.as_ref(),
+        };
+        let schedule = |rank| (plan.collective.schedule)(&case(rank));
+        Operation {
+            schedules: self.timer.engine.ranks().map(schedule).collect(),
+            frame: Frame {
+                shift: plan.sweep.unalign * width,
+                width,
+            },
+            slot_bytes: shape.bytes,
+            slots: self
+                .course
+                .sizes
+                .end()
+                .checked_div(shape.bytes)
+                .unwrap_or(1),
+        }
+    }
+
+    /// Returns how many iterations were timed.
+    fn row(&mut self, shape: Shape, in_place: bool, iterations: Option<usize>) -> Result<usize> {
+        let plan = self.course.plan;
+        let operation = self.operation(shape, in_place);
+        let defined = !in_place || plan.collective.works_in_place;
+        let rounds = if defined { plan.sweep.check_rounds } else { 0 };
+        if plan.sweep.check_rounds > 0 {
+            self.fill_inputs(&operation)?;
+        }
+        let timing = self.timer.measure(&operation, iterations)?;
+
+        // A rank that is still being timed must not be disturbed by another's filling.
+        self.timer.member.barrier()?;
+        let mut mismatches = Vec::new();
+        for _ in 0..rounds {
+            mismatches = self.check(&operation)?;
+            if self.timer.member.max(mismatches.len() as f64)? > 0.0 {
+                break;
+            }
+        }
+
+        self.timer.member.meet(|| self.venue.sink.relay_logs())?;
+        let iterations = timing.iterations;
+        let report = ThreadReport::new(timing, mismatches, &self.venue.job.host);
+        if let Some(reports) = self.timer.member.gather(&report)? {
+            let heading = Row {
+                bytes: shape.bytes,
+                count: shape.count,
+                datatype: Some(self.payload.datatype),
+                op: (plan.collective.op_column == OpColumn::Chosen).then_some(self.payload.op),
+                root: plan.collective.rooted.then_some(self.root),
+                in_place,
+                iterations,
+                wrong: (rounds > 0).then_some(0),
+                ..Row::default()
+            };
+            let (row, finding) = report::combine(heading, reports, self.course);
+            self.venue.sink.send(Event::Row(row));
+            if let Some(finding) = finding {
+                self.venue.sink.send(Event::Finding(finding));
+            }
+        }
+        Ok(iterations)
+    }
+
+    fn fill_inputs(&mut self, operation: &Operation) -> Result<()> {
+        for (lane, schedule) in operation.schedules.iter().enumerate() {
+            for region in &schedule.inputs {
+                let pattern = self.payload.pattern(region.content);
+                self.timer
+                    .engine
+                    .fill(lane, operation.frame, region, pattern)?;
+            }
+        }
+        self.timer.engine.wait()
+    }
+
+    fn check(&mut self, operation: &Operation) -> Result<Vec<Mismatch>> {
+        self.payload.seed = self.payload.seed.wrapping_add(1);
+        let (payload, frame) = (self.payload, operation.frame);
+        let with_pattern = |region: &Region| (*region, payload.pattern(region.content));
+        for (lane, schedule) in operation.schedules.iter().enumerate() {
+            let is_input = |output: &Region| {
+                let covers =
+                    |input: &Region| input.place == output.place && input.count >= output.count;
+                schedule.inputs.first().is_some_and(covers)
+            };
+            for (region, pattern) in schedule
+                .outputs
+                .iter()
+                .filter(|r| !is_input(r))
+                .map(with_pattern)
+            {
+                self.timer
+                    .engine
+                    .fill(lane, frame, &region, pattern.inverted())?;
+            }
+        }
+        self.fill_inputs(operation)?;
+        self.timer.run_once(operation)?;
+
+        let mut mismatches = Vec::new();
+        for (lane, schedule) in operation.schedules.iter().enumerate() {
+            let outputs: Vec<_> = schedule.outputs.iter().map(with_pattern).collect();
+            let Some(wrong) = self.timer.engine.verify(lane, frame, &outputs)? else {
+                continue;
+            };
+            let expected = outputs.iter().find_map(|(region, pattern)| {
+                let index = wrong.element.checked_sub(region.place.offset)?;
+                (index < region.count).then(|| pattern.element(region.first + index))
+            });
+            mismatches.push(Mismatch {
+                lane,
+                count: wrong.count,
+                element: wrong.element,
+                expected: expected
+                    .ok_or_else(|| Error::bug("a wrong element lies in no output"))?,
+                found: wrong.found,
+            });
+        }
+        Ok(mismatches)
+    }
+}

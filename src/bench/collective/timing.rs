@@ -1,0 +1,192 @@
+//! The timed loop, as nccl-tests runs it.
+
+use std::time::{Duration, Instant};
+
+use super::engine::Engine;
+use super::schedule::Schedule;
+use crate::backend::step::Frame;
+use crate::error::Result;
+use crate::job::Member;
+use crate::measure::adaptive::Pace;
+use crate::record::{Blocking, Sweep};
+
+/// One size in one placement.
+pub struct Operation {
+    /// One for each lane.
+    pub schedules: Vec<Schedule>,
+    pub frame: Frame,
+    /// Successive operations use successive slots of the buffers, so that caches do not help.
+    pub slot_bytes: usize,
+    pub slots: usize,
+}
+
+/// One thread's times for one operation.
+#[derive(Debug)]
+pub struct Timing {
+    pub iterations: usize,
+    pub seconds: f64,
+    /// Until the last one had been issued.
+    pub cpu_seconds: f64,
+    pub slowest_lane: usize,
+    /// With `-I`, one for each iteration.
+    pub samples: Vec<f64>,
+}
+
+pub struct Timer<'a, E> {
+    pub engine: &'a mut E,
+    pub member: Member<'a>,
+    pub sweep: &'a Sweep,
+}
+
+impl<E: Engine> Timer<'_, E> {
+    pub fn warm_up(&mut self, operation: &Operation) -> Result<()> {
+        for number in 0..self.sweep.warmup_iterations {
+            self.issue(operation, number % operation.slots)?;
+        }
+        self.engine.wait()
+    }
+
+    /// Once, in the first slot, and through a graph if the timed ones are.
+    pub fn run_once(&mut self, operation: &Operation) -> Result<()> {
+        if self.sweep.graph_launches == 0 {
+            self.issue(operation, 0)?;
+        } else {
+            self.engine.begin_graph()?;
+            self.issue(operation, 0)?;
+            self.engine.end_graph()?;
+            self.engine.launch_graph()?;
+        }
+        self.engine.wait()?;
+        self.engine.discard_graph()
+    }
+
+    /// With no count of iterations, the ranks find one together.
+    pub fn measure(&mut self, operation: &Operation, iterations: Option<usize>) -> Result<Timing> {
+        let started = Instant::now();
+        self.issue(operation, 0)?;
+        self.engine.wait()?;
+        if let Some(iterations) = iterations {
+            return self.time(operation, iterations);
+        }
+        let repeats = self.sweep.aggregated_iterations as f64 * self.launches();
+        let estimate = self.member.max(started.elapsed().as_secs_f64())?;
+        let mut pace = Pace::new(estimate * repeats, self.sweep.per_iteration_skip);
+        loop {
+            let timing = self.time(operation, pace.iterations())?;
+            if pace.accepts(self.member.max(timing.seconds)? * repeats) {
+                return Ok(timing);
+            }
+        }
+    }
+
+    fn time(&mut self, operation: &Operation, iterations: usize) -> Result<Timing> {
+        let sweep = self.sweep;
+        // Where an untimed barrier parts two iterations, they cannot share a mark.
+        let stride = if sweep.blocking == Blocking::UntimedBarrier {
+            2
+        } else {
+            1
+        };
+        if sweep.per_iteration {
+            self.engine.reserve_marks(stride * iterations + 1)?;
+        }
+        if sweep.graph_launches > 0 {
+            self.member.barrier()?;
+            self.engine.begin_graph()?;
+            self.iterate(operation, iterations)?;
+            self.engine.end_graph()?;
+        }
+        self.member.barrier()?;
+
+        let started = Instant::now();
+        let mut untimed = Duration::ZERO;
+        if sweep.graph_launches > 0 {
+            (0..sweep.graph_launches).try_for_each(|_| self.engine.launch_graph())?;
+        } else {
+            untimed = self.iterate(operation, iterations)?;
+        }
+        let issued = started.elapsed();
+        self.engine.wait()?;
+        let finished = started.elapsed();
+
+        self.engine.check_health()?;
+        self.engine.discard_graph()?;
+        let aggregated = sweep.aggregated_iterations as f64;
+        let operations = iterations as f64 * aggregated * self.launches();
+        let sample =
+            |i: usize| Ok(self.engine.seconds_between(stride * i, stride * i + 1)? / aggregated);
+        let sampled = if sweep.per_iteration { iterations } else { 0 };
+        Ok(Timing {
+            iterations,
+            seconds: (finished - untimed).as_secs_f64() / operations,
+            cpu_seconds: (issued - untimed).as_secs_f64() / operations,
+            slowest_lane: self.engine.slowest_lane(),
+            samples: (0..sampled).map(sample).collect::<Result<_>>()?,
+        })
+    }
+
+    /// Returns the time spent in untimed barriers.
+    fn iterate(&mut self, operation: &Operation, iterations: usize) -> Result<Duration> {
+        let sweep = self.sweep;
+        // A batch would run steps side by side that need each other's results.
+        let batched = sweep.aggregated_iterations > 1 && operation.schedules[0].steps.len() == 1;
+        let (mut slot, mut marks, mut untimed) = (0, 0, Duration::ZERO);
+        let mut mark = |engine: &mut E| {
+            marks += 1;
+            if sweep.per_iteration {
+                engine.mark(marks - 1)
+            } else {
+                Ok(())
+            }
+        };
+        for _ in 0..iterations {
+            mark(self.engine)?;
+            if batched {
+                self.engine.begin_batch()?;
+            }
+            for _ in 0..sweep.aggregated_iterations {
+                self.issue(operation, slot)?;
+                slot = if slot + 1 == operation.slots {
+                    0
+                } else {
+                    slot + 1
+                };
+            }
+            if batched {
+                self.engine.end_batch()?;
+            }
+            if sweep.blocking == Blocking::UntimedBarrier {
+                self.engine.wait()?;
+                mark(self.engine)?;
+                let paused = Instant::now();
+                self.member.barrier()?;
+                untimed += paused.elapsed();
+            }
+        }
+        mark(self.engine)?;
+        Ok(untimed)
+    }
+
+    #[inline]
+    fn issue(&mut self, operation: &Operation, slot: usize) -> Result<()> {
+        let shift = operation.frame.shift + slot * operation.slot_bytes;
+        self.engine.issue(
+            &operation.schedules,
+            Frame {
+                shift,
+                ..operation.frame
+            },
+        )?;
+        if self.sweep.blocking != Blocking::Off {
+            self.engine.wait()?;
+        }
+        if self.sweep.blocking == Blocking::WaitAndBarrier {
+            self.member.barrier()?;
+        }
+        Ok(())
+    }
+
+    fn launches(&self) -> f64 {
+        self.sweep.graph_launches.max(1) as f64
+    }
+}

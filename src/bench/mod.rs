@@ -1,0 +1,32 @@
+//! The benchmarks. They borrow the job, and report to a sink instead of printing.
+
+pub mod collective;
+
+use crate::error::{Error, Result};
+use crate::job::Job;
+use crate::machine::Machine;
+use crate::record::Event;
+
+pub trait Sink: Sync {
+    /// Only rank 0's events count. It returns once the event has been printed, so that output
+    /// does not compete with the next measurement.
+    fn send(&self, event: Event);
+
+    /// Have the libraries' logs printed now, and from now on only at these calls. Every process
+    /// calls it, from one thread.
+    fn relay_logs(&self) -> Result<()>;
+
+    /// End the job, from any thread, while no other thread is inside MPI.
+    fn fail(&self, error: Error) -> !;
+
+    /// End the job while the measuring thread is stuck inside MPI.
+    fn fail_stuck(&self, error: Error) -> !;
+}
+
+/// Where a benchmark runs.
+#[derive(Clone, Copy)]
+pub struct Venue<'a> {
+    pub job: &'a Job,
+    pub machine: &'a Machine,
+    pub sink: &'a dyn Sink,
+}

@@ -1,0 +1,207 @@
+//! A collective's flags and variables, checked against each other and made into a request.
+
+use std::path::{Path, PathBuf};
+
+use super::flags::{BackendFlag, Flags, Format};
+use super::values;
+use super::variables::Variables;
+use crate::bench::collective::{Collective, Flows, Matrix, Plan};
+use crate::error::{ErrorKind, Result};
+use crate::output::Style;
+use crate::record::{Backend, Blocking, Finding, Registration, Severity, Sweep};
+use crate::run::{FileFormat, Outputs, Request};
+
+const DEFAULT_ITERATIONS: usize = 20;
+/// `-I` keeps an event and a sample for each.
+const MAX_SAMPLES: usize = 1_000_000;
+
+pub fn request(
+    collective: &'static Collective,
+    program: &str,
+    flags: Flags,
+    variables: Variables,
+) -> Result<Request> {
+    let flows = collective
+        .has_uneven_flows()
+        .then(|| variables.flows())
+        .transpose()?;
+    let mut sweep = Sweep {
+        threads: flags.nthreads,
+        gpus_per_thread: flags.ngpus,
+        min_bytes: size("minbytes", &flags.minbytes)?,
+        max_bytes: size("maxbytes", &flags.maxbytes)?,
+        step_bytes: size("stepBytes", &flags.stepbytes)?,
+        step_factor: flags.stepfactor,
+        iterations: flags.iters.unwrap_or(DEFAULT_ITERATIONS),
+        adaptive: flags.adaptive,
+        aggregated_iterations: flags.agg_iters,
+        warmup_iterations: flags.warmup_iters,
+        cycles: flags.run_cycles,
+        check_rounds: flags.check,
+        datatype: flags.datatype,
+        op: flags.op,
+        root: flags.root,
+        blocking: flags.blocking,
+        default_stream: flags.stream_null,
+        timeout_s: Some(flags.timeout as u64).filter(|&seconds| seconds > 0),
+        graph_launches: flags.cudagraph,
+        average: flags.average,
+        registration: flags.local_register,
+        cta_policy: flags.cta_policy.map(|policy| policy as i32),
+        unalign: flags.unalign,
+        per_iteration: flags.per_iter_timing,
+        per_iteration_skip: flags.per_iter_skip,
+        parallel_init: flags.parallel_init,
+        report_memory: flags.memory,
+        split: variables.split()?,
+        traffic: flows.as_ref().map(Flows::summary),
+    };
+    let mut notices = switch_off_conflicts(&mut sweep);
+    check(&sweep, &flags, flows.as_ref())?;
+    if flags.adaptive && flags.iters.is_some() {
+        notices.push(ignored("-n is ignored: --adaptive chooses the iterations"));
+    }
+    Ok(Request {
+        plan: Plan {
+            collective,
+            sweep,
+            report_traffic: flows.is_some()
+                && variables.switch("NCCL_TESTS_ALLTOALLV_PRINT_SUMMARY")?,
+            flows,
+            first_gpu: variables.first_gpu()?,
+        },
+        backend: match flags.backend {
+            BackendFlag::Auto => None,
+            BackendFlag::Nccl => Some(Backend::Nccl),
+            BackendFlag::Mpi => Some(Backend::Mpi),
+        },
+        require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
+        sysroot: variables.text("BUSBW_SYSROOT").map(PathBuf::from),
+        min_busbw_gb_s: variables.min_busbw()?,
+        outputs: outputs(program, flags, &mut notices)?,
+        notices,
+    })
+}
+
+fn size(name: &str, text: &str) -> Result<usize> {
+    values::size(text).ok_or_else(|| {
+        ErrorKind::Argument.error(
+            format!("invalid size specified for '{name}': '{text}'"),
+            "Write a number of bytes, optionally followed by K, M or G.",
+        )
+    })
+}
+
+fn check(sweep: &Sweep, flags: &Flags, flows: Option<&Flows>) -> Result<()> {
+    use ErrorKind::{Argument, Unsupported, Usage};
+    let Sweep {
+        min_bytes,
+        max_bytes,
+        ..
+    } = *sweep;
+    const NO_DEVICE_API: &str = "This version has no device-API kernels: leave -D and -V out.";
+    Err(if min_bytes > max_bytes {
+        let cause =
+            format!("invalid sizes for 'minbytes' and 'maxbytes': {min_bytes} > {max_bytes}");
+        Argument.error(cause, "Give both -b and -e; each is 32M by default.")
+    } else if min_bytes < max_bytes && sweep.step_bytes == 0 && sweep.step_factor <= 1 {
+        Argument.error(
+            "the size never grows with -i 0",
+            "Give -i a size, or use -f 2.",
+        )
+    } else if min_bytes != max_bytes && matches!(flows, Some(Flows::Matrix(_))) {
+        Matrix::error(
+            "fixes the size, so there can be no sweep",
+            "Give -b and -e the same value.",
+        )
+    } else if flags.device_implementation > 0 && sweep.registration != Registration::Symmetric {
+        Argument.error("-D is not supported, and would need -R 2", NO_DEVICE_API)
+    } else if flags.device_implementation > 0 || flags.device_cta_count.is_some() {
+        Unsupported.error("-D and -V are not supported", NO_DEVICE_API)
+    } else if sweep.graph_launches > 0 && sweep.default_stream {
+        Usage.error(
+            "CUDA cannot capture the default stream in a graph",
+            "Leave out -G or -y.",
+        )
+    } else if sweep.per_iteration && !sweep.adaptive && sweep.iterations > MAX_SAMPLES {
+        Usage.error(
+            format!("-I takes at most {MAX_SAMPLES} iterations"),
+            "Lower -n.",
+        )
+    } else {
+        return Ok(());
+    })
+}
+
+/// nccl-tests runs on without these, so scripts pass them.
+fn switch_off_conflicts(sweep: &mut Sweep) -> Vec<Finding> {
+    let mut notices = Vec::new();
+    if sweep.graph_launches > 0 && std::mem::take(&mut sweep.per_iteration) {
+        notices.push(ignored(
+            "-I is ignored: iterations inside a graph (-G) cannot be timed",
+        ));
+    }
+    if sweep.graph_launches > 0
+        && std::mem::replace(&mut sweep.blocking, Blocking::Off) != Blocking::Off
+    {
+        notices.push(ignored(
+            "-z is ignored: a graph (-G) cannot wait between operations",
+        ));
+    }
+    if sweep.per_iteration_skip > 0
+        && (!sweep.per_iteration || sweep.per_iteration_skip >= sweep.iterations)
+    {
+        sweep.per_iteration_skip = 0;
+        notices.push(ignored(
+            "-K is ignored: it needs -I 1, and must be below -n",
+        ));
+    }
+    notices
+}
+
+fn outputs(program: &str, flags: Flags, notices: &mut Vec<Finding>) -> Result<Outputs> {
+    let ends_in = |path: &Path, suffix| {
+        path.extension()
+            .is_some_and(|own| own.eq_ignore_ascii_case(suffix))
+    };
+    let mut files = Vec::new();
+    for path in flags.save {
+        let format = match path {
+            _ if ends_in(&path, "json") => FileFormat::Record,
+            _ if ends_in(&path, "csv") => FileFormat::Csv,
+            _ => {
+                let cause = format!("--save cannot tell the format of {}", path.display());
+                return Err(ErrorKind::Usage.error(cause, "End the name with .json or .csv."));
+            }
+        };
+        files.push((format, path));
+    }
+    match flags.output_file {
+        Some(path) if files.iter().any(|file| file.1 == path) => {
+            let cause = format!("-J and --save would both write {}", path.display());
+            return Err(ErrorKind::Usage.error(cause, "Give them different names."));
+        }
+        Some(path) if ends_in(&path, "json") => files.push((FileFormat::NcclJson, path)),
+        Some(_) => notices.push(ignored("-J is ignored: the name must end in .json")),
+        None => {}
+    }
+    let style = Style {
+        program: program.into(),
+        cpu_time: flags.report_cputime,
+        timestamps: flags.report_timestamps,
+    };
+    Ok(Outputs {
+        json: flags.format == Format::Json,
+        style,
+        files,
+    })
+}
+
+fn ignored(message: &str) -> Finding {
+    Finding::new(
+        Severity::Warning,
+        "flag_ignored",
+        message,
+        "The run continues without it.",
+    )
+}

@@ -1,0 +1,169 @@
+//! The flags of the collective executables: nccl-tests' own, then ours.
+
+use std::path::PathBuf;
+
+use clap::{ArgAction::Set, Parser, ValueEnum};
+
+use super::values::{Choice, at_least, between, named, numbered, root, switch};
+use crate::record::{Average, Blocking, DataType, Op, Registration};
+
+const SIZES: &str = "Sizes";
+const OPERATION: &str = "Operation";
+const TIMING: &str = "Timing";
+const GPUS: &str = "GPUs";
+const OUTPUT: &str = "Output";
+
+const VARIABLES: &str = "\
+Variables:
+  NCCL_TESTS_SPLIT         Run in groups: MOD 8, DIV 8, AND 0x7 or OR 1, applied to the MPI rank
+  NCCL_TESTS_SPLIT_MASK    The same as AND, in hexadecimal
+  NCCL_TESTS_DEVICE        The first GPU of this process
+  NCCL_TESTS_MIN_BW        Fail below 90% of this average busbw, in GB/s
+  NCCL_TESTS_ALLTOALLV_*   SPREAD, MATRIX_FILE, MATRIX_SCALE and PRINT_SUMMARY
+  BUSBW_REQUIRE_GPU=1      Never measure host memory
+
+Example:
+  mpirun -np 8 all_reduce_perf -b 8 -e 8G -f 2 --save result.json";
+
+// As with getopt_long, a long name may be cut short, and the last of a repeated flag wins.
+#[derive(Debug, Parser)]
+#[command(version, disable_version_flag = true, after_help = VARIABLES)]
+#[command(
+    infer_long_args = true,
+    args_override_self = true,
+    rename_all = "snake_case"
+)]
+#[command(mut_args = |flag| match flag.get_action().takes_values() {
+    true => flag.allow_negative_numbers(true),
+    false => flag,
+})]
+pub struct Flags {
+    /// First size; K, M and G are powers of 1024
+    #[arg(short = 'b', long, value_name = "SIZE", default_value = "32M", help_heading = SIZES, allow_hyphen_values = true)]
+    pub minbytes: String,
+    /// Largest size
+    #[arg(short = 'e', long, value_name = "SIZE", default_value = "32M", help_heading = SIZES, allow_hyphen_values = true)]
+    pub maxbytes: String,
+    /// Add this to get the next size
+    #[arg(short = 'i', long, value_name = "SIZE", default_value = "1M", help_heading = SIZES, allow_hyphen_values = true)]
+    pub stepbytes: String,
+    /// Multiply by this instead, if it is above 1
+    #[arg(short = 'f', long, value_name = "N", default_value = "1", value_parser = at_least(0), help_heading = SIZES)]
+    pub stepfactor: usize,
+
+    /// GPU memory over NCCL, or host memory over MPI; auto takes MPI only where there is no GPU
+    #[arg(long, default_value = "auto", ignore_case = true, help_heading = OPERATION)]
+    pub backend: BackendFlag,
+    /// int8, uint8, int32, uint32, int64, uint64, half, float, double, bfloat16, f8e4m3, f8e5m2 or all
+    #[arg(short = 'd', long, value_name = "TYPE", default_value = "float", value_parser = named(&DataType::ALL), help_heading = OPERATION)]
+    pub datatype: Choice<DataType>,
+    /// sum, prod, max, min, avg, mulsum or all
+    #[arg(short = 'o', long, default_value = "sum", value_parser = named(&Op::ALL), help_heading = OPERATION)]
+    pub op: Choice<Op>,
+    /// A rank, or all (also -1)
+    #[arg(short = 'r', long, default_value = "0", value_parser = root, help_heading = OPERATION)]
+    pub root: Choice<usize>,
+    /// Rounds of validation; 0 for none
+    #[arg(short = 'c', long, value_name = "N", default_value = "1", value_parser = at_least(0), help_heading = OPERATION)]
+    pub check: usize,
+    /// Shift both buffers by this many elements
+    #[arg(short = 'u', long, value_name = "N", default_value = "0", value_parser = at_least(0), help_heading = OPERATION)]
+    pub unalign: usize,
+
+    /// Timed iterations [default: 20]
+    #[arg(short = 'n', long, value_name = "N", value_parser = at_least(1), help_heading = TIMING)]
+    pub iters: Option<usize>,
+    /// Find the iterations that each size needs for a steady figure, five at least
+    #[arg(long, help_heading = TIMING)]
+    pub adaptive: bool,
+    /// Operations in an iteration, issued as one group
+    #[arg(short = 'm', long, value_name = "N", default_value = "1", value_parser = at_least(1), help_heading = TIMING)]
+    pub agg_iters: usize,
+    /// Untimed operations at each doubling of the size, before the sweep
+    #[arg(short = 'w', long, value_name = "N", default_value = "1", value_parser = at_least(0), help_heading = TIMING)]
+    pub warmup_iters: usize,
+    /// Repeats of the sweep; 0 is endless
+    #[arg(short = 'N', long, value_name = "N", default_value = "1", value_parser = at_least(0), help_heading = TIMING)]
+    pub run_cycles: usize,
+    /// 1: wait and barrier after each operation; 2: wait only; 3: wait, with an untimed barrier
+    #[arg(short = 'z', long, alias = "b", value_name = "0..3", default_value = "0", help_heading = TIMING,
+        value_parser = numbered(&[Blocking::Off, Blocking::WaitAndBarrier, Blocking::Wait, Blocking::UntimedBarrier]))]
+    pub blocking: Blocking,
+    /// The time reported: 0 rank 0's, 1 the mean, 2 the least, 3 the greatest
+    #[arg(short = 'a', long, value_name = "0..3", default_value = "1", help_heading = TIMING,
+        value_parser = numbered(&[Average::FirstRank, Average::Mean, Average::Min, Average::Max]))]
+    pub average: Average,
+    /// Time each iteration too, and report the spread
+    #[arg(short = 'I', long, value_name = "0|1", default_value = "0", value_parser = switch, action = Set, help_heading = TIMING)]
+    pub per_iter_timing: bool,
+    /// Leading iterations left out of that spread
+    #[arg(short = 'K', long, value_name = "N", default_value = "0", value_parser = at_least(0), help_heading = TIMING)]
+    pub per_iter_skip: usize,
+    /// Give up on an operation after this long; 0 never does
+    #[arg(short = 'T', long, value_name = "SECONDS", default_value = "0", value_parser = at_least(0), help_heading = TIMING)]
+    pub timeout: usize,
+
+    /// Threads in each process
+    #[arg(short = 't', long, value_name = "N", default_value = "1", value_parser = between(1, 1024), help_heading = GPUS)]
+    pub nthreads: usize,
+    /// GPUs for each thread
+    #[arg(short = 'g', long, value_name = "N", default_value = "1", value_parser = between(1, 1024), help_heading = GPUS)]
+    pub ngpus: usize,
+    /// Each thread creates its own communicators
+    #[arg(short = 'p', long, value_name = "0|1", default_value = "0", value_parser = switch, action = Set, help_heading = GPUS)]
+    pub parallel_init: bool,
+    /// Use the default stream
+    #[arg(short = 'y', long, value_name = "0|1", default_value = "0", value_parser = switch, action = Set, help_heading = GPUS)]
+    pub stream_null: bool,
+    /// Capture the iterations in a CUDA graph, and time this many launches of it
+    #[arg(short = 'G', long, value_name = "N", default_value = "0", value_parser = at_least(0), help_heading = GPUS)]
+    pub cudagraph: usize,
+    /// Register the buffers: 1 locally, 2 as symmetric windows
+    #[arg(short = 'R', long, value_name = "0..2", default_value = "0", help_heading = GPUS,
+        value_parser = numbered(&[Registration::Off, Registration::Local, Registration::Symmetric]))]
+    pub local_register: Registration,
+    /// NCCL's CTA policy: 0 default, 1 efficiency, 2 zero, 3 both
+    #[arg(short = 'x', long, value_name = "0..3", value_parser = between(0, 3), help_heading = GPUS)]
+    pub cta_policy: Option<usize>,
+    /// Device-API kernels; only 0, NCCL's own, is supported
+    #[arg(short = 'D', long, value_name = "N", default_value = "0", value_parser = at_least(0), help_heading = GPUS)]
+    pub device_implementation: usize,
+    /// Blocks for -D; not supported
+    #[arg(short = 'V', long, value_name = "N", value_parser = at_least(0), help_heading = GPUS)]
+    pub device_cta_count: Option<usize>,
+
+    /// What goes to standard output
+    #[arg(long, default_value = "table", ignore_case = true, help_heading = OUTPUT)]
+    pub format: Format,
+    /// Keep the results in a .json or .csv file; may be repeated
+    #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
+    pub save: Vec<PathBuf>,
+    /// Write nccl-tests' own JSON document to a .json file
+    #[arg(short = 'J', long, value_name = "FILE", help_heading = OUTPUT)]
+    pub output_file: Option<PathBuf>,
+    /// Show the time taken to issue an operation instead of its duration
+    #[arg(short = 'C', long, value_name = "0|1", default_value = "0", value_parser = switch, action = Set, help_heading = OUTPUT)]
+    pub report_cputime: bool,
+    /// End each row with the local time
+    #[arg(short = 'S', long, value_name = "0|1", default_value = "0", value_parser = switch, action = Set, help_heading = OUTPUT)]
+    pub report_timestamps: bool,
+    /// Report the GPU memory used
+    #[arg(short = 'M', long, value_name = "0|1", default_value = "0", value_parser = switch, action = Set, help_heading = OUTPUT)]
+    pub memory: bool,
+    /// Print the version
+    #[arg(long, action = clap::ArgAction::Version)]
+    version: (),
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum BackendFlag {
+    Auto,
+    Nccl,
+    Mpi,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Table,
+    Json,
+}

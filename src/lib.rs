@@ -1,0 +1,64 @@
+//! Benchmarks for GPU clusters: how fast, over which wire, and which part is slow.
+//!
+//! The product is the executables, and the library's whole interface is their entry point:
+//!
+//! ```no_run
+//! fn main() -> std::process::ExitCode {
+//!     busbw::collective_main("all_reduce")
+//! }
+//! ```
+
+// Each module imports only from those before it.
+mod error;
+
+mod record;
+
+mod machine;
+
+mod measure;
+
+mod backend;
+
+mod job;
+
+mod verdict;
+
+mod bench;
+
+mod output;
+
+mod run;
+
+mod cli;
+
+/// Run the collective of this name, such as `all_reduce`, with the process's arguments and
+/// environment. It starts and ends MPI, so a process can call it once.
+pub fn collective_main(name: &str) -> std::process::ExitCode {
+    cli::collective_main(name).into()
+}
+
+/// For this repository's benchmarks and GPU checks only. Any release may change it.
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::backend::cuda::{
+        Context, DeviceBuffer, Driver, Event, PayloadKernels, Span, Stream,
+    };
+    pub use crate::cli::parse_size;
+    pub use crate::error::Result;
+    pub use crate::measure::pattern::Pattern;
+    pub use crate::measure::payload::{Content, Payload};
+    pub use crate::measure::simd;
+    pub use crate::record::{DataType, Op};
+}
+
+/// Property tests try the same cases on every run.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    proptest::test_runner::Config {
+        cases,
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    }
+}

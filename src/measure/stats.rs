@@ -1,0 +1,67 @@
+//! Statistics of per-iteration times.
+
+use hdrhistogram::Histogram;
+
+use crate::record::PerIteration;
+
+/// Of the largest time of any process in each iteration, leaving out the first `skipped`.
+pub fn per_iteration(per_process_us: Vec<Vec<f64>>, skipped: usize) -> PerIteration {
+    let iterations = per_process_us.first().map_or(0, Vec::len);
+    let slowest = |i: usize| per_process_us.iter().map(|t| t[i]).fold(0.0, f64::max);
+    let times_us: Vec<f64> = (0..iterations).map(slowest).collect();
+    let kept = &times_us[skipped..];
+
+    let mut nanoseconds = Histogram::<u64>::new(3).expect("three digits are within its range");
+    for time_us in kept {
+        nanoseconds += (time_us * 1e3).round() as u64;
+    }
+    let min_us = kept.iter().copied().fold(f64::INFINITY, f64::min);
+    let max_us = kept.iter().copied().fold(0.0, f64::max);
+    // The histogram answers with the top of a bucket, which may lie above every sample.
+    let quantile = |q| (nanoseconds.value_at_quantile(q) as f64 / 1e3).clamp(min_us, max_us);
+    let mean_us = kept.iter().sum::<f64>() / kept.len() as f64;
+    let squares: f64 = kept.iter().map(|time| (time - mean_us).powi(2)).sum();
+    PerIteration {
+        skipped,
+        min_us,
+        max_us,
+        mean_us,
+        stdev_us: (squares / kept.len() as f64).sqrt(),
+        p50_us: quantile(0.5),
+        p95_us: quantile(0.95),
+        p99_us: quantile(0.99),
+        p99_9_us: quantile(0.999),
+        times_us,
+        per_process_us,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn the_slowest_process_counts_and_skipped_samples_do_not() {
+        let stats = per_iteration(vec![vec![90.0, 2.0, 1.0], vec![1.0, 1.0, 6.0]], 1);
+        assert_eq!(stats.times_us, [90.0, 2.0, 6.0]);
+        assert_eq!((stats.min_us, stats.max_us), (2.0, 6.0));
+        assert_eq!((stats.mean_us, stats.stdev_us), (4.0, 2.0));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(64))]
+        #[test]
+        fn percentiles_are_the_nearest_rank_to_three_digits(
+            mut times in prop::collection::vec(1.0..1e7f64, 1..300)
+        ) {
+            let stats = per_iteration(vec![times.clone()], 0);
+            times.sort_by(f64::total_cmp);
+            for (found, percent) in [(stats.p50_us, 50), (stats.p95_us, 95), (stats.p99_us, 99)] {
+                let exact = times[(times.len() * percent).div_ceil(100) - 1];
+                prop_assert!((found / exact - 1.0).abs() < 2e-3, "{found} for {exact}");
+            }
+        }
+    }
+}

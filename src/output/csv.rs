@@ -1,0 +1,75 @@
+//! The rows of a Record, for a spreadsheet. Each line carries the run's status, so that the rows
+//! of a run that failed or was cut short cannot pass for good ones.
+
+use std::io;
+
+use crate::record::{Benchmark, Record, Row, spelling};
+
+type Column = (&'static str, fn(&Record, &Benchmark, &Row) -> String);
+
+const COLUMNS: [Column; 21] = [
+    ("benchmark", |_, benchmark, _| as_text(&benchmark.name)),
+    ("backend", |_, benchmark, _| spelling(benchmark.backend)),
+    ("status", |record, _, _| spelling(record.status)),
+    ("ranks", |_, benchmark, _| benchmark.group_size.to_string()),
+    ("bytes", |_, _, row| row.bytes.to_string()),
+    ("count", |_, _, row| row.count.to_string()),
+    ("type", |_, _, row| spelling(row.datatype)),
+    ("op", |_, _, row| spelling(row.op)),
+    ("root", |_, _, row| number(row.root)),
+    ("in_place", |_, _, row| row.in_place.to_string()),
+    ("iterations", |_, _, row| row.iterations.to_string()),
+    ("time_us", |_, _, row| number(row.time_us)),
+    ("algbw_gb_s", |_, _, row| number(row.algbw_gb_s)),
+    ("busbw_gb_s", |_, _, row| number(row.busbw_gb_s)),
+    ("wrong", |_, _, row| number(row.wrong)),
+    ("slowest_time_us", |_, _, row| number(row.slowest_time_us)),
+    ("slowest_rank", |_, _, row| number(row.slowest_rank)),
+    ("slowest_host", |record, _, row| {
+        let rank = row.slowest_rank.and_then(|rank| record.ranks.get(rank));
+        rank.map(|rank| as_text(&rank.host)).unwrap_or_default()
+    }),
+    ("p50_us", |_, _, row| {
+        number(row.per_iteration.as_ref().map(|s| s.p50_us))
+    }),
+    ("p95_us", |_, _, row| {
+        number(row.per_iteration.as_ref().map(|s| s.p95_us))
+    }),
+    ("p99_us", |_, _, row| {
+        number(row.per_iteration.as_ref().map(|s| s.p99_us))
+    }),
+];
+
+pub fn document(record: &Record) -> io::Result<Vec<u8>> {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    writer.write_record(COLUMNS.map(|(name, _)| name))?;
+    for benchmark in &record.benchmarks {
+        for row in &benchmark.rows {
+            writer.write_record(COLUMNS.map(|(_, cell)| cell(record, benchmark, row)))?;
+        }
+    }
+    writer.into_inner().map_err(|error| error.into_error())
+}
+
+fn number(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+/// A spreadsheet would run a cell that starts like a formula.
+fn as_text(text: &str) -> String {
+    let is_formula = text.trim_start().starts_with(['=', '+', '-', '@']);
+    format!("{}{text}", if is_formula { "'" } else { "" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_name_stays_text() {
+        assert_eq!(
+            ["node-1", "=1+1", "\t@x"].map(as_text),
+            ["node-1", "'=1+1", "'\t@x"]
+        );
+    }
+}

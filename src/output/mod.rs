@@ -1,0 +1,72 @@
+//! Views of the Record. Each is a function from data to text.
+
+pub mod csv;
+pub mod file;
+pub mod nccl_json;
+pub mod notice;
+pub mod table;
+
+use crate::bench::collective::{Collective, OpColumn};
+use crate::record::{Benchmark, Rank, Record, Row, spelling};
+
+pub fn json(record: &Record) -> std::io::Result<Vec<u8>> {
+    let mut document = serde_json::to_vec_pretty(record)?;
+    document.push(b'\n');
+    Ok(document)
+}
+
+/// What shows only in nccl-tests' two formats.
+#[derive(Clone, Debug, Default)]
+pub struct Style {
+    /// The executable's name as it was started.
+    pub program: String,
+    /// `-C`
+    pub cpu_time: bool,
+    /// `-S`
+    pub timestamps: bool,
+}
+
+const LOCAL_TIME: &str = "%Y-%m-%d %H:%M:%S";
+
+impl Style {
+    fn time_us(&self, row: &Row) -> f64 {
+        (if self.cpu_time {
+            row.cpu_time_us
+        } else {
+            row.time_us
+        })
+        .unwrap_or(0.0)
+    }
+}
+
+/// nccl-tests' type, redop and root columns.
+fn case_columns(benchmark: &Benchmark, row: &Row) -> (String, String, String) {
+    let is_blank =
+        Collective::named(&benchmark.name).is_some_and(|c| c.op_column == OpColumn::Blank);
+    let op = row
+        .op
+        .map_or(if is_blank { "" } else { "none" }.into(), spelling);
+    let root = format!("{:6}", row.root.map_or(-1, |root| root as i64));
+    (spelling(row.datatype), op, root)
+}
+
+/// nccl-tests' host, device index and PCI address.
+fn rank_columns(rank: &Rank) -> (&str, usize, &str) {
+    let (index, pci) = rank
+        .gpu
+        .as_ref()
+        .map_or((0, "0000:00:00"), |gpu| (gpu.index, &gpu.pci));
+    (short_host(&rank.host), index, pci)
+}
+
+fn short_host(host: &str) -> &str {
+    host.split('.').next().unwrap_or(host)
+}
+
+fn cv_percent(stats: &crate::record::PerIteration) -> f64 {
+    if stats.mean_us > 0.0 {
+        100.0 * stats.stdev_us / stats.mean_us
+    } else {
+        0.0
+    }
+}

@@ -1,0 +1,235 @@
+//! The result document. Doc comments here become the descriptions in its JSON Schema.
+
+mod element;
+mod event;
+mod row;
+mod sweep;
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use element::{DataType, Op};
+pub use event::Event;
+pub use row::{PerIteration, RankTraffic, Row};
+pub use sweep::{Average, Blocking, Registration, Split, SplitOp, Sweep, Traffic};
+
+pub const SCHEMA: u32 = 1;
+
+/// The result of one busbw run. GB is 10^9 bytes. What was not measured is null.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Record {
+    /// The version of this format. Keys may be added without raising it.
+    #[schemars(extend("const" = SCHEMA))]
+    pub schema: u32,
+    pub status: Status,
+    /// Rank 0's command line.
+    pub command: Vec<String>,
+    /// RFC 3339, in rank 0's time zone.
+    pub start_time: String,
+    pub end_time: Option<String>,
+    pub versions: Versions,
+    /// Those of rank 0's variables that bear on the result.
+    pub environment: BTreeMap<String, String>,
+    /// `BUSBW_SYSROOT`: set when the evidence about the machine was not its own.
+    pub sysroot: Option<String>,
+    /// How long MPI took to start on the slowest process.
+    pub mpi_init_time_us: Option<f64>,
+    pub ranks: Vec<Rank>,
+    pub transport: Transport,
+    pub benchmarks: Vec<Benchmark>,
+    pub findings: Vec<Finding>,
+    pub suspects: Vec<Suspect>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    Passed,
+    /// Wrong data, or a figure below its floor.
+    Failed,
+    /// What was asked could not be judged.
+    Inconclusive,
+    /// An error or a signal ended the run.
+    Aborted,
+    /// The file was saved part-way.
+    #[default]
+    Running,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Versions {
+    pub busbw: String,
+    pub mpi: Option<String>,
+    #[serde(flatten)]
+    pub gpu: GpuVersions,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct GpuVersions {
+    /// NCCL's version code: 2.28.9 is 22809.
+    pub nccl: Option<u32>,
+    /// The newest CUDA that the driver supports: 13.0 is 13000.
+    pub cuda: Option<u32>,
+    pub driver: Option<String>,
+}
+
+/// One GPU, or one process when host memory is measured.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Rank {
+    /// Its number in the whole job.
+    pub rank: usize,
+    pub host: String,
+    /// The GPU's name, or `host memory`.
+    pub device: String,
+    /// The MPI rank of its process.
+    pub process: usize,
+    pub pid: u32,
+    /// Its group under `NCCL_TESTS_SPLIT`.
+    pub group: usize,
+    pub gpu: Option<Gpu>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Gpu {
+    /// Its index among the GPUs that its process sees.
+    pub index: usize,
+    /// Domain, bus and device, like `0000:1b:00`.
+    pub pci: String,
+    pub uuid: String,
+    pub memory_bytes: usize,
+    /// 90 for sm_90.
+    pub compute_capability: u32,
+}
+
+/// The wire between hosts. Unknown is null, never a guess.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Transport {
+    /// What busbw chose from the machine.
+    pub selected: Option<String>,
+    /// What the library says it took.
+    pub observed: Option<String>,
+    /// Whether connections were seen on it.
+    pub proven: bool,
+    pub gpudirect: Option<bool>,
+    pub mnnvl: Option<bool>,
+    pub nvls: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Backend {
+    /// GPU memory.
+    Nccl,
+    /// Host memory.
+    Mpi,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Benchmark {
+    pub name: String,
+    pub backend: Backend,
+    /// The settings, as asked for.
+    pub sweep: Sweep,
+    /// The ranks in rank 0's communicator: the n of the bus bandwidth.
+    pub group_size: usize,
+    /// The largest size, where memory allowed less than was asked.
+    pub capped_max_bytes: Option<usize>,
+    /// How long creating the communicators took on the slowest process.
+    pub init_time_us: Option<f64>,
+    pub rows: Vec<Row>,
+    /// Null until the benchmark has finished.
+    pub summary: Option<Summary>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Summary {
+    /// The sum over the rows: nccl-tests' "Out of bounds values".
+    pub failed_checks: u64,
+    /// The plain mean over the rows.
+    pub average_busbw_gb_s: Option<f64>,
+    /// `NCCL_TESTS_MIN_BW`.
+    pub min_busbw_gb_s: Option<f64>,
+    /// Whether the mean reached 90% of that.
+    pub reached_min_busbw: Option<bool>,
+    /// With `-M 1`.
+    pub gpu_memory: Option<GpuMemory>,
+    /// NCCL's last warning on rank 0.
+    pub library_warning: Option<String>,
+}
+
+/// Each figure is the largest fall in any GPU's free memory.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct GpuMemory {
+    pub initialization_bytes: i64,
+    pub buffer_bytes: i64,
+    pub collective_bytes: i64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Finding {
+    pub severity: Severity,
+    /// A stable name for this kind of finding.
+    pub code: String,
+    pub host: Option<String>,
+    pub message: String,
+    pub remedy: String,
+}
+
+impl Finding {
+    pub fn new(
+        severity: Severity,
+        code: &str,
+        message: impl Into<String>,
+        remedy: impl Into<String>,
+    ) -> Self {
+        Self {
+            severity,
+            code: code.into(),
+            host: None,
+            message: message.into(),
+            remedy: remedy.into(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    Info,
+    Warning,
+    Error,
+}
+
+/// A part that the evidence blames.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Suspect {
+    pub host: Option<String>,
+    pub device: Option<String>,
+    pub reason: String,
+}
+
+/// How a fieldless enum is spelt in the Record.
+pub fn spelling(value: impl Serialize) -> String {
+    match serde_json::to_value(value) {
+        Ok(serde_json::Value::String(name)) => name,
+        _ => String::new(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_committed_schema_is_current() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/results/record.schema.json");
+        let schema = serde_json::to_string_pretty(&schemars::schema_for!(Record)).unwrap() + "\n";
+        if std::env::var_os("BUSBW_REGENERATE").is_some() {
+            std::fs::write(path, &schema).unwrap();
+        }
+        let committed = std::fs::read_to_string(path).unwrap();
+        assert!(committed == schema, "run: BUSBW_REGENERATE=1 tests/run");
+    }
+}

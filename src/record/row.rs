@@ -1,0 +1,149 @@
+//! One measurement.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{DataType, Op};
+
+/// One size in one placement. Times are for one operation.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Row {
+    /// nccl-tests' size column.
+    pub bytes: usize,
+    /// nccl-tests' count column.
+    pub count: usize,
+    #[serde(rename = "type")]
+    pub datatype: Option<DataType>,
+    pub op: Option<Op>,
+    pub root: Option<usize>,
+    pub in_place: bool,
+    /// Timed iterations.
+    pub iterations: usize,
+    /// Combined over the ranks as `sweep.average` says.
+    pub time_us: Option<f64>,
+    pub algbw_gb_s: Option<f64>,
+    pub busbw_gb_s: Option<f64>,
+    /// Wrong elements, summed over the ranks. Null when nothing was checked.
+    pub wrong: Option<u64>,
+    /// How many threads, over the whole job, found a wrong element.
+    pub failed_checks: u64,
+    pub fastest_time_us: Option<f64>,
+    pub slowest_time_us: Option<f64>,
+    /// The rank that finished last. It may only have been waiting for another.
+    pub slowest_rank: Option<usize>,
+    /// How long rank 0 took to issue the operation: the time column of `-C 1`.
+    pub cpu_time_us: Option<f64>,
+    /// With `-I 1`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub per_iteration: Option<PerIteration>,
+    /// In an endless run, one row stands for all cycles of its size.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cycles: Option<Cycles>,
+    /// With `NCCL_TESTS_ALLTOALLV_PRINT_SUMMARY=1`, an entry for each rank of rank 0's group.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub traffic: Vec<RankTraffic>,
+}
+
+/// Statistics of the slowest rank's time in each iteration. The percentiles come from an HDR
+/// histogram with three significant digits.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct PerIteration {
+    /// Leading samples that the statistics leave out.
+    pub skipped: usize,
+    pub min_us: f64,
+    pub max_us: f64,
+    pub mean_us: f64,
+    /// The population standard deviation.
+    pub stdev_us: f64,
+    pub p50_us: f64,
+    pub p95_us: f64,
+    pub p99_us: f64,
+    pub p99_9_us: f64,
+    /// Every sample, the skipped ones too.
+    pub times_us: Vec<f64>,
+    /// The samples of each process. Only the `-J` document has them: they grow with the job.
+    #[serde(skip)]
+    pub per_process_us: Vec<Vec<f64>>,
+}
+
+/// The row's times are means over these cycles, its counts are sums, and its slowest rank and
+/// per-iteration statistics are those of the slowest cycle.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Cycles {
+    pub count: u64,
+    pub best_time_us: f64,
+    pub worst_time_us: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct RankTraffic {
+    pub send_bytes: usize,
+    pub receive_bytes: usize,
+}
+
+impl Row {
+    pub fn is_same_case(&self, other: &Self) -> bool {
+        let case = |row: &Self| (row.bytes, row.datatype, row.op, row.root, row.in_place);
+        case(self) == case(other)
+    }
+
+    /// Fold in the same case's next cycle, so that an endless run takes bounded memory.
+    pub fn absorb(&mut self, next: Self) {
+        let (Some(before), Some(latest)) = (self.time_us, next.time_us) else {
+            return;
+        };
+        let cycles = self.cycles.get_or_insert(Cycles {
+            count: 1,
+            best_time_us: before,
+            worst_time_us: before,
+        });
+        cycles.count += 1;
+        cycles.best_time_us = cycles.best_time_us.min(latest);
+        if latest > cycles.worst_time_us {
+            cycles.worst_time_us = latest;
+            self.slowest_rank = next.slowest_rank;
+            self.per_iteration = next.per_iteration;
+            self.iterations = next.iterations;
+        }
+        let count = cycles.count as f64;
+        let mean = |old: f64, new: f64| old + (new - old) / count;
+        for (old, new) in [
+            (&mut self.time_us, next.time_us),
+            (&mut self.fastest_time_us, next.fastest_time_us),
+            (&mut self.slowest_time_us, next.slowest_time_us),
+            (&mut self.cpu_time_us, next.cpu_time_us),
+        ] {
+            *old = old.zip(new).map(|(old, new)| mean(old, new));
+        }
+        // A rate follows from the mean time; a mean of rates would flatter.
+        for rate in [&mut self.algbw_gb_s, &mut self.busbw_gb_s] {
+            *rate = rate.map(|rate| rate * before / mean(before, latest));
+        }
+        self.wrong = self.wrong.zip(next.wrong).map(|(old, new)| old + new);
+        self.failed_checks += next.failed_checks;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cycles_fold_into_a_mean_time_and_keep_every_wrong_element() {
+        let cycle = |time_us: f64, wrong, slowest_rank| Row {
+            time_us: Some(time_us),
+            busbw_gb_s: Some(120.0 / time_us),
+            wrong: Some(wrong),
+            slowest_rank: Some(slowest_rank),
+            ..Row::default()
+        };
+        let mut row = cycle(20.0, 0, 1);
+        row.absorb(cycle(60.0, 3, 2));
+        row.absorb(cycle(10.0, 0, 3));
+        assert_eq!((row.time_us, row.busbw_gb_s), (Some(30.0), Some(4.0)));
+        assert_eq!((row.wrong, row.slowest_rank), (Some(3), Some(2)));
+        let cycles = row.cycles.unwrap();
+        assert_eq!(cycles.count, 3);
+        assert_eq!((cycles.best_time_us, cycles.worst_time_us), (10.0, 60.0));
+    }
+}

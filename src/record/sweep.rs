@@ -1,0 +1,144 @@
+//! The settings of a collective benchmark. The plan and the Record share this type.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{DataType, Op};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Sweep {
+    /// `-t`
+    pub threads: usize,
+    /// `-g`
+    pub gpus_per_thread: usize,
+    /// `-b`
+    pub min_bytes: usize,
+    /// `-e`
+    pub max_bytes: usize,
+    /// `-i`, used unless the factor is above 1.
+    pub step_bytes: usize,
+    /// `-f`
+    pub step_factor: usize,
+    /// `-n`, used unless the run is adaptive.
+    pub iterations: usize,
+    /// `--adaptive`
+    pub adaptive: bool,
+    /// `-m`
+    pub aggregated_iterations: usize,
+    /// `-w`
+    pub warmup_iterations: usize,
+    /// `-N`; 0 is endless.
+    pub cycles: usize,
+    /// `-c`
+    pub check_rounds: usize,
+    /// `-d`; null is all.
+    pub datatype: Option<DataType>,
+    /// `-o`; null is all.
+    pub op: Option<Op>,
+    /// `-r`; null is all.
+    pub root: Option<usize>,
+    /// `-z`
+    pub blocking: Blocking,
+    /// `-y`
+    pub default_stream: bool,
+    /// `-T`
+    pub timeout_s: Option<u64>,
+    /// `-G`
+    pub graph_launches: usize,
+    /// `-a`
+    pub average: Average,
+    /// `-R`
+    pub registration: Registration,
+    /// `-x`
+    pub cta_policy: Option<i32>,
+    /// `-u`
+    pub unalign: usize,
+    /// `-I`
+    pub per_iteration: bool,
+    /// `-K`
+    pub per_iteration_skip: usize,
+    /// `-p`
+    pub parallel_init: bool,
+    /// `-M`
+    pub report_memory: bool,
+    /// `NCCL_TESTS_SPLIT` or `NCCL_TESTS_SPLIT_MASK`
+    pub split: Option<Split>,
+    /// Who sends how much to whom in alltoallv.
+    pub traffic: Option<Traffic>,
+}
+
+impl Sweep {
+    pub fn ranks_per_process(&self) -> usize {
+        self.threads * self.gpus_per_thread
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Blocking {
+    Off,
+    /// A wait and a barrier after each operation, both timed.
+    WaitAndBarrier,
+    /// A wait after each operation.
+    Wait,
+    /// A wait and an untimed barrier after each iteration.
+    UntimedBarrier,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Average {
+    FirstRank,
+    Mean,
+    Min,
+    Max,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Registration {
+    Off,
+    Local,
+    Symmetric,
+}
+
+/// A process's group is its MPI rank combined with the operand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Split {
+    pub op: SplitOp,
+    pub operand: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum SplitOp {
+    And,
+    Or,
+    Mod,
+    Div,
+}
+
+impl Split {
+    pub fn group_of(self, process: usize) -> usize {
+        match self.op {
+            SplitOp::And => process & self.operand,
+            SplitOp::Or => process | self.operand,
+            SplitOp::Mod => process % self.operand,
+            SplitOp::Div => process / self.operand,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case", tag = "mode")]
+pub enum Traffic {
+    /// From 0, the same to every peer, to 1, in proportion to the distance in ranks.
+    Generated { spread: f64 },
+    Matrix {
+        scale: f64,
+        /// Rows in the file.
+        dimension: usize,
+        /// Of the scaled matrix, to tell whether two ranks or runs read the same one.
+        checksum: String,
+    },
+}

@@ -1,0 +1,56 @@
+//! GPU memory or host memory. A machine whose GPUs are broken must not pass in host memory.
+
+use super::Request;
+use crate::backend::cuda::Driver;
+use crate::error::{ErrorKind, Result};
+use crate::job::Job;
+use crate::machine::Machine;
+use crate::record::{Backend, Finding, Severity};
+
+/// The same for every process, with a note if it is host memory.
+pub fn backend(
+    request: &Request,
+    machine: &Machine,
+    job: &Job,
+) -> Result<(Backend, Option<Finding>)> {
+    let backend = job.agree(choose(request, machine))?;
+    let others_have_gpus = job.decide(&backend, |all| all.contains(&Backend::Nccl))?;
+    job.agree(match backend {
+        Backend::Mpi if others_have_gpus => Err(ErrorKind::Unsupported.error(
+            "no NVIDIA GPU was found here, though other ranks have one",
+            "Check this host with lspci and nvidia-smi, or leave it out.",
+        )),
+        _ => Ok(()),
+    })?;
+    let reason = match request.backend {
+        Some(_) => "--backend mpi was given",
+        None => "no NVIDIA GPU was found",
+    };
+    let note = Finding::new(
+        Severity::Info,
+        "host_memory",
+        format!("{reason}, so this run measures host memory through MPI"),
+        "Set BUSBW_REQUIRE_GPU=1 to make that an error.",
+    );
+    Ok((backend, (backend == Backend::Mpi).then_some(note)))
+}
+
+fn choose(request: &Request, machine: &Machine) -> Result<Backend> {
+    // Under WSL and some sandboxes only the driver knows of the GPUs.
+    let driver_has_gpus = || {
+        Driver::load()
+            .and_then(Driver::device_count)
+            .is_ok_and(|count| count > 0)
+    };
+    let cause = match request.backend {
+        Some(Backend::Nccl) => return Ok(Backend::Nccl),
+        None if machine.has_gpu() || driver_has_gpus() => return Ok(Backend::Nccl),
+        _ if !request.require_gpu => return Ok(Backend::Mpi),
+        None => "no NVIDIA GPU was found in /dev or the PCI bus",
+        Some(Backend::Mpi) => "--backend mpi measures host memory",
+    };
+    Err(ErrorKind::Unsupported.error(
+        format!("BUSBW_REQUIRE_GPU is set, but {cause}"),
+        "Give the job GPUs, or unset the variable to measure host memory.",
+    ))
+}

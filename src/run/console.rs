@@ -1,0 +1,73 @@
+//! Standard output and standard error.
+
+use std::fs::File;
+use std::io::{self, Write};
+
+use crate::backend::process;
+use crate::error::{Error, ErrorKind, Origin};
+use crate::output::{notice, table};
+use crate::record::{Finding, Severity};
+
+pub struct Console {
+    program: String,
+    json: bool,
+    stdout: io::Result<File>,
+}
+
+impl Console {
+    /// With `json`, nothing but `print` reaches standard output from now on.
+    pub fn claim(program: &str, json: bool) -> Self {
+        Self {
+            program: program.into(),
+            json,
+            stdout: process::claim_stdout(json),
+        }
+    }
+
+    /// In one write, so that nothing else lands inside it.
+    pub fn print(&self, text: &[u8]) -> io::Result<()> {
+        let mut stdout = self.stdout.as_ref().map_err(io::Error::kind)?;
+        stdout.write_all(text)
+    }
+
+    pub fn print_table(&self, text: &str) -> io::Result<()> {
+        if self.json {
+            Ok(())
+        } else {
+            self.print(text.as_bytes())
+        }
+    }
+
+    pub fn notice(&self, finding: &Finding) {
+        // There is nowhere left to report that standard error is closed.
+        let _ = io::stderr().write_all(notice::line(&self.program, finding).as_bytes());
+    }
+
+    /// Report an error that came before there was a job. Returns the exit code.
+    pub fn refuse(&self, error: &Error) -> u8 {
+        self.notice(&finding(error, None));
+        error.kind.exit_code()
+    }
+
+    /// Mark the table as that of a failed run. `kind` is absent for a failed verdict.
+    pub fn mark_failure(&self, host: &str, kind: Option<ErrorKind>) {
+        if !matches!(kind, Some(ErrorKind::Usage | ErrorKind::Argument)) {
+            // The job is ending with an error already.
+            let _ = self.print_table(&table::failure(host, kind));
+        }
+    }
+}
+
+/// `origin` is left out of the message when it would say nothing.
+pub fn finding(error: &Error, origin: Option<&Origin>) -> Finding {
+    let place = origin.map(|Origin { rank, host, others }| match others {
+        0 => format!("MPI rank {rank} (host {host}): "),
+        _ => format!("MPI rank {rank} (host {host}) and {others} more: "),
+    });
+    let code = format!("{}_error", crate::record::spelling(error.kind));
+    let message = format!("{}{}", place.unwrap_or_default(), error.cause);
+    Finding {
+        host: origin.map(|origin| origin.host.clone()),
+        ..Finding::new(Severity::Error, &code, message, &error.remedy)
+    }
+}

@@ -1,0 +1,65 @@
+//! What a reader needs to repeat a run.
+
+use std::env;
+
+use super::Request;
+use crate::backend::mpi;
+use crate::record::{Record, SCHEMA, Versions};
+
+/// Variables that steer the libraries. Results get shared, so the rest are left out.
+const RELEVANT: [&str; 13] = [
+    "BUSBW_",
+    "NCCL_",
+    "OFI_NCCL_",
+    "FI_",
+    "UCX_",
+    "CUDA_",
+    "MPIR_CVAR_",
+    "OMPI_MCA_btl",
+    "OMPI_MCA_coll",
+    "OMPI_MCA_mtl",
+    "OMPI_MCA_pml",
+    "LD_LIBRARY_PATH",
+    "LD_PRELOAD",
+];
+const SECRET_WORDS: [&str; 7] = [
+    "KEY",
+    "TOKEN",
+    "SECRET",
+    "PASSWORD",
+    "PSK",
+    "AUTH",
+    "CREDENTIALS",
+];
+
+pub fn new_record(request: &Request, mpi_init_time_us: f64) -> Record {
+    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    let variables = env::vars_os().map(|(name, value)| (text(name), text(value)));
+    Record {
+        schema: SCHEMA,
+        command: env::args_os().map(text).collect(),
+        start_time: now(),
+        versions: Versions {
+            busbw: env!("CARGO_PKG_VERSION").into(),
+            mpi: mpi::library_version(),
+            ..Versions::default()
+        },
+        environment: variables.filter(|(name, _)| is_relevant(name)).collect(),
+        sysroot: request.sysroot.clone().map(|path| text(path.into())),
+        mpi_init_time_us: Some(mpi_init_time_us),
+        ..Record::default()
+    }
+}
+
+pub fn now() -> String {
+    chrono::Local::now().to_rfc3339_opts(chrono::SecondsFormat::Secs, false)
+}
+
+fn is_relevant(name: &str) -> bool {
+    let is_secret = |word: &str| {
+        SECRET_WORDS
+            .iter()
+            .any(|secret| word.eq_ignore_ascii_case(secret))
+    };
+    RELEVANT.iter().any(|prefix| name.starts_with(prefix)) && !name.split('_').any(is_secret)
+}

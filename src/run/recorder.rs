@@ -1,0 +1,235 @@
+//! Rank 0's Record, and the outputs that follow it as it grows.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::console::Console;
+use super::{FileFormat, Outputs, provenance};
+use crate::error::{Error, ErrorKind, Result};
+use crate::output::{self, csv, file, nccl_json, table};
+use crate::record::{Benchmark, Event, Finding, Record, Row, Severity, Status, Summary};
+use crate::verdict;
+
+const SAVE_INTERVAL: Duration = Duration::from_secs(1);
+/// Of one code. A broken machine can get every row wrong, for as long as the run lasts.
+const MAX_FINDINGS: usize = 20;
+
+pub struct Recorder {
+    record: Record,
+    outputs: Outputs,
+    console: Arc<Console>,
+    min_busbw_gb_s: Option<f64>,
+    /// The first half of a line of the table.
+    out_of_place: Option<Row>,
+    /// When the latest event came, unless it has been saved.
+    unsaved_since_event: Option<Instant>,
+    next_save: Instant,
+}
+
+impl Recorder {
+    /// Every file is written at once: a bad path shows before anything is measured, and an earlier
+    /// run's `passed` does not outlive the start of this one.
+    pub fn open(
+        record: Record,
+        mut outputs: Outputs,
+        console: Arc<Console>,
+        min_busbw_gb_s: Option<f64>,
+    ) -> Result<Self> {
+        let as_usage = |error| Error {
+            kind: ErrorKind::Usage,
+            ..error
+        };
+        for (format, path) in &mut outputs.files {
+            if *format == FileFormat::NcclJson {
+                *path =
+                    file::claim_unused(path).map_err(|cause| as_usage(unwritable(path, &cause)))?;
+                let line = format!("# Writing JSON output to {}\n", path.display());
+                console.print_table(&line).map_err(no_stdout)?;
+            }
+        }
+        let mut recorder = Self {
+            record,
+            outputs,
+            console,
+            min_busbw_gb_s,
+            out_of_place: None,
+            unsaved_since_event: None,
+            next_save: Instant::now(),
+        };
+        recorder.save().map_err(as_usage)?;
+        Ok(recorder)
+    }
+
+    pub fn apply(&mut self, event: Event) -> Result<()> {
+        self.unsaved_since_event = Some(Instant::now());
+        let text = match event {
+            Event::Started {
+                ranks,
+                versions,
+                benchmark,
+            } => {
+                (self.record.ranks, self.record.versions.gpu) = (ranks, versions);
+                let text = table::preamble(&self.record, &benchmark, &self.outputs.style);
+                self.record.benchmarks.push(benchmark);
+                text
+            }
+            Event::Connected { init_time_us } => {
+                let benchmark = current(&mut self.record)?;
+                benchmark.init_time_us = Some(init_time_us);
+                table::headings(&benchmark.sweep, &self.outputs.style)
+            }
+            Event::Row(row) => self.add_row(row)?,
+            Event::Log(lines) => lines,
+            Event::Finding(finding) => {
+                self.add_finding(finding);
+                String::new()
+            }
+            Event::Finished {
+                gpu_memory,
+                library_warning,
+            } => {
+                let benchmark = current(&mut self.record)?;
+                let judged = verdict::summarise(&benchmark.rows, self.min_busbw_gb_s);
+                let summary = benchmark.summary.insert(Summary {
+                    gpu_memory,
+                    library_warning,
+                    ..judged
+                });
+                let text = table::footer(summary, &self.outputs.style);
+                if let Some(finding) = verdict::below_floor(summary) {
+                    self.add_finding(finding);
+                }
+                text
+            }
+        };
+        self.console.print_table(&text).map_err(no_stdout)?;
+        if Instant::now() >= self.next_save {
+            self.save()
+        } else {
+            Ok(())
+        }
+    }
+
+    fn add_row(&mut self, mut row: Row) -> Result<String> {
+        let benchmark = current(&mut self.record)?;
+        let first_half =
+            std::mem::replace(&mut self.out_of_place, (!row.in_place).then(|| row.clone()));
+        let line =
+            first_half.map(|first| table::line(benchmark, [&first, &row], &self.outputs.style));
+        if let Some(stats) = &mut row.per_iteration
+            && !self
+                .outputs
+                .files
+                .iter()
+                .any(|file| file.0 == FileFormat::NcclJson)
+        {
+            stats.per_process_us = Vec::new();
+        }
+        let endless = benchmark.sweep.cycles == 0;
+        match endless
+            .then(|| benchmark.rows.iter_mut().find(|old| old.is_same_case(&row)))
+            .flatten()
+        {
+            Some(old) => old.absorb(row),
+            None => benchmark.rows.push(row),
+        }
+        Ok(line.unwrap_or_default())
+    }
+
+    fn add_finding(&mut self, finding: Finding) {
+        let findings = &mut self.record.findings;
+        if findings
+            .iter()
+            .filter(|old| old.code == finding.code)
+            .count()
+            < MAX_FINDINGS
+        {
+            self.console.notice(&finding);
+            findings.push(finding);
+        }
+    }
+
+    /// When to save if no event comes first. A save thus falls between two measurements, or into
+    /// one that is too long to notice it.
+    pub fn save_deadline(&self) -> Option<Instant> {
+        Some(
+            self.next_save
+                .max(self.unsaved_since_event? + SAVE_INTERVAL / 2),
+        )
+    }
+
+    /// One file's failure does not keep the results from the others.
+    pub fn save(&mut self) -> Result<()> {
+        let started = Instant::now();
+        let write = |(format, path): &(FileFormat, std::path::PathBuf)| {
+            let contents = match format {
+                FileFormat::Record => output::json(&self.record),
+                FileFormat::Csv => csv::document(&self.record),
+                FileFormat::NcclJson => nccl_json::document(&self.record, &self.outputs.style),
+            };
+            let written = contents.and_then(|contents| file::replace(path, &contents));
+            written.map_err(|cause| unwritable(path, &cause))
+        };
+        let outcomes: Vec<_> = self.outputs.files.iter().map(write).collect();
+        self.unsaved_since_event = None;
+        // However large the Record grows, saving takes a small share of the run.
+        self.next_save = Instant::now() + SAVE_INTERVAL.max(20 * started.elapsed());
+        outcomes.into_iter().collect()
+    }
+
+    /// `error` is what ended the run early, if anything did. The caller reports it.
+    pub fn finish(mut self, error: Option<Finding>) -> Result<Status> {
+        self.record.end_time = Some(provenance::now());
+        self.record.status = if error.is_some() {
+            Status::Aborted
+        } else {
+            verdict::status(&self.record)
+        };
+        self.record.findings.extend(error);
+        let saved = self.save();
+        if let Err(error) = &saved
+            && self.record.status != Status::Aborted
+        {
+            // No output may say `passed` of a run that ends with an error.
+            let finding = Finding::new(
+                Severity::Error,
+                "internal_error",
+                &error.cause,
+                &error.remedy,
+            );
+            return self
+                .finish(Some(finding))
+                .and(saved)
+                .map(|()| Status::Aborted);
+        }
+        if self.outputs.json {
+            output::json(&self.record)
+                .and_then(|json| self.console.print(&json))
+                .map_err(no_stdout)?;
+        }
+        saved.map(|()| self.record.status)
+    }
+}
+
+fn current(record: &mut Record) -> Result<&mut Benchmark> {
+    record
+        .benchmarks
+        .last_mut()
+        .ok_or_else(|| Error::bug("an event came before its benchmark"))
+}
+
+fn unwritable(path: &Path, cause: &io::Error) -> Error {
+    ErrorKind::Internal.error(
+        format!("cannot write {}: {}", path.display(), cause.kind()),
+        "Choose a folder that exists for rank 0, is writable and has room.",
+    )
+}
+
+fn no_stdout(cause: io::Error) -> Error {
+    ErrorKind::Internal.error(
+        format!("cannot write to standard output: {cause}"),
+        "Keep the reader of the pipe running, or use --save.",
+    )
+}

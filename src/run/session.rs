@@ -1,0 +1,232 @@
+//! A running job's link to its recorder, and every way in which the job ends.
+//!
+//! Rank 0's recorder has a thread of its own that never calls MPI, so results are saved even when
+//! the measuring thread is stuck.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+use signal_hook::low_level::{emulate_default_handler, signal_name};
+
+use super::console::{Console, finding};
+use super::recorder::Recorder;
+use super::relay::Relay;
+use super::{Request, provenance};
+use crate::backend::process;
+use crate::bench::Sink;
+use crate::error::{Error, Origin, Result};
+use crate::job::{DEFER, Job};
+use crate::record::{Event, Finding, Severity, Status};
+
+/// nccl-tests' code for wrong data or a figure below its floor.
+const FAILED: u8 = 7;
+/// How long a job that is being ended waits for its last save.
+const LAST_SAVE: Duration = Duration::from_secs(5);
+
+enum Order {
+    Apply(Box<Event>),
+    Finish(Option<Finding>),
+}
+
+/// The way to the recorder's thread.
+#[derive(Clone)]
+struct Line(Sender<(Order, Sender<Result<Status>>)>);
+
+impl Line {
+    /// `None` if the recorder has finished already, or does not answer in time.
+    fn ask(&self, order: Order, patience: Duration) -> Option<Result<Status>> {
+        let (reply, answer) = mpsc::channel();
+        self.0.send((order, reply)).ok()?;
+        answer.recv_timeout(patience).ok()
+    }
+}
+
+pub struct Session<'a> {
+    job: &'a Job,
+    console: Arc<Console>,
+    recorder: Option<Line>,
+    relay: Option<Relay>,
+}
+
+impl<'a> Session<'a> {
+    pub fn new(job: &'a Job, console: Console) -> Self {
+        Self {
+            job,
+            console: Arc::new(console),
+            recorder: None,
+            relay: None,
+        }
+    }
+
+    /// Every process calls this.
+    pub fn open(&mut self, request: &Request) -> Result<()> {
+        let mpi_init_time_us = self.job.world.max(self.job.init_time.as_secs_f64() * 1e6)?;
+        let open = || {
+            let signals = Signals::new([SIGINT, SIGTERM]).map_err(Error::bug)?;
+            let record = provenance::new_record(request, mpi_init_time_us);
+            let (outputs, console) = (request.outputs.clone(), self.console.clone());
+            let recorder =
+                Recorder::open(record, outputs, console.clone(), request.min_busbw_gb_s)?;
+            let (line, orders) = mpsc::channel();
+            thread::spawn(move || serve(recorder, &orders));
+            let (line, signal_line) = (Line(line.clone()), Line(line));
+            thread::spawn(move || save_on_signal(signals, &signal_line, &console));
+            Ok(line)
+        };
+        self.recorder = self
+            .job
+            .agree((self.job.rank() == 0).then(open).transpose())?;
+        let start_relay = || Relay::start(self.job.world.size()).map_err(Error::bug);
+        self.relay = self
+            .job
+            .agree((!request.outputs.json).then(start_relay).transpose())?;
+        Ok(())
+    }
+
+    /// Every process calls this, and gets the same exit code.
+    pub fn close(self, outcome: Result<()>) -> u8 {
+        self.release_logs();
+        let code = match outcome {
+            Err(error) if error.origin.is_none() => self.fail(error),
+            _ if self.job.rank() > 0 => 0,
+            Err(error) => self.report(&error),
+            Ok(()) => self.conclude(),
+        };
+        // No process leaves before rank 0 has written: launchers end a job at the first failure.
+        let code = self
+            .job
+            .broadcast(&code)
+            .unwrap_or_else(|error| self.fail(error));
+        let finalized = self.job.world.finalize();
+        self.release_logs();
+        match finalized {
+            Err(error) if code == 0 => self.console.refuse(&error),
+            _ => code,
+        }
+    }
+
+    fn release_logs(&self) {
+        self.relay.iter().for_each(Relay::release);
+    }
+
+    fn conclude(&self) -> u8 {
+        match self.ask(Order::Finish(None), Duration::MAX) {
+            Some(Ok(Status::Failed)) => {
+                self.console.mark_failure(&self.job.host, None);
+                FAILED
+            }
+            Some(Err(error)) => self.report(&error),
+            _ => 0,
+        }
+    }
+
+    /// Print an error, and on rank 0 end the Record with it. Returns the exit code.
+    fn report(&self, error: &Error) -> u8 {
+        let (size, host) = (self.job.world.size(), &self.job.host);
+        let own = Origin {
+            rank: self.job.rank(),
+            host: host.clone(),
+            others: 0,
+        };
+        let origin = error.origin.as_ref().unwrap_or(&own);
+        let finding = finding(error, (origin.others + 1 < size).then_some(origin));
+        self.console.notice(&finding);
+        if let Some(Err(unsaved)) = self.ask(Order::Finish(Some(finding)), LAST_SAVE)
+            && unsaved.cause != error.cause
+        {
+            self.console.refuse(&unsaved);
+        }
+        self.console.mark_failure(&origin.host, Some(error.kind));
+        error.kind.exit_code()
+    }
+
+    fn ask(&self, order: Order, patience: Duration) -> Option<Result<Status>> {
+        let answer = self.recorder.as_ref()?.ask(order, patience);
+        while answer.is_none() && patience == Duration::MAX {
+            // Another thread has finished the Record and is ending the process.
+            thread::park();
+        }
+        answer
+    }
+}
+
+impl Sink for Session<'_> {
+    fn send(&self, event: Event) {
+        if let Some(Err(error)) = self.ask(Order::Apply(Box::new(event)), Duration::MAX) {
+            self.fail(error);
+        }
+    }
+
+    fn relay_logs(&self) -> Result<()> {
+        let Some(relay) = &self.relay else {
+            return Ok(());
+        };
+        let lines = self
+            .job
+            .gather(&relay.collect())?
+            .unwrap_or_default()
+            .concat();
+        if !lines.is_empty() {
+            self.send(Event::Log(lines));
+        }
+        Ok(())
+    }
+
+    fn fail(&self, error: Error) -> ! {
+        self.release_logs();
+        self.job.abandon(error.kind.exit_code(), || {
+            self.report(&error);
+        })
+    }
+
+    fn fail_stuck(&self, error: Error) -> ! {
+        self.release_logs();
+        // Without MPI the ranks cannot confer, so the others give rank 0 time to speak for them.
+        if self.job.rank() > 0 {
+            thread::sleep(DEFER);
+        }
+        process::exit_now(self.report(&error))
+    }
+}
+
+fn serve(mut recorder: Recorder, orders: &Receiver<(Order, Sender<Result<Status>>)>) {
+    loop {
+        let until = |deadline: Instant| deadline.saturating_duration_since(Instant::now());
+        // A sender that has gone no longer wants the answer.
+        match orders.recv_timeout(recorder.save_deadline().map_or(Duration::MAX, until)) {
+            Ok((Order::Apply(event), reply)) => {
+                drop(reply.send(recorder.apply(*event).map(|()| Status::Running)))
+            }
+            Ok((Order::Finish(error), reply)) => return drop(reply.send(recorder.finish(error))),
+            // If the fault lasts, the next save reports it.
+            Err(RecvTimeoutError::Timeout) => drop(recorder.save()),
+            Err(RecvTimeoutError::Disconnected) => return,
+        }
+    }
+}
+
+fn save_on_signal(mut signals: Signals, recorder: &Line, console: &Console) {
+    for signal in signals.forever() {
+        let finding = Finding::new(
+            Severity::Error,
+            "interrupted",
+            format!(
+                "the run was stopped by {}",
+                signal_name(signal).unwrap_or("a signal")
+            ),
+            "Launchers send SIGTERM at a time limit, and when another rank has ended.",
+        );
+        if let Some(saved) = recorder.ask(Order::Finish(Some(finding.clone())), LAST_SAVE) {
+            console.notice(&finding);
+            if let Err(error) = saved {
+                console.refuse(&error);
+            }
+        }
+        // It fails only for a signal that it does not know.
+        let _ = emulate_default_handler(signal);
+    }
+}

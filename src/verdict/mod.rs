@@ -1,0 +1,72 @@
+//! Judging results: pure functions of the Record.
+
+use crate::record::{Finding, Record, Row, Severity, Status, Summary};
+
+/// nccl-tests lets the average fall this far short of `NCCL_TESTS_MIN_BW`.
+const FLOOR_SHARE: f64 = 0.9;
+
+pub fn summarise(rows: &[Row], min_busbw_gb_s: Option<f64>) -> Summary {
+    let rates: Vec<f64> = rows.iter().filter_map(|row| row.busbw_gb_s).collect();
+    let average = (!rates.is_empty()).then(|| rates.iter().sum::<f64>() / rates.len() as f64);
+    let reaches = |floor| average.is_some_and(|average| average >= FLOOR_SHARE * floor);
+    Summary {
+        failed_checks: rows.iter().map(|row| row.failed_checks).sum(),
+        average_busbw_gb_s: average,
+        min_busbw_gb_s,
+        reached_min_busbw: min_busbw_gb_s.map(reaches),
+        ..Summary::default()
+    }
+}
+
+pub fn below_floor(summary: &Summary) -> Option<Finding> {
+    let floor = summary
+        .min_busbw_gb_s
+        .filter(|_| summary.reached_min_busbw == Some(false))?;
+    let average = summary.average_busbw_gb_s.unwrap_or(0.0);
+    Some(Finding::new(
+        Severity::Error,
+        "below_floor",
+        format!("the average busbw, {average:.3} GB/s, is below 90% of NCCL_TESTS_MIN_BW={floor}"),
+        "Small sizes lower the average: check the largest ones before blaming the hardware.",
+    ))
+}
+
+/// Of a run that reached its end.
+pub fn status(record: &Record) -> Status {
+    let summaries = || {
+        record
+            .benchmarks
+            .iter()
+            .map(|benchmark| benchmark.summary.as_ref())
+    };
+    let failed =
+        |summary: &Summary| summary.failed_checks > 0 || summary.reached_min_busbw == Some(false);
+    let unmeasured =
+        |summary: Option<&Summary>| summary.is_none_or(|s| s.average_busbw_gb_s.is_none());
+    if summaries().flatten().any(failed) {
+        Status::Failed
+    } else if record.benchmarks.is_empty() || summaries().any(unmeasured) {
+        Status::Inconclusive
+    } else {
+        Status::Passed
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_floor_is_ninety_percent_of_the_plain_mean_and_needs_rows() {
+        let row = |rate| Row {
+            busbw_gb_s: Some(rate),
+            ..Row::default()
+        };
+        let reached = |rows: &[Row], floor| summarise(rows, floor).reached_min_busbw;
+        let rows = [row(0.0), row(18.0)];
+        assert_eq!(reached(&rows, Some(10.0)), Some(true));
+        assert_eq!(reached(&rows, Some(10.01)), Some(false));
+        assert_eq!(reached(&rows, None), None);
+        assert_eq!(reached(&[], Some(0.0)), Some(false));
+    }
+}

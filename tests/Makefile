@@ -1,0 +1,42 @@
+# What the tests need besides the executables. They run this themselves, with OUT below target/.
+OUT ?= ../target/tmp
+TOOLS := $(OUT)/tools
+NVIDIA := $(TOOLS)/nvidia
+
+INCLUDES = -isystem $(NVIDIA)/nccl/include -isystem ../crates/nccl-sys/include \
+	-isystem $(NVIDIA)/cuda_runtime/include $(patsubst -I%,-isystem %,$(filter -I%,$(shell mpicc -show)))
+FLAGS = -std=c++20 -O2 -Wall -Wextra -Werror -Wno-unknown-pragmas -fno-strict-aliasing $(INCLUDES)
+LIBRARY = $(CXX) $(FLAGS) -fPIC -shared -Wl,-soname,$(@F) -o $@ $(filter %.cpp,$^)
+HEADERS := $(wildcard sim/*.h) $(TOOLS)/installed Makefile
+DRIVER := $(OUT)/driver/libcuda.so.1
+
+all: $(DRIVER) $(OUT)/driver/libnvidia-ml.so.1 $(OUT)/libmpi_faults.so \
+	$(OUT)/nccl-23207/libnccl.so.2 $(OUT)/nccl-22105/libnccl.so.2 $(OUT)/nccl-21803/libnccl.so.2
+
+$(TOOLS)/installed: requirements.txt
+	rm -rf $(TOOLS)
+	python3 -m pip install --quiet --no-deps --no-compile --target $(TOOLS) -r $<
+	touch $@
+
+# The bare name is tried first, and would otherwise find a real driver where there is one.
+$(DRIVER): sim/cuda.cpp sim/kernels.cpp ../kernels/payload.cu $(HEADERS)
+	mkdir -p $(@D)
+	$(LIBRARY)
+	ln -sf $(@F) $(@D)/libcuda.so
+
+$(OUT)/driver/libnvidia-ml.so.1: sim/nvml.cpp $(DRIVER)
+	$(LIBRARY)
+
+$(OUT)/nccl-%/libnccl.so.2: sim/nccl.cpp sim/nccl_transfer.cpp $(DRIVER)
+	mkdir -p $(@D)
+	$(LIBRARY) -DSIM_NCCL_VERSION=$* $(DRIVER)
+
+$(OUT)/libmpi_faults.so: sim/mpi_faults.cpp $(HEADERS)
+	$(LIBRARY)
+
+lint: $(TOOLS)/installed
+	clang-format --dry-run --Werror sim/*.cpp sim/*.h ../kernels/*.cu ../benches/*.c
+	printf '%s\n' sim/*.cpp | xargs -P 2 -I {} clang-tidy --quiet {} -- $(FLAGS) -DSIM_NCCL_VERSION=23207
+	clang-tidy --quiet ../benches/*.c -- -Wall -Wextra $(INCLUDES)
+
+.PHONY: all lint

@@ -1,0 +1,13 @@
+//! The collective executables, run as users run them: under mpirun, on real MPI and on simulated
+//! GPUs. `tests/README.md` describes the simulation.
+
+mod faults;
+mod fixtures;
+mod gpu;
+mod harness;
+mod host;
+mod launchers;
+mod parsers;
+mod refusals;
+mod results;
+mod table;

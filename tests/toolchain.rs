@@ -1,0 +1,169 @@
+//! What is committed, held against NVIDIA's real compilers and the real NCCL. No GPU is needed.
+
+#[path = "collectives/fixtures.rs"]
+mod fixtures;
+
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::process::Command;
+use std::ptr::{null, null_mut};
+use std::{env, fs};
+
+use libloading::Library;
+use libloading::os::unix::{self, RTLD_GLOBAL, RTLD_NOW};
+
+const PTX: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/payload.ptx");
+
+fn compile_with_nvrtc(source: &str) -> String {
+    type Program = *mut c_void;
+    type Text = *const c_char;
+    let folder = fixtures::folder().join("tools/nvidia/cuda_nvrtc/lib");
+    let source = CString::new(source).unwrap();
+    // The oldest architecture that NCCL supports well. Drivers compile its PTX for every later one.
+    let options = [c"-std=c++17".as_ptr(), c"-arch=compute_70".as_ptr()];
+    // SAFETY: the signatures are those of nvrtc.h, and each buffer has the size that NVRTC asks for.
+    unsafe {
+        let builtins = folder.join("libnvrtc-builtins.so.12.1");
+        let _builtins = unix::Library::open(Some(builtins), RTLD_NOW | RTLD_GLOBAL).unwrap();
+        let nvrtc = Library::new(folder.join("libnvrtc.so.12")).unwrap();
+        let create = nvrtc.get::<extern "C" fn(
+            &mut Program,
+            Text,
+            Text,
+            c_int,
+            *const Text,
+            *const Text,
+        ) -> c_int>("nvrtcCreateProgram");
+        let compile =
+            nvrtc.get::<extern "C" fn(Program, c_int, *const Text) -> c_int>("nvrtcCompileProgram");
+        let mut program = null_mut();
+        assert_eq!(
+            create.unwrap()(
+                &mut program,
+                source.as_ptr(),
+                c"payload.cu".as_ptr(),
+                0,
+                null(),
+                null()
+            ),
+            0
+        );
+        let status = compile.unwrap()(program, 2, options.as_ptr());
+        let fetch = |what: &str| {
+            let mut size = 0;
+            nvrtc
+                .get::<extern "C" fn(Program, &mut usize)>(format!("nvrtcGet{what}Size"))
+                .unwrap()(program, &mut size);
+            let mut text = vec![0; size];
+            nvrtc
+                .get::<extern "C" fn(Program, *mut u8)>(format!("nvrtcGet{what}"))
+                .unwrap()(program, text.as_mut_ptr());
+            String::from_utf8(text).unwrap().replace('\0', "")
+        };
+        assert_eq!((status, fetch("ProgramLog").trim()), (0, ""));
+        fetch("PTX")
+    }
+}
+
+#[test]
+#[cfg_attr(
+    not(target_arch = "x86_64"),
+    ignore = "the pinned NVRTC exists only for x86-64"
+)]
+fn the_committed_ptx_is_current() {
+    let ptx = compile_with_nvrtc(include_str!("../kernels/payload.cu"));
+    if env::var_os("BUSBW_REGENERATE").is_some() {
+        fs::write(PTX, &ptx).unwrap();
+    }
+    assert!(
+        fs::read_to_string(PTX).unwrap() == ptx,
+        "run: BUSBW_REGENERATE=1 tests/run"
+    );
+}
+
+#[test]
+fn the_ptx_assembles_for_every_gpu_without_local_memory() {
+    for architecture in ["sm_70", "sm_80", "sm_90", "sm_100", "sm_103"] {
+        let ptxas = Command::new(fixtures::folder().join("tools/nvidia/cuda_nvcc/bin/ptxas"))
+            .args([
+                "--verbose",
+                "--output-file",
+                "/dev/null",
+                "--gpu-name",
+                architecture,
+                PTX,
+            ])
+            .output()
+            .unwrap();
+        let report = String::from_utf8_lossy(&ptxas.stderr);
+        assert!(ptxas.status.success(), "{report}");
+        assert_eq!(
+            report
+                .matches(" 0 bytes stack frame, 0 bytes spill")
+                .count(),
+            8,
+            "{report}"
+        );
+    }
+}
+
+#[test]
+fn the_real_nccl_has_every_symbol_that_we_bind() {
+    let path = fixtures::folder().join("tools/nvidia/nccl/lib/libnccl.so.2");
+    // SAFETY: it is NCCL, which loads without a driver.
+    let (library, nccl) = unsafe {
+        (
+            Library::new(&path).unwrap(),
+            nccl_sys::Nccl::new(&path).unwrap(),
+        )
+    };
+    let bound = regex::Regex::new(r#"__library\s*\.get\(b"(\w+)"#).unwrap();
+    let names =
+        Vec::from_iter(bound.captures_iter(include_str!("../crates/nccl-sys/src/bindings.rs")));
+    assert!(names.len() > 20);
+    for name in names {
+        // SAFETY: the symbol is not called.
+        assert!(
+            unsafe { library.get::<*const c_void>(&name[1]) }.is_ok(),
+            "{}",
+            &name[1]
+        );
+    }
+    let mut version = 0;
+    // SAFETY: the pointer is to an int.
+    assert_eq!(unsafe { nccl.ncclGetVersion(&mut version) }.0, 0);
+    assert_eq!(version as u32, nccl_sys::NCCL_VERSION_CODE);
+}
+
+/// The bindings assert their layouts to the Rust compiler. This makes the same claims to a C one.
+#[test]
+fn our_struct_layouts_are_those_of_the_real_header() {
+    let bindings = include_str!("../crates/nccl-sys/src/bindings.rs");
+    let claim =
+        regex::Regex::new(r"(size_of::<(\w+)>\(\)|offset_of!\((\w+), (\w+)\))\s*- (\d+)usize")
+            .unwrap();
+    let mut program = "#include <nccl.h>\n".to_owned();
+    for claim in claim.captures_iter(bindings) {
+        let measured = match claim.get(2) {
+            Some(name) => format!("sizeof({})", name.as_str()),
+            None => format!("offsetof({}, {})", &claim[3], &claim[4]),
+        };
+        program += &format!("static_assert({measured} == {});\n", &claim[5]);
+    }
+    assert!(program.lines().count() > 25, "{program}");
+    let source = tempfile::Builder::new().suffix(".cpp").tempfile().unwrap();
+    fs::write(&source, program).unwrap();
+    let stubs = concat!(env!("CARGO_MANIFEST_DIR"), "/crates/nccl-sys/include");
+    let includes = ["-Itools/nvidia/nccl/include", "-I", stubs];
+    let mut compiler = Command::new("c++");
+    compiler
+        .current_dir(fixtures::folder())
+        .args(["-std=c++17", "-fsyntax-only"]);
+    assert!(
+        compiler
+            .args(includes)
+            .arg(source.path())
+            .status()
+            .unwrap()
+            .success()
+    );
+}
