@@ -13,9 +13,12 @@ DRIVER := $(OUT)/driver/libcuda.so.1
 all: $(DRIVER) $(OUT)/driver/libnvidia-ml.so.1 $(OUT)/libmpi_faults.so \
 	$(OUT)/nccl-23207/libnccl.so.2 $(OUT)/nccl-22105/libnccl.so.2 $(OUT)/nccl-21803/libnccl.so.2
 
+# Unpacked, not installed: pip would leave out MPICH's library.
 $(TOOLS)/installed: requirements.txt
 	rm -rf $(TOOLS)
-	python3 -m pip install --quiet --no-deps --no-compile --target $(TOOLS) -r $<
+	python3 -m pip download --quiet --no-deps --only-binary :all: --dest $(TOOLS) -r $<
+	cd $(TOOLS) && for wheel in *.whl; do unzip -q -o $$wheel && rm $$wheel || exit; done
+	mv $(TOOLS)/mpich-*.data/data $(TOOLS)/mpich
 	touch $@
 
 # The bare name is tried first, and would otherwise find a real driver where there is one.

@@ -122,11 +122,8 @@ fn the_real_nccl_has_every_symbol_that_we_bind() {
     assert!(names.len() > 20);
     for name in names {
         // SAFETY: the symbol is not called.
-        assert!(
-            unsafe { library.get::<*const c_void>(&name[1]) }.is_ok(),
-            "{}",
-            &name[1]
-        );
+        let symbol = unsafe { library.get::<*const c_void>(&name[1]) };
+        assert!(symbol.is_ok(), "{}", &name[1]);
     }
     let mut version = 0;
     // SAFETY: the pointer is to an int.

@@ -51,7 +51,7 @@ fn srun_starts_one_job_over_two_hosts() {
 
 #[test]
 fn another_mpis_launcher_is_noticed() {
-    let mpich = fixtures::folder().join("tools/bin/mpiexec");
+    let mpich = fixtures::folder().join("tools/mpich/bin/mpiexec");
     let outcome = Run::shell(&format!(
         "exec {} -n 3 all_reduce_perf -b 8 -e 8",
         mpich.display()
