@@ -9,7 +9,7 @@ use crate::record::{DataType, Op};
 #[derive(Clone, Copy, Debug)]
 pub struct Comm;
 
-pub fn start() -> Result<Comm> {
+pub fn start(_threads: bool) -> Result<Comm> {
     Ok(Comm)
 }
 

@@ -33,9 +33,10 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn start() -> Result<Self> {
+    /// `threads`: there will be more than one measuring thread.
+    pub fn start(threads: bool) -> Result<Self> {
         let started = Instant::now();
-        let world = mpi::start()?;
+        let world = mpi::start(threads)?;
         let init_time = started.elapsed();
         let local = world.split_by_host()?;
         let (local_rank, local_size) = (local.rank(), local.size());

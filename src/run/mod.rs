@@ -59,7 +59,10 @@ pub fn collective(program: &str, launch: Option<Launch>, request: Result<Request
     if let (Err(error), true) = (&request, launch.is_none_or(|launch| launch.size == 1)) {
         return console.refuse(error);
     }
-    let job = match start(launch) {
+    let threads = request
+        .as_ref()
+        .is_ok_and(|request| request.plan.sweep.threads > 1);
+    let job = match start(launch, threads) {
         Ok(job) => job,
         Err(error) => {
             // The launcher ends this wait when rank 0, which has the same error, has spoken.
@@ -78,8 +81,8 @@ pub fn collective(program: &str, launch: Option<Launch>, request: Result<Request
     session.close(outcome)
 }
 
-fn start(launch: Option<Launch>) -> Result<Job> {
-    let job = Job::start()?;
+fn start(launch: Option<Launch>, threads: bool) -> Result<Job> {
+    let job = Job::start(threads)?;
     let check = |launch: Launch| launch.check(job.world.size(), mpi::library_version().as_deref());
     if let Some(Err(error)) = launch.map(check) {
         job.world.finalize()?;

@@ -30,21 +30,28 @@ pub struct Comm {
     size: usize,
 }
 
-// SAFETY: MPI is started so that any thread may call it, one at a time. `Crew` and
-// `Job::abandon` are the only callers on other threads, and they take turns.
+// SAFETY: only measuring threads call MPI. Where there are several, it is started so that they may
+// do so one at a time, and `Crew` and `Job::abandon` make them take turns.
 unsafe impl Send for Comm {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Comm {}
 
-/// Start MPI, once, and return the world.
-pub fn start() -> Result<Comm> {
+/// Start MPI, once, and return the world. `threads` says whether more than one may call it, in
+/// turn. Open MPI takes locks at any level but the lowest, which adds a quarter to a small
+/// collective's time.
+pub fn start(threads: bool) -> Result<Comm> {
     let mut provided = 0;
     // SAFETY: the standard allows null arguments, and the constants are never written.
     unsafe {
+        let level = if threads {
+            ffi::RSMPI_THREAD_SERIALIZED
+        } else {
+            ffi::RSMPI_THREAD_SINGLE
+        };
         call!(MPI_Init_thread(
             null_mut(),
             null_mut(),
-            ffi::RSMPI_THREAD_SERIALIZED,
+            level,
             &mut provided
         ))?;
         // Communicators split from the world inherit this.
