@@ -35,7 +35,7 @@ impl HostBuffers {
         &mut buffer[range]
     }
 
-    /// Valid for `count` elements until the next use of `bytes`.
+    /// Valid for `count` elements for as long as the buffers are.
     pub(super) fn pointer(&mut self, frame: Frame, place: Place, count: usize) -> *mut u8 {
         let buffer = &mut self.sides[place.side as usize];
         let range = frame.range(place, count, buffer.len());

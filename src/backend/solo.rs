@@ -2,7 +2,7 @@
 
 use super::host::HostBuffers;
 use super::process::exit_now;
-use super::step::{Call, Frame, Step};
+use super::step::{Call, Frame, Place, Step};
 use crate::error::Result;
 use crate::record::{DataType, Op};
 
@@ -70,30 +70,54 @@ impl Comm {
 }
 
 /// With one rank, every collective is a copy.
-pub struct Runner;
+pub struct Runner {
+    buffers: HostBuffers,
+    copies: Vec<(Place, Place, usize)>,
+    frame: Frame,
+}
 
 impl Runner {
-    pub fn new(_comm: Comm) -> Self {
-        Self
+    pub fn new(_comm: Comm, buffers: HostBuffers) -> Self {
+        Self {
+            buffers,
+            copies: Vec::new(),
+            frame: Frame::default(),
+        }
+    }
+
+    pub fn bytes(&mut self, frame: Frame, place: Place, count: usize) -> &mut [u8] {
+        self.buffers.bytes(frame, place, count)
     }
 
     pub fn select(&mut self, _datatype: DataType, _op: Op) -> Result<()> {
         Ok(())
     }
 
-    pub fn run(&mut self, step: &Step, buffers: &mut HostBuffers, frame: Frame) -> Result<()> {
-        match step {
-            &(Step::Call(Call {
-                from, to, count, ..
-            })
-            | Step::Copy { from, to, count }) => {
-                buffers.copy(frame, from, to, count);
-            }
-            Step::Exchange { sends, receives } => {
-                for (send, receive) in sends.iter().zip(receives) {
-                    buffers.copy(frame, send.place, receive.place, send.count);
+    pub fn load(&mut self, steps: &[Step], frame: Frame, _max_shift: usize) -> Result<()> {
+        self.frame = frame;
+        self.copies.clear();
+        for step in steps {
+            match step {
+                &(Step::Call(Call {
+                    from, to, count, ..
+                })
+                | Step::Copy { from, to, count }) => {
+                    self.copies.push((from, to, count));
+                }
+                Step::Exchange { sends, receives } => {
+                    let pairs = sends.iter().zip(receives);
+                    self.copies
+                        .extend(pairs.map(|(from, to)| (from.place, to.place, to.count)));
                 }
             }
+        }
+        Ok(())
+    }
+
+    pub fn run(&mut self, shift: usize) -> Result<()> {
+        for &(from, to, count) in &self.copies {
+            self.buffers
+                .copy(self.frame.shifted(shift), from, to, count);
         }
         Ok(())
     }

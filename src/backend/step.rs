@@ -119,13 +119,20 @@ impl Dialect {
 }
 
 /// How places map to bytes: elements of `width` bytes, from `shift` bytes into each buffer.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Frame {
     pub shift: usize,
     pub width: usize,
 }
 
 impl Frame {
+    pub fn shifted(self, bytes: usize) -> Self {
+        Self {
+            shift: self.shift + bytes,
+            ..self
+        }
+    }
+
     /// Panics unless the range lies in a buffer of `buffer_bytes`. Every pointer that is handed to
     /// a library has been through this.
     pub fn range(self, place: Place, count: usize, buffer_bytes: usize) -> std::ops::Range<usize> {

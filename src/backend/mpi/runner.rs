@@ -1,12 +1,13 @@
 //! Steps as MPI calls on host memory.
 
 use std::ffi::{c_int, c_void};
+use std::ptr::NonNull;
 
 use mpi::ffi;
 
 use super::{Comm, arithmetic, int};
 use crate::backend::host::HostBuffers;
-use crate::backend::step::{Call, Frame, Message, Primitive, Side, Step};
+use crate::backend::step::{Call, Frame, Place, Primitive, Side, Step};
 use crate::error::Result;
 use crate::record::{DataType, Op};
 
@@ -17,7 +18,37 @@ const IN_PLACE: *mut c_void = std::ptr::without_provenance_mut(match size_of::<f
     _ => 1,
 });
 
+/// A step with every choice made and every bound checked. A small collective takes half a
+/// microsecond, and doing that for each one would show in its time.
+enum Action {
+    Call {
+        primitive: Primitive,
+        source: Operand,
+        target: Operand,
+        count: c_int,
+        root: c_int,
+    },
+    Post {
+        sending: bool,
+        data: Operand,
+        count: c_int,
+        peer: c_int,
+    },
+    WaitAll,
+    Copy {
+        from: Place,
+        to: Place,
+        count: usize,
+    },
+    Double(Place, usize),
+    Divide(Place, usize),
+}
+
+/// A place in the first slot, or `None` for `MPI_IN_PLACE`.
+type Operand = Option<NonNull<u8>>;
+
 pub struct Runner {
+    buffers: HostBuffers,
     comm: Comm,
     datatype: DataType,
     op: Op,
@@ -25,26 +56,38 @@ pub struct Runner {
     mpi_op: ffi::MPI_Op,
     /// MPI has no floats below 32 bits, so their reductions are ours, and have to be freed.
     op_is_ours: bool,
+    actions: Vec<Action>,
+    frame: Frame,
+    max_shift: usize,
     /// Kept, so that a timed exchange allocates nothing.
     requests: Vec<ffi::MPI_Request>,
 }
 
 impl Runner {
-    pub fn new(comm: Comm) -> Self {
+    pub fn new(comm: Comm, buffers: HostBuffers) -> Self {
         let (datatype, op) = (DataType::Float, Op::Sum);
         Self {
+            buffers,
             comm,
             datatype,
             op,
             mpi_type: mpi_type(datatype),
             mpi_op: builtin_op(op),
             op_is_ours: false,
+            actions: Vec::new(),
+            frame: Frame::default(),
+            max_shift: 0,
             requests: Vec::new(),
         }
     }
 
+    pub fn bytes(&mut self, frame: Frame, place: Place, count: usize) -> &mut [u8] {
+        self.buffers.bytes(frame, place, count)
+    }
+
     pub fn select(&mut self, datatype: DataType, op: Op) -> Result<()> {
         self.free_op()?;
+        self.actions.clear();
         (self.datatype, self.mpi_type) = (datatype, mpi_type(datatype));
         (self.op, self.mpi_op) = (op, builtin_op(op));
         if let function @ Some(_) = arithmetic::user_function(datatype, op) {
@@ -55,16 +98,183 @@ impl Runner {
         Ok(())
     }
 
-    pub fn run(&mut self, step: &Step, buffers: &mut HostBuffers, frame: Frame) -> Result<()> {
+    /// Make these the steps that `run` takes, at up to `max_shift` bytes beyond the frame.
+    pub fn load(&mut self, steps: &[Step], frame: Frame, max_shift: usize) -> Result<()> {
         assert_eq!(frame.width, self.datatype.width());
-        match step {
-            Step::Call(call) => self.call(call, buffers, frame),
-            Step::Exchange { sends, receives } => self.exchange(sends, receives, buffers, frame),
-            &Step::Copy { from, to, count } => {
-                buffers.copy(frame, from, to, count);
-                Ok(())
+        (self.frame, self.max_shift) = (frame, max_shift);
+        self.actions.clear();
+        for step in steps {
+            match step {
+                Step::Call(call) => self.load_call(call)?,
+                &Step::Copy { from, to, count } => {
+                    self.actions.push(Action::Copy { from, to, count })
+                }
+                Step::Exchange { sends, receives } => {
+                    for (messages, sending) in [(receives, false), (sends, true)] {
+                        for message in messages {
+                            let data = self.operand(message.place, message.count);
+                            let (count, peer) = (int(message.count)?, int(message.peer)?);
+                            self.actions.push(Action::Post {
+                                sending,
+                                data,
+                                count,
+                                peer,
+                            });
+                        }
+                    }
+                    self.actions.push(Action::WaitAll);
+                }
             }
         }
+        self.requests.reserve(self.actions.len());
+        Ok(())
+    }
+
+    fn load_call(&mut self, call: &Call) -> Result<()> {
+        use Primitive::*;
+        let Call {
+            primitive,
+            from,
+            to,
+            count,
+            ..
+        } = *call;
+        let (read, written) = call.extents(self.comm.size);
+        let is_root = call.root == self.comm.rank;
+        let has_result = is_root || !matches!(primitive, Reduce | Gather | Scatter);
+        let in_place = from.side == Side::Receive && has_result;
+        let reduces = matches!(primitive, AllReduce | Reduce | ReduceScatter);
+
+        if reduces && self.op == Op::Mulsum && Op::premultiplier(self.comm.rank) == 2 {
+            // Inputs are written afresh before each check, so they may be spoilt.
+            self.actions.push(Action::Double(from, read));
+        }
+        if primitive == Broadcast && is_root {
+            self.actions.push(Action::Copy { from, to, count });
+        }
+        // An in-place reduce-scatter also reads its whole input through the target.
+        let target = self.operand(to, if in_place && reduces { read } else { written });
+        let (source, target) = match primitive {
+            Scatter if in_place => (self.operand(from, read), None),
+            _ if in_place => (None, target),
+            _ => (self.operand(from, read), target),
+        };
+        let (count, root) = (int(count)?, int(call.root)?);
+        self.actions.push(Action::Call {
+            primitive,
+            source,
+            target,
+            count,
+            root,
+        });
+        if reduces && self.op == Op::Avg && has_result {
+            self.actions.push(Action::Divide(to, written));
+        }
+        Ok(())
+    }
+
+    /// Valid for `count` elements at any shift up to the greatest.
+    fn operand(&mut self, place: Place, count: usize) -> Operand {
+        self.buffers
+            .pointer(self.frame.shifted(self.max_shift), place, count);
+        NonNull::new(self.buffers.pointer(self.frame, place, count))
+    }
+
+    #[inline]
+    pub fn run(&mut self, shift: usize) -> Result<()> {
+        use Primitive::*;
+        assert!(shift <= self.max_shift);
+        let at = |operand: Operand| {
+            operand.map_or(IN_PLACE, |first| first.as_ptr().wrapping_add(shift).cast())
+        };
+        let (kind, op, comm) = (self.mpi_type, self.mpi_op, self.comm.handle);
+        let frame = self.frame.shifted(shift);
+        for action in &self.actions {
+            // SAFETY: `load` has checked that each pointer is valid for all that its call may touch,
+            // in buffers that `self` owns. Calls block, and messages end at the `WaitAll` after
+            // them; after an error the job is aborted before the buffers are dropped.
+            unsafe {
+                match *action {
+                    Action::Call {
+                        primitive,
+                        source,
+                        target,
+                        count,
+                        root,
+                    } => {
+                        let (source, target) = (at(source), at(target));
+                        match primitive {
+                            AllReduce => {
+                                call!(MPI_Allreduce(source, target, count, kind, op, comm))
+                            }
+                            Reduce => {
+                                call!(MPI_Reduce(source, target, count, kind, op, root, comm))
+                            }
+                            Broadcast => call!(MPI_Bcast(target, count, kind, root, comm)),
+                            AllGather => call!(MPI_Allgather(
+                                source, count, kind, target, count, kind, comm
+                            )),
+                            ReduceScatter => call!(MPI_Reduce_scatter_block(
+                                source, target, count, kind, op, comm
+                            )),
+                            AllToAll => {
+                                call!(MPI_Alltoall(source, count, kind, target, count, kind, comm))
+                            }
+                            Gather => call!(MPI_Gather(
+                                source, count, kind, target, count, kind, root, comm
+                            )),
+                            Scatter => call!(MPI_Scatter(
+                                source, count, kind, target, count, kind, root, comm
+                            )),
+                        }?;
+                    }
+                    Action::Post {
+                        sending,
+                        data,
+                        count,
+                        peer,
+                    } => {
+                        let mut request = ffi::RSMPI_REQUEST_NULL;
+                        match sending {
+                            true => call!(MPI_Isend(
+                                at(data),
+                                count,
+                                kind,
+                                peer,
+                                0,
+                                comm,
+                                &mut request
+                            ))?,
+                            false => call!(MPI_Irecv(
+                                at(data),
+                                count,
+                                kind,
+                                peer,
+                                0,
+                                comm,
+                                &mut request
+                            ))?,
+                        }
+                        self.requests.push(request);
+                    }
+                    Action::WaitAll => {
+                        let (count, requests) =
+                            (self.requests.len() as c_int, self.requests.as_mut_ptr());
+                        call!(MPI_Waitall(count, requests, ffi::RSMPI_STATUSES_IGNORE))?;
+                        self.requests.clear();
+                    }
+                    Action::Copy { from, to, count } => self.buffers.copy(frame, from, to, count),
+                    Action::Double(place, count) => {
+                        arithmetic::double(self.datatype, self.buffers.bytes(frame, place, count))
+                    }
+                    Action::Divide(place, count) => {
+                        let sums = self.buffers.bytes(frame, place, count);
+                        arithmetic::divide(self.datatype, sums, self.comm.size);
+                    }
+                }
+            }
+        }
+        Ok(())
     }
 
     pub fn close(mut self) -> Result<()> {
@@ -77,90 +287,6 @@ impl Runner {
             unsafe { call!(MPI_Op_free(&mut self.mpi_op))? };
         }
         Ok(())
-    }
-
-    fn call(&mut self, call: &Call, buffers: &mut HostBuffers, frame: Frame) -> Result<()> {
-        use Primitive::*;
-        let (read, written) = call.extents(self.comm.size);
-        let is_root = call.root == self.comm.rank;
-        let reduces = matches!(call.primitive, AllReduce | Reduce | ReduceScatter);
-        if reduces && self.op == Op::Mulsum && Op::premultiplier(self.comm.rank) == 2 {
-            // Inputs are written afresh before each check, so they may be spoilt.
-            arithmetic::double(self.datatype, buffers.bytes(frame, call.from, read));
-        }
-        if call.primitive == Broadcast && is_root {
-            buffers.copy(frame, call.from, call.to, call.count);
-        }
-
-        let rooted = matches!(call.primitive, Reduce | Gather | Scatter);
-        let in_place = call.from.side == Side::Receive && (is_root || !rooted);
-        let from = buffers.pointer(frame, call.from, read).cast();
-        // An in-place reduce-scatter also reads its whole input through this pointer.
-        let reach = if in_place && reduces { read } else { written };
-        let to = buffers.pointer(frame, call.to, reach).cast();
-        let (source, target) = match call.primitive {
-            Scatter if in_place => (from, IN_PLACE),
-            _ if in_place => (IN_PLACE, to),
-            _ => (from, to),
-        };
-        let (count, root) = (int(call.count)?, int(call.root)?);
-        let (kind, op, comm) = (self.mpi_type, self.mpi_op, self.comm.handle);
-        // SAFETY: each pointer is valid for all that its call may touch, and the calls block.
-        unsafe {
-            match call.primitive {
-                AllReduce => call!(MPI_Allreduce(source, target, count, kind, op, comm)),
-                Reduce => call!(MPI_Reduce(source, target, count, kind, op, root, comm)),
-                Broadcast => call!(MPI_Bcast(target, count, kind, root, comm)),
-                AllGather => call!(MPI_Allgather(
-                    source, count, kind, target, count, kind, comm
-                )),
-                ReduceScatter => call!(MPI_Reduce_scatter_block(
-                    source, target, count, kind, op, comm
-                )),
-                AllToAll => call!(MPI_Alltoall(source, count, kind, target, count, kind, comm)),
-                Gather => call!(MPI_Gather(
-                    source, count, kind, target, count, kind, root, comm
-                )),
-                Scatter => call!(MPI_Scatter(
-                    source, count, kind, target, count, kind, root, comm
-                )),
-            }?;
-        }
-        if reduces && self.op == Op::Avg && (is_root || !rooted) {
-            let sums = buffers.bytes(frame, call.to, written);
-            arithmetic::divide(self.datatype, sums, self.comm.size);
-        }
-        Ok(())
-    }
-
-    fn exchange(
-        &mut self,
-        sends: &[Message],
-        receives: &[Message],
-        buffers: &mut HostBuffers,
-        frame: Frame,
-    ) -> Result<()> {
-        let (kind, comm) = (self.mpi_type, self.comm.handle);
-        self.requests.clear();
-        for (messages, sending) in [(receives, false), (sends, true)] {
-            for message in messages {
-                let data = buffers.pointer(frame, message.place, message.count).cast();
-                let (count, peer) = (int(message.count)?, int(message.peer)?);
-                // SAFETY: the pointer is valid for `count` elements until the wait below. After an
-                // error the job is aborted before the buffers are dropped.
-                self.requests.push(unsafe {
-                    let mut request = ffi::RSMPI_REQUEST_NULL;
-                    match sending {
-                        true => call!(MPI_Isend(data, count, kind, peer, 0, comm, &mut request))?,
-                        false => call!(MPI_Irecv(data, count, kind, peer, 0, comm, &mut request))?,
-                    }
-                    request
-                });
-            }
-        }
-        let (count, requests) = (self.requests.len() as c_int, self.requests.as_mut_ptr());
-        // SAFETY: there are `count` live requests, and no statuses are asked for.
-        unsafe { call!(MPI_Waitall(count, requests, ffi::RSMPI_STATUSES_IGNORE)) }
     }
 }
 

@@ -8,6 +8,17 @@ use crate::error::{Error, Result};
 use crate::measure::pattern::Pattern;
 use crate::record::{DataType, Op};
 
+/// One size in one placement.
+#[derive(Clone, Debug, Default)]
+pub struct Operation {
+    /// One for each lane.
+    pub schedules: Vec<Schedule>,
+    pub frame: Frame,
+    /// Successive operations use successive slots of the buffers, so that caches do not help.
+    pub slot_bytes: usize,
+    pub slots: usize,
+}
+
 /// What is wrong in one rank's receive buffer.
 #[derive(Clone, Copy, Debug)]
 pub struct Wrong {
@@ -36,8 +47,11 @@ pub trait Engine {
         regions: &[(Region, Pattern)],
     ) -> Result<Option<Wrong>>;
 
-    /// Start one operation, with a schedule for each lane. It allocates nothing.
-    fn issue(&mut self, schedules: &[Schedule], frame: Frame) -> Result<()>;
+    /// Make this the operation that `issue` starts.
+    fn load(&mut self, operation: &Operation) -> Result<()>;
+
+    /// Start it once, `shift` bytes further into the buffers. It allocates nothing.
+    fn issue(&mut self, shift: usize) -> Result<()>;
 
     /// Until all that was issued has finished.
     fn wait(&mut self) -> Result<()> {

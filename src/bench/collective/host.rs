@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use super::engine::{Engine, Wrong};
-use super::schedule::{Region, Schedule};
+use super::engine::{Engine, Operation, Wrong};
+use super::schedule::Region;
 use super::{Course, Group, Offer, Plan, sweep, timed_out};
 use crate::backend::host::HostBuffers;
 use crate::backend::mpi::Runner;
@@ -45,8 +45,10 @@ pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
     let activity = AtomicU64::new(0);
     let mut engine = HostEngine {
         rank: group.comm.rank(),
-        buffers: job.agree(HostBuffers::new(course.buffer_bytes()))?,
-        runner: Runner::new(group.comm),
+        runner: Runner::new(
+            group.comm,
+            job.agree(HostBuffers::new(course.buffer_bytes()))?,
+        ),
         marks: Vec::new(),
         activity: &activity,
     };
@@ -124,7 +126,7 @@ fn watch(activity: &AtomicU64, seconds: u64, stopped: &Receiver<()>, venue: Venu
 
 struct HostEngine<'a> {
     rank: usize,
-    buffers: HostBuffers,
+
     runner: Runner,
     marks: Vec<Instant>,
     /// Counts the starts and ends of operations, so it is odd during one.
@@ -146,7 +148,7 @@ impl Engine for HostEngine<'_> {
 
     fn fill(&mut self, _: usize, frame: Frame, region: &Region, pattern: Pattern) -> Result<()> {
         simd::fill(
-            self.buffers.bytes(frame, region.place, region.count),
+            self.runner.bytes(frame, region.place, region.count),
             pattern,
             region.first,
         );
@@ -161,7 +163,7 @@ impl Engine for HostEngine<'_> {
     ) -> Result<Option<Wrong>> {
         let mut outcome = None;
         for &(region, pattern) in regions {
-            let bytes = self.buffers.bytes(frame, region.place, region.count);
+            let bytes = self.runner.bytes(frame, region.place, region.count);
             let tally = simd::verify(bytes, pattern, region.first);
             if let Some(index) = tally.first {
                 let first = Wrong {
@@ -175,14 +177,18 @@ impl Engine for HostEngine<'_> {
         Ok(outcome)
     }
 
+    fn load(&mut self, operation: &Operation) -> Result<()> {
+        let max_shift = (operation.slots - 1) * operation.slot_bytes;
+        self.runner
+            .load(&operation.schedules[0].steps, operation.frame, max_shift)
+    }
+
     #[inline]
-    fn issue(&mut self, schedules: &[Schedule], frame: Frame) -> Result<()> {
+    fn issue(&mut self, shift: usize) -> Result<()> {
         // This thread is the only writer, so plain stores do.
         let before = self.activity.load(Relaxed);
         self.activity.store(before + 1, Relaxed);
-        for step in &schedules[0].steps {
-            self.runner.run(step, &mut self.buffers, frame)?;
-        }
+        self.runner.run(shift)?;
         self.activity.store(before + 2, Relaxed);
         Ok(())
     }

@@ -2,10 +2,10 @@
 
 use super::Course;
 use super::catalogue::{OpColumn, Shape};
-use super::engine::Engine;
+use super::engine::{Engine, Operation};
 use super::report::{self, Mismatch, ThreadReport};
 use super::schedule::{Case, Region};
-use super::timing::{Operation, Timer};
+use super::timing::Timer;
 use crate::backend::step::Frame;
 use crate::bench::Venue;
 use crate::error::{Error, Result};
@@ -67,7 +67,7 @@ impl<E: Engine> Pass<'_, E> {
         let (&min, &max) = (self.course.sizes.start(), self.course.sizes.end());
         self.timer.member.barrier()?;
         for size in sizes::sweep(min, max, 0, 2) {
-            let operation = self.operation(self.shape(size), false);
+            let operation = self.load(self.shape(size), false)?;
             self.timer.warm_up(&operation)?;
         }
         for _ in (0..).take_while(|&cycle| sweep.cycles == 0 || cycle < sweep.cycles) {
@@ -91,7 +91,7 @@ impl<E: Engine> Pass<'_, E> {
             .map_or(even, |flows| flows.shape(even, ranks))
     }
 
-    fn operation(&self, shape: Shape, in_place: bool) -> Operation {
+    fn load(&mut self, shape: Shape, in_place: bool) -> Result<Operation> {
         let (plan, width) = (self.course.plan, self.payload.datatype.width());
         let case = |rank| Case {
             rank,
@@ -104,7 +104,7 @@ impl<E: Engine> Pass<'_, E> {
             flows: plan.flows.as_ref(),
         };
         let schedule = |rank| (plan.collective.schedule)(&case(rank));
-        Operation {
+        let operation = Operation {
             schedules: self.timer.engine.ranks().map(schedule).collect(),
             frame: Frame {
                 shift: plan.sweep.unalign * width,
@@ -117,13 +117,15 @@ impl<E: Engine> Pass<'_, E> {
                 .end()
                 .checked_div(shape.bytes)
                 .unwrap_or(1),
-        }
+        };
+        self.timer.engine.load(&operation)?;
+        Ok(operation)
     }
 
     /// Returns how many iterations were timed.
     fn row(&mut self, shape: Shape, in_place: bool, iterations: Option<usize>) -> Result<usize> {
         let plan = self.course.plan;
-        let operation = self.operation(shape, in_place);
+        let operation = self.load(shape, in_place)?;
         let defined = !in_place || plan.collective.works_in_place;
         let rounds = if defined { plan.sweep.check_rounds } else { 0 };
         if plan.sweep.check_rounds > 0 {

@@ -2,23 +2,11 @@
 
 use std::time::{Duration, Instant};
 
-use super::engine::Engine;
-use super::schedule::Schedule;
-use crate::backend::step::Frame;
+use super::engine::{Engine, Operation};
 use crate::error::Result;
 use crate::job::Member;
 use crate::measure::adaptive::Pace;
 use crate::record::{Blocking, Sweep};
-
-/// One size in one placement.
-pub struct Operation {
-    /// One for each lane.
-    pub schedules: Vec<Schedule>,
-    pub frame: Frame,
-    /// Successive operations use successive slots of the buffers, so that caches do not help.
-    pub slot_bytes: usize,
-    pub slots: usize,
-}
 
 /// One thread's times for one operation.
 #[derive(Debug)]
@@ -32,6 +20,7 @@ pub struct Timing {
     pub samples: Vec<f64>,
 }
 
+/// Its methods take the operation that the engine has loaded.
 pub struct Timer<'a, E> {
     pub engine: &'a mut E,
     pub member: Member<'a>,
@@ -169,14 +158,7 @@ impl<E: Engine> Timer<'_, E> {
 
     #[inline]
     fn issue(&mut self, operation: &Operation, slot: usize) -> Result<()> {
-        let shift = operation.frame.shift + slot * operation.slot_bytes;
-        self.engine.issue(
-            &operation.schedules,
-            Frame {
-                shift,
-                ..operation.frame
-            },
-        )?;
+        self.engine.issue(slot * operation.slot_bytes)?;
         if self.sweep.blocking != Blocking::Off {
             self.engine.wait()?;
         }

@@ -6,8 +6,8 @@ use std::time::Instant;
 use crate::backend::cuda::{Context, Event, Graph, PayloadKernels, Stream};
 use crate::backend::nccl::{Comm, GpuBuffers, Nccl};
 use crate::backend::step::{Dialect, Frame, Place, Side};
-use crate::bench::collective::engine::{Engine, Wrong};
-use crate::bench::collective::schedule::{Region, Schedule};
+use crate::bench::collective::engine::{Engine, Operation, Wrong};
+use crate::bench::collective::schedule::Region;
 use crate::bench::collective::timed_out;
 use crate::error::Result;
 use crate::measure::number;
@@ -27,6 +27,7 @@ pub struct GpuEngine {
     nccl: Nccl,
     lanes: Vec<(Lane, Comm)>,
     timeout_s: Option<u64>,
+    operation: Operation,
     slowest_lane: usize,
     /// By mark, then lane.
     marks: Vec<Vec<Event>>,
@@ -39,6 +40,7 @@ impl GpuEngine {
             nccl,
             lanes,
             timeout_s,
+            operation: Operation::default(),
             slowest_lane: 0,
             marks: Vec::new(),
             graphs: Vec::new(),
@@ -122,7 +124,16 @@ impl Engine for GpuEngine {
         }))
     }
 
-    fn issue(&mut self, schedules: &[Schedule], frame: Frame) -> Result<()> {
+    fn load(&mut self, operation: &Operation) -> Result<()> {
+        self.operation.clone_from(operation);
+        Ok(())
+    }
+
+    fn issue(&mut self, shift: usize) -> Result<()> {
+        let (schedules, frame) = (
+            &self.operation.schedules,
+            self.operation.frame.shifted(shift),
+        );
         // Outside a group, a call for one GPU may wait for the next GPU's.
         let grouped = self.lanes.len() > 1;
         for step in 0..schedules[0].steps.len() {
