@@ -33,7 +33,7 @@ fn every_output_shows_the_same_record() {
         csv.deserialize().map(Result::unwrap).collect();
     assert_eq!(lines.len(), 4);
     for (line, row) in lines.iter().zip(rows(&record)) {
-        assert!(line["status"] == "passed" && line["in_place"] == row["in_place"].to_string());
+        assert!(line["status"] == "passed" && row["in_place"] == (line["in_place"] == "true"));
         for key in [
             "bytes",
             "time_us",
