@@ -1,6 +1,6 @@
 //! Benchmarks for GPU clusters: how fast, over which wire, and which part is slow.
 //!
-//! The product is the executables, and the library's whole interface is their entry point:
+//! The product is the executables, and the library's whole interface is their entry points:
 //!
 //! ```no_run
 //! fn main() -> std::process::ExitCode {
@@ -21,6 +21,8 @@ mod backend;
 
 mod job;
 
+mod transport;
+
 mod verdict;
 
 mod bench;
@@ -32,9 +34,14 @@ mod run;
 mod cli;
 
 /// Run the collective of this name, such as `all_reduce`, with the process's arguments and
-/// environment. It starts and ends MPI, so a process can call it once.
+/// environment. It sets variables and starts and ends MPI, so call it once, before starting threads.
 pub fn collective_main(name: &str) -> std::process::ExitCode {
     cli::collective_main(name).into()
+}
+
+/// Run the `busbw` command with the process's arguments and environment.
+pub fn main() -> std::process::ExitCode {
+    cli::main().into()
 }
 
 /// For this repository's benchmarks and GPU checks only. Any release may change it.

@@ -30,7 +30,7 @@ $(DRIVER): sim/cuda.cpp sim/kernels.cpp ../kernels/payload.cu $(HEADERS)
 $(OUT)/driver/libnvidia-ml.so.1: sim/nvml.cpp $(DRIVER)
 	$(LIBRARY)
 
-$(OUT)/nccl-%/libnccl.so.2: sim/nccl.cpp sim/nccl_transfer.cpp $(DRIVER)
+$(OUT)/nccl-%/libnccl.so.2: $(wildcard sim/nccl*.cpp) $(DRIVER)
 	mkdir -p $(@D)
 	$(LIBRARY) -DSIM_NCCL_VERSION=$* $(DRIVER)
 

@@ -1,6 +1,6 @@
 //! What is committed, held against NVIDIA's real compilers and the real NCCL. No GPU is needed.
 
-#[path = "collectives/fixtures.rs"]
+#[path = "executables/fixtures.rs"]
 mod fixtures;
 
 use std::ffi::{CString, c_char, c_int, c_void};

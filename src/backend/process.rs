@@ -64,3 +64,11 @@ pub fn exit_now(code: u8) -> ! {
     // SAFETY: `_exit` runs no code of ours and does not return.
     unsafe { libc::_exit(code.into()) }
 }
+
+/// Only while the process has one thread.
+pub fn set_variables<'a>(variables: impl IntoIterator<Item = (&'a String, &'a String)>) {
+    for (name, value) in variables {
+        // SAFETY: start-up calls this before it starts MPI, CUDA or any thread of its own.
+        unsafe { std::env::set_var(name, value) };
+    }
+}

@@ -6,6 +6,7 @@ use crate::error::{Error, Result};
 use crate::job::Job;
 use crate::machine::Machine;
 use crate::record::Event;
+use crate::transport::log::Reading;
 
 pub trait Sink: Sync {
     /// Only rank 0's events count. It returns once the event has been printed, so that output
@@ -15,6 +16,12 @@ pub trait Sink: Sync {
     /// Have the libraries' logs printed now, and from now on only at these calls. Every process
     /// calls it, from one thread.
     fn relay_logs(&self) -> Result<()>;
+
+    /// What this process's NCCL has logged so far.
+    fn log(&self) -> Reading;
+
+    /// Count a line that another process has logged as one of ours.
+    fn add_to_log(&self, line: &str);
 
     /// End the job, from any thread, while no other thread is inside MPI.
     fn fail(&self, error: Error) -> !;

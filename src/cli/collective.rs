@@ -1,15 +1,16 @@
 //! A collective's flags and variables, checked against each other and made into a request.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::flags::{BackendFlag, Flags, Format};
-use super::values;
 use super::variables::Variables;
+use super::{transport, values};
 use crate::bench::collective::{Collective, Flows, Matrix, Plan};
 use crate::error::{ErrorKind, Result};
 use crate::output::Style;
-use crate::record::{Backend, Blocking, Finding, Registration, Severity, Sweep};
+use crate::record::{Backend, Blocking, Finding, Registration, Severity, Sweep, Wire};
 use crate::run::{FileFormat, Outputs, Request};
+use crate::transport::{Ask, Wish};
 
 const DEFAULT_ITERATIONS: usize = 20;
 /// `-I` keeps an event and a sample for each.
@@ -76,11 +77,26 @@ pub fn request(
             BackendFlag::Mpi => Some(Backend::Mpi),
         },
         require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
-        sysroot: variables.text("BUSBW_SYSROOT").map(PathBuf::from),
+        wish: wish(&flags, variables)?,
+        sysroot: transport::sysroot(None, variables)?,
         min_busbw_gb_s: variables.min_busbw()?,
         outputs: outputs(program, flags, &mut notices)?,
         notices,
     })
+}
+
+fn wish(flags: &Flags, variables: Variables) -> Result<Wish> {
+    let wish = Wish {
+        required: flags.require.require.clone(),
+        ..flags.transport.wish(variables)?
+    };
+    if wish.ask == Ask::Named(Wire::EfaGda) {
+        return Err(ErrorKind::Usage.error(
+            "efa-gda is for work that GPUs start themselves, and these collectives cannot use it",
+            "Use --transport efa.",
+        ));
+    }
+    Ok(wish)
 }
 
 fn size(name: &str, text: &str) -> Result<usize> {

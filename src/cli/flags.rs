@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::{ArgAction::Set, Parser, ValueEnum};
 
+use super::transport::{RequireFlag, TransportFlags};
 use super::values::{Choice, at_least, between, named, numbered, root, switch};
 use crate::record::{Average, Blocking, DataType, Op, Registration};
 
@@ -100,7 +101,7 @@ pub struct Flags {
     #[arg(short = 'K', long, value_name = "N", default_value = "0", value_parser = at_least(0), help_heading = TIMING)]
     pub per_iter_skip: usize,
     /// Give up on an operation after this long; 0 never does
-    #[arg(short = 'T', long, value_name = "SECONDS", default_value = "0", value_parser = at_least(0), help_heading = TIMING)]
+    #[arg(short = 'T', long, alias = "t", value_name = "SECONDS", default_value = "0", value_parser = at_least(0), help_heading = TIMING)]
     pub timeout: usize,
 
     /// Threads in each process
@@ -131,6 +132,11 @@ pub struct Flags {
     /// Blocks for -D; not supported
     #[arg(short = 'V', long, value_name = "N", value_parser = at_least(0), help_heading = GPUS)]
     pub device_cta_count: Option<usize>,
+
+    #[command(flatten)]
+    pub transport: TransportFlags,
+    #[command(flatten)]
+    pub require: RequireFlag,
 
     /// What goes to standard output
     #[arg(long, default_value = "table", ignore_case = true, help_heading = OUTPUT)]

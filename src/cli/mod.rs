@@ -2,50 +2,73 @@
 
 mod collective;
 mod flags;
+mod tools;
+mod transport;
 mod values;
 mod variables;
 
 use std::io::Write;
 use std::path::Path;
 
-use clap::{CommandFactory, FromArgMatches};
+use clap::{Command, CommandFactory, FromArgMatches};
 
 use self::flags::Flags;
 #[cfg(feature = "internals")]
 pub use self::values::size as parse_size;
 use self::variables::Variables;
-use crate::bench::collective::Collective;
-use crate::error::{Error, ErrorKind};
+use crate::bench::collective::{Collective, probe};
+use crate::error::{Error, ErrorKind, Result};
 use crate::job::Launch;
 use crate::run;
 
 pub fn collective_main(name: &str) -> u8 {
-    let arguments: Vec<_> = std::env::args_os().collect();
-    let started_as = arguments
-        .first()
-        .and_then(|path| Path::new(path).file_name());
+    if let Some(task) = variable(probe::TASK) {
+        return probe::serve(&task).map_or_else(|error| error.kind.exit_code(), |()| 0);
+    }
+    let started_as = std::env::args_os()
+        .next()
+        .and_then(|path| Some(Path::new(&path).file_name()?.to_owned()));
     let program = started_as.map_or(format!("{name}_perf"), |file| file.to_string_lossy().into());
-    let lookup = |name: &str| std::env::var_os(name).map(|value| value.to_string_lossy().into());
-    let launch = Launch::detect(lookup);
-
     let command = Flags::command().about(format!("Time and check {name} over a range of sizes."));
-    let matches = command.try_get_matches_from(&arguments);
-    let request = match matches.and_then(|matches| Flags::from_arg_matches(&matches)) {
-        Ok(flags) => Collective::named(name)
-            .ok_or_else(|| Error::bug(format!("there is no collective named {name}")))
-            .and_then(|collective| {
-                collective::request(collective, &program, flags, Variables(&lookup))
-            }),
-        Err(error) if error.use_stderr() => Err(usage_error(&error, &program)),
+    let Some(flags) = parse(command, &program) else {
+        return 0;
+    };
+    let request = flags.and_then(|flags| {
+        let collective = Collective::named(name)
+            .ok_or_else(|| Error::bug(format!("there is no collective named {name}")))?;
+        collective::request(collective, &program, flags, Variables(&variable))
+    });
+    run::collective(&program, Launch::detect(variable), request)
+}
+
+pub fn main() -> u8 {
+    let Some(flags) = parse(tools::ToolFlags::command(), "busbw") else {
+        return 0;
+    };
+    let request = flags.and_then(|flags| tools::request(flags, Variables(&variable)));
+    run::tool(Launch::detect(variable), request)
+}
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var_os(name).map(|value| value.to_string_lossy().into())
+}
+
+/// `None` once help has been given.
+fn parse<T: FromArgMatches>(command: Command, program: &str) -> Option<Result<T>> {
+    match command
+        .try_get_matches()
+        .and_then(|matches| T::from_arg_matches(&matches))
+    {
+        Ok(flags) => Some(Ok(flags)),
+        Err(error) if error.use_stderr() => Some(Err(usage_error(&error, program))),
         Err(help) => {
-            if launch.is_none_or(|launch| launch.rank == 0) {
+            if Launch::detect(variable).is_none_or(|launch| launch.rank == 0) {
                 // A reader that has left wants no more help.
                 let _ = std::io::stdout().write_all(help.to_string().as_bytes());
             }
-            return 0;
+            None
         }
-    };
-    run::collective(&program, launch, request)
+    }
 }
 
 /// clap's complaint and its tip, without the usage text.

@@ -20,7 +20,7 @@ impl Variables<'_> {
         (self.0)(name).filter(|value| !value.trim().is_empty())
     }
 
-    fn parsed<T>(
+    pub fn parsed<T>(
         self,
         name: &str,
         form: &str,

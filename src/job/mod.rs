@@ -99,6 +99,17 @@ impl Job {
         first.map_or(outcome, Err)
     }
 
+    /// The same, for an error about the whole job that rank 0 has found.
+    pub fn agree_with_first(&self, error: Option<Error>) -> Result<()> {
+        let origin = Some(Origin {
+            rank: 0,
+            host: self.host.clone(),
+            others: self.world.size() - 1,
+        });
+        self.broadcast(&error)?
+            .map_or(Ok(()), |error| Err(Error { origin, ..error }))
+    }
+
     /// End the job over an error that the other processes may know nothing of.
     ///
     /// Often they have all met the same one. Each tells the next rank, and keeps quiet if it is

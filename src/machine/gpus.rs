@@ -1,6 +1,9 @@
-//! Whether the machine has an NVIDIA GPU, whatever the state of its driver.
+//! The machine's NVIDIA GPUs, whatever the state of their driver.
 
-use super::Machine;
+use std::path::PathBuf;
+
+use super::{Machine, pci};
+use crate::record::{Access, HostGpu};
 
 const NVIDIA: &str = "0x10de";
 /// Display controllers. NVIDIA also makes bridges, NVSwitches and audio functions.
@@ -8,20 +11,60 @@ const DISPLAY_CLASS: &str = "0x03";
 
 impl Machine {
     pub fn has_gpu(&self) -> bool {
+        self.gpu_nodes() > 0 || self.gpu_folders().next().is_some()
+    }
+
+    /// A sandbox may show the device nodes and hide the bus.
+    pub(super) fn gpus(&self) -> Vec<HostGpu> {
+        let on_the_bus = self.gpu_folders().map(|folder| HostGpu {
+            pci: self.pci(&folder),
+            nvlink: None,
+        });
+        match Vec::from_iter(on_the_bus) {
+            gpus if gpus.is_empty() => vec![HostGpu::default(); self.gpu_nodes()],
+            gpus => gpus,
+        }
+    }
+
+    pub(super) fn imex_channel(&self) -> Access {
+        const FOLDER: &str = "dev/nvidia-caps-imex-channels";
+        let channels = self.names_in(FOLDER).into_iter();
+        let channels =
+            Vec::from_iter(channels.map(|channel| self.access(format!("{FOLDER}/{channel}"))));
+        match channels.first() {
+            _ if channels.contains(&Access::Open) => Access::Open,
+            Some(&access) => access,
+            None if self.has_folder(FOLDER) => Access::Missing,
+            None => Access::Unknown,
+        }
+    }
+
+    fn gpu_nodes(&self) -> usize {
         let is_gpu_node = |name: &String| {
             let number = name.strip_prefix("nvidia");
             number.is_some_and(|number| number.parse::<u32>().is_ok())
+                && self.has_file(format!("dev/{name}"))
         };
-        let is_gpu_address = |address: &String| {
-            let field = |name| self.read(format!("sys/bus/pci/devices/{address}/{name}"));
-            field("vendor").is_some_and(|vendor| vendor == NVIDIA)
-                && field("class").is_some_and(|class| class.starts_with(DISPLAY_CLASS))
+        self.names_in("dev").into_iter().filter(is_gpu_node).count()
+    }
+
+    fn gpu_folders(&self) -> impl Iterator<Item = PathBuf> {
+        let links = self
+            .names_in(pci::DEVICES)
+            .into_iter()
+            .map(|name| format!("{}/{name}", pci::DEVICES));
+        // Resolving each of several hundred devices would be slow, and would fill a capture.
+        let nvidia = links.filter(|link| {
+            self.peek(format!("{link}/vendor"))
+                .eq_ignore_ascii_case(NVIDIA)
+        });
+        let is_display = |folder: &PathBuf| {
+            self.text(folder.join("class"))
+                .is_some_and(|class| class.starts_with(DISPLAY_CLASS))
         };
-        self.names_in("dev").iter().any(is_gpu_node)
-            || self
-                .names_in("sys/bus/pci/devices")
-                .iter()
-                .any(is_gpu_address)
+        nvidia
+            .filter_map(|link| self.resolve(link))
+            .filter(is_display)
     }
 }
 

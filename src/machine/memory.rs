@@ -7,12 +7,12 @@ use super::Machine;
 impl Machine {
     /// The host's available bytes, or the tightest control-group limit above this process.
     pub fn available_memory(&self) -> Option<usize> {
-        let meminfo = self.read("proc/meminfo").unwrap_or_default();
+        let meminfo = self.text("proc/meminfo").unwrap_or_default();
         let available = meminfo.lines().find_map(|line| {
             let kib = line.strip_prefix("MemAvailable:")?.trim_end_matches("kB");
             kib.trim().parse::<usize>().ok()?.checked_mul(1024)
         });
-        let groups = self.read("proc/self/cgroup").unwrap_or_default();
+        let groups = self.text("proc/self/cgroup").unwrap_or_default();
         let limits = groups.lines().filter_map(|line| self.group_limit(line));
         limits.chain(available).min()
     }
@@ -28,7 +28,7 @@ impl Machine {
         // Slurm limits the job's group and puts tasks in groups below it.
         let groups = Path::new(group.trim_start_matches('/')).ancestors();
         groups
-            .filter_map(|group| self.read(Path::new(mount).join(group).join(file)))
+            .filter_map(|group| self.text(Path::new(mount).join(group).join(file)))
             .filter_map(|limit| limit.parse().ok())
             .min()
     }

@@ -1,10 +1,12 @@
 //! Views of the Record. Each is a function from data to text.
 
 pub mod csv;
+pub mod diagnosis;
 pub mod file;
 pub mod nccl_json;
 pub mod notice;
 pub mod table;
+pub mod transport;
 
 use crate::bench::collective::{Collective, OpColumn};
 use crate::record::{Benchmark, Rank, Record, Row, spelling};
@@ -69,4 +71,9 @@ fn cv_percent(stats: &crate::record::PerIteration) -> f64 {
     } else {
         0.0
     }
+}
+
+/// Text from a machine or a log cannot start a line of its own, nor steer a terminal.
+fn one_line(text: &str) -> String {
+    text.trim_end().replace(char::is_control, " ") + "\n"
 }

@@ -15,5 +15,5 @@ pub fn line(program: &str, finding: &Finding) -> String {
         "# {program}: {label}: {}. {}",
         finding.message, finding.remedy
     );
-    text.trim_end().replace(char::is_control, " ") + "\n"
+    super::one_line(&text)
 }

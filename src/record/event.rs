@@ -1,6 +1,6 @@
 //! What a benchmark reports as it goes. Measuring code sends these and never prints.
 
-use super::{Benchmark, Finding, GpuMemory, GpuVersions, Rank, Row};
+use super::{Benchmark, Finding, GpuMemory, GpuVersions, PortActivity, Rank, Row, Transport};
 
 #[derive(Debug)]
 pub enum Event {
@@ -16,6 +16,8 @@ pub enum Event {
     Row(Row),
     /// Whole lines that the libraries of any rank have printed.
     Log(String),
+    /// All that is known of it so far.
+    Transport(Box<Transport>, Vec<PortActivity>),
     Finding(Finding),
     Finished {
         gpu_memory: Option<GpuMemory>,

@@ -2,8 +2,10 @@
 
 mod element;
 mod event;
+mod host;
 mod row;
 mod sweep;
+mod transport;
 
 use std::collections::BTreeMap;
 
@@ -12,8 +14,10 @@ use serde::{Deserialize, Serialize};
 
 pub use element::{DataType, Op};
 pub use event::Event;
+pub use host::*;
 pub use row::{PerIteration, RankTraffic, Row};
 pub use sweep::{Average, Blocking, Registration, Split, SplitOp, Sweep, Traffic};
+pub use transport::{PortActivity, Transport, Wire};
 
 pub const SCHEMA: u32 = 1;
 
@@ -38,6 +42,12 @@ pub struct Record {
     pub mpi_init_time_us: Option<f64>,
     pub ranks: Vec<Rank>,
     pub transport: Transport,
+    /// How each port's counters moved during the run.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub counters: Vec<PortActivity>,
+    /// What `doctor` found at each host.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub hosts: Vec<Host>,
     pub benchmarks: Vec<Benchmark>,
     pub findings: Vec<Finding>,
     pub suspects: Vec<Suspect>,
@@ -47,7 +57,7 @@ pub struct Record {
 #[serde(rename_all = "snake_case")]
 pub enum Status {
     Passed,
-    /// Wrong data, or a figure below its floor.
+    /// Wrong data, the wrong wire, a figure below its floor, or a broken fabric.
     Failed,
     /// What was asked could not be judged.
     Inconclusive,
@@ -101,20 +111,6 @@ pub struct Gpu {
     pub memory_bytes: usize,
     /// 90 for sm_90.
     pub compute_capability: u32,
-}
-
-/// The wire between hosts. Unknown is null, never a guess.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-pub struct Transport {
-    /// What busbw chose from the machine.
-    pub selected: Option<String>,
-    /// What the library says it took.
-    pub observed: Option<String>,
-    /// Whether connections were seen on it.
-    pub proven: bool,
-    pub gpudirect: Option<bool>,
-    pub mnnvl: Option<bool>,
-    pub nvls: Option<bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -174,6 +170,9 @@ pub struct Finding {
     pub code: String,
     pub host: Option<String>,
     pub message: String,
+    /// The file's value or the log's line that shows it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub evidence: Option<String>,
     pub remedy: String,
 }
 
@@ -189,7 +188,22 @@ impl Finding {
             code: code.into(),
             host: None,
             message: message.into(),
+            evidence: None,
             remedy: remedy.into(),
+        }
+    }
+
+    pub fn at(self, host: &str) -> Self {
+        Self {
+            host: Some(host.into()),
+            ..self
+        }
+    }
+
+    /// Keep it from failing the run.
+    pub fn soften(&mut self) {
+        if self.severity == Severity::Error {
+            self.severity = Severity::Warning;
         }
     }
 }

@@ -68,6 +68,10 @@ pub struct Sweep {
 }
 
 impl Sweep {
+    pub fn group_of(&self, process: usize) -> usize {
+        self.split.map_or(0, |split| split.group_of(process))
+    }
+
     pub fn ranks_per_process(&self) -> usize {
         self.threads * self.gpus_per_thread
     }

@@ -20,6 +20,10 @@ pub fn backend(
             "no NVIDIA GPU was found here, though other ranks have one",
             "Check this host with lspci and nvidia-smi, or leave it out.",
         )),
+        Backend::Mpi if request.wish.network_only => Err(ErrorKind::Usage.error(
+            "--network-only needs GPUs, and this run measures host memory through MPI",
+            "Leave it out, and start one rank for each host.",
+        )),
         _ => Ok(()),
     })?;
     let reason = match request.backend {

@@ -2,17 +2,24 @@
 
 mod choice;
 mod console;
+mod proof;
 mod provenance;
 mod recorder;
 mod relay;
 mod session;
+mod setup;
+mod tools;
 
 use std::path::PathBuf;
 
 use serde_json::Value;
 
 use self::console::Console;
+use self::proof::Proof;
 use self::session::Session;
+use self::setup::{Setup, UserSettings};
+pub use self::tools::{Tool, ToolRequest, tool};
+use crate::backend::cuda::Driver;
 use crate::backend::{mpi, process};
 use crate::bench::collective::{self, Plan};
 use crate::bench::{Sink, Venue};
@@ -21,6 +28,9 @@ use crate::job::{DEFER, Job, Launch};
 use crate::machine::Machine;
 use crate::output::Style;
 use crate::record::{Backend, Event, Finding};
+use crate::transport::Wish;
+use crate::transport::logging::LogWish;
+use crate::transport::settings::Mover;
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -28,6 +38,7 @@ pub struct Request {
     /// `None` leaves the choice to the machine.
     pub backend: Option<Backend>,
     pub require_gpu: bool,
+    pub wish: Wish,
     pub sysroot: Option<PathBuf>,
     pub min_busbw_gb_s: Option<f64>,
     pub outputs: Outputs,
@@ -54,6 +65,9 @@ pub enum FileFormat {
 /// that have the same complaint only one makes it.
 pub fn collective(program: &str, launch: Option<Launch>, request: Result<Request>) -> u8 {
     exit_on_panic();
+    // It may start the process again, so it comes before all else.
+    let prepared = request.map(prepare);
+    let request = prepared.as_ref().map(|prepared| &prepared.request);
     let json = request.as_ref().is_ok_and(|request| request.outputs.json);
     let console = Console::claim(program, json);
     if let (Err(error), true) = (&request, launch.is_none_or(|launch| launch.size == 1)) {
@@ -74,11 +88,39 @@ pub fn collective(program: &str, launch: Option<Launch>, request: Result<Request
         }
     };
     let mut session = Session::new(&job, console);
-    let outcome = job.agree(request).and_then(|request| {
-        session.open(&request)?;
-        measure(&request, &job, &session)
-    });
+    let outcome = job
+        .agree(prepared)
+        .and_then(|prepared| measure(prepared, &job, &mut session));
     session.close(outcome)
+}
+
+/// What is settled before MPI starts.
+struct Prepared {
+    request: Request,
+    machine: Machine,
+    user: UserSettings,
+    /// An error here waits until there is a Record to put it in.
+    setup: Result<(Setup, LogWish)>,
+}
+
+fn prepare(request: Request) -> Prepared {
+    let machine = Machine::new(request.sysroot.as_deref());
+    let user = UserSettings::read(&machine);
+    let host = setup::survey(&machine, &user);
+    let mover = match request.backend {
+        Some(Backend::Mpi) => Mover::Mpi,
+        None if host.gpus.is_empty() && Driver::is_installed() => Mover::Either,
+        None if host.gpus.is_empty() => Mover::Mpi,
+        _ => Mover::NcclUnderMpi,
+    };
+    let setup = Setup::new(host, &request.wish, mover, &user, &machine);
+    let setup = setup.and_then(|setup| setup.apply(&user).map(|log| (setup, log)));
+    Prepared {
+        request,
+        machine,
+        user,
+        setup,
+    }
 }
 
 fn start(launch: Option<Launch>, threads: bool) -> Result<Job> {
@@ -91,12 +133,20 @@ fn start(launch: Option<Launch>, threads: bool) -> Result<Job> {
     Ok(job)
 }
 
-fn measure(request: &Request, job: &Job, session: &Session) -> Result<()> {
+fn measure(prepared: Prepared, job: &Job, session: &mut Session) -> Result<()> {
+    let Prepared {
+        ref request,
+        machine,
+        user,
+        setup,
+    } = prepared;
+    session.open(request, &user)?;
     let settings = settings(request)?;
     let expected = job.broadcast(&settings)?;
     job.agree(check_same_settings(&settings, &expected))?;
 
-    let machine = Machine::new(request.sysroot.as_deref());
+    let (setup, log) = job.agree(setup)?;
+    session.capture_logs(log)?;
     let (backend, note) = choice::backend(request, &machine, job)?;
     for finding in request.notices.iter().cloned().chain(note) {
         session.send(Event::Finding(finding));
@@ -106,7 +156,14 @@ fn measure(request: &Request, job: &Job, session: &Session) -> Result<()> {
         machine: &machine,
         sink: session,
     };
-    collective::run(&request.plan, backend, venue)
+    let proof = Proof::begin(
+        &setup,
+        &request.wish,
+        request.plan.sweep.group_of(job.rank()),
+        venue,
+    )?;
+    collective::run(&request.plan, backend, venue)?;
+    proof.finish(backend)
 }
 
 /// All that ranks must have in common. File names and GPU indices may differ.
@@ -114,6 +171,7 @@ fn settings(request: &Request) -> Result<Value> {
     let mut settings = serde_json::to_value(&request.plan.sweep).map_err(Error::bug)?;
     settings["collective"] = request.plan.collective.name.into();
     settings["backend"] = serde_json::json!(request.backend);
+    settings["transport"] = serde_json::json!(request.wish);
     settings["json_output"] = request.outputs.json.into();
     settings["busbw_version"] = env!("CARGO_PKG_VERSION").into();
     Ok(settings)
@@ -128,7 +186,7 @@ fn check_same_settings(own: &Value, expected: &Value) -> Result<()> {
                 "ranks were started with different arguments: {key} is {value} here, but {} for rank 0",
                 expected[key],
             ),
-            "Give every rank the same command and NCCL_TESTS_ variables (mpirun -x passes them).",
+            "Give every rank the same command and variables (mpirun -x passes them).",
         )),
     }
 }

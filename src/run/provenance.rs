@@ -1,8 +1,9 @@
 //! What a reader needs to repeat a run.
 
 use std::env;
+use std::path::Path;
 
-use super::Request;
+use super::setup::UserSettings;
 use crate::backend::mpi;
 use crate::record::{Record, SCHEMA, Versions};
 
@@ -32,9 +33,9 @@ const SECRET_WORDS: [&str; 7] = [
     "CREDENTIALS",
 ];
 
-pub fn new_record(request: &Request, mpi_init_time_us: f64) -> Record {
+pub fn new_record(user: &UserSettings, sysroot: Option<&Path>) -> Record {
     let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-    let variables = env::vars_os().map(|(name, value)| (text(name), text(value)));
+    let variables = user.environment.clone().into_iter();
     Record {
         schema: SCHEMA,
         command: env::args_os().map(text).collect(),
@@ -45,8 +46,8 @@ pub fn new_record(request: &Request, mpi_init_time_us: f64) -> Record {
             ..Versions::default()
         },
         environment: variables.filter(|(name, _)| is_relevant(name)).collect(),
-        sysroot: request.sysroot.clone().map(|path| text(path.into())),
-        mpi_init_time_us: Some(mpi_init_time_us),
+        sysroot: sysroot.map(|path| text(path.into())),
+
         ..Record::default()
     }
 }

@@ -82,6 +82,10 @@ impl Recorder {
             }
             Event::Row(row) => self.add_row(row)?,
             Event::Log(lines) => lines,
+            Event::Transport(transport, counters) => {
+                (self.record.transport, self.record.counters) = (*transport, counters);
+                String::new()
+            }
             Event::Finding(finding) => {
                 self.add_finding(finding);
                 String::new()
@@ -142,7 +146,7 @@ impl Recorder {
         let findings = &mut self.record.findings;
         if findings
             .iter()
-            .filter(|old| old.code == finding.code)
+            .filter(|old| old.code == finding.code && old.severity == finding.severity)
             .count()
             < MAX_FINDINGS
         {

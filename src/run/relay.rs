@@ -4,6 +4,9 @@
 //! in the middle of another's row. While there is a table, ranks therefore hold their lines for
 //! rank 0 to print between rows. Before it, and when rows stop coming, each prints its own: that
 //! is when people need the log most.
+//!
+//! Every line is read for the proof of the transport, but only those that the user's own
+//! `NCCL_DEBUG` settings ask for go any further.
 
 use std::fs::File;
 use std::io::{self, PipeReader, Read, Write};
@@ -12,6 +15,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::backend::process;
+use crate::machine::host_name;
+use crate::transport::log::Reading;
+use crate::transport::logging::LogWish;
 
 /// How long lines wait to be collected.
 const HOLD: Duration = Duration::from_secs(2);
@@ -27,14 +33,23 @@ struct State {
     destination: File,
     max_held_bytes: usize,
     holding: bool,
-    /// Whole lines, then the start of one.
-    text: Vec<u8>,
+    wish: LogWish,
+    /// The user's `NCCL_DEBUG_FILE`, which takes the place of standard output.
+    file: Option<File>,
+    reading: Reading,
+    /// The start of a line.
+    unfinished: Vec<u8>,
+    text: String,
     waiting_since: Option<Instant>,
     printed_at: Option<Instant>,
 }
 
 impl Relay {
-    pub fn start(processes: usize) -> io::Result<Self> {
+    pub fn start(processes: usize, wish: LogWish) -> io::Result<Self> {
+        let host = host_name();
+        let file = wish.file(host.split('.').next().unwrap_or(&host), std::process::id());
+        // Like NCCL, this falls back to standard output.
+        let file = file.and_then(|path| File::create(path).ok());
         let (source, destination) = process::divert_stdout()?;
         let watched = source.try_clone()?;
         let state = Arc::new(Mutex::new(State {
@@ -42,7 +57,11 @@ impl Relay {
             destination,
             max_held_bytes: MAX_HELD_BYTES / processes,
             holding: false,
-            text: Vec::new(),
+            file,
+            wish,
+            reading: Reading::default(),
+            unfinished: Vec::new(),
+            text: String::new(),
             waiting_since: None,
             printed_at: None,
         }));
@@ -64,7 +83,15 @@ impl Relay {
             thread::sleep(SETTLE.saturating_sub(printed_at.elapsed()));
         }
         state.read();
-        String::from_utf8_lossy(&state.take_lines()).into_owned()
+        state.take_lines()
+    }
+
+    /// What has been read from the log so far, with any more lines.
+    pub fn reading(&self, more: &[&str]) -> Reading {
+        let mut state = self.lock();
+        state.read();
+        more.iter().for_each(|line| state.reading.add_line(line));
+        state.reading.clone()
     }
 
     /// Print all that there is, and hold nothing more.
@@ -82,17 +109,34 @@ impl Relay {
 impl State {
     fn read(&mut self) {
         // The pipe never ends: this stops when it would block, and keeps what it has read.
-        let _ = self.source.read_to_end(&mut self.text);
-    }
-
-    fn take_lines(&mut self) -> Vec<u8> {
-        self.waiting_since = None;
+        let _ = self.source.read_to_end(&mut self.unfinished);
         let end = self
-            .text
+            .unfinished
             .iter()
             .rposition(|&byte| byte == b'\n')
             .map_or(0, |last| last + 1);
-        self.text.drain(..end).collect()
+        let mut wanted = String::new();
+        for line in String::from_utf8_lossy(self.unfinished.drain(..end).as_slice()).lines() {
+            self.reading.add_line(line);
+            wanted.extend(
+                self.wish
+                    .filter(line)
+                    .into_iter()
+                    .flat_map(|line| [line, "\n"]),
+            );
+        }
+        if self
+            .file
+            .as_ref()
+            .is_none_or(|mut file| file.write_all(wanted.as_bytes()).is_err())
+        {
+            self.text += &wanted;
+        }
+    }
+
+    fn take_lines(&mut self) -> String {
+        self.waiting_since = None;
+        std::mem::take(&mut self.text)
     }
 
     /// Print what should not wait. Returns how soon to look again.
@@ -110,7 +154,7 @@ impl State {
         let lines = self.take_lines();
         if !lines.is_empty() {
             // A closed output is reported when the table is next written.
-            let _ = self.destination.write_all(&lines);
+            let _ = self.destination.write_all(lines.as_bytes());
             self.printed_at = Some(Instant::now());
         }
         None

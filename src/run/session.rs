@@ -15,14 +15,18 @@ use signal_hook::low_level::{emulate_default_handler, signal_name};
 use super::console::{Console, finding};
 use super::recorder::Recorder;
 use super::relay::Relay;
+use super::setup::UserSettings;
 use super::{Request, provenance};
 use crate::backend::process;
 use crate::bench::Sink;
 use crate::error::{Error, Origin, Result};
 use crate::job::{DEFER, Job};
-use crate::record::{Event, Finding, Severity, Status};
+use crate::record::{Event, Finding, Record, Severity, Status};
+use crate::transport::log::Reading;
+use crate::transport::logging::LogWish;
+use crate::verdict::wire;
 
-/// nccl-tests' code for wrong data or a figure below its floor.
+/// nccl-tests' code for wrong data or a failed verdict.
 const FAILED: u8 = 7;
 /// How long a job that is being ended waits for its last save.
 const LAST_SAVE: Duration = Duration::from_secs(5);
@@ -50,6 +54,8 @@ pub struct Session<'a> {
     console: Arc<Console>,
     recorder: Option<Line>,
     relay: Option<Relay>,
+    /// With a table, logs wait for the gaps between its rows.
+    has_table: bool,
 }
 
 impl<'a> Session<'a> {
@@ -59,15 +65,19 @@ impl<'a> Session<'a> {
             console: Arc::new(console),
             recorder: None,
             relay: None,
+            has_table: false,
         }
     }
 
     /// Every process calls this.
-    pub fn open(&mut self, request: &Request) -> Result<()> {
+    pub fn open(&mut self, request: &Request, user: &UserSettings) -> Result<()> {
         let mpi_init_time_us = self.job.world.max(self.job.init_time.as_secs_f64() * 1e6)?;
         let open = || {
             let signals = Signals::new([SIGINT, SIGTERM]).map_err(Error::bug)?;
-            let record = provenance::new_record(request, mpi_init_time_us);
+            let record = Record {
+                mpi_init_time_us: Some(mpi_init_time_us),
+                ..provenance::new_record(user, request.sysroot.as_deref())
+            };
             let (outputs, console) = (request.outputs.clone(), self.console.clone());
             let recorder =
                 Recorder::open(record, outputs, console.clone(), request.min_busbw_gb_s)?;
@@ -80,10 +90,14 @@ impl<'a> Session<'a> {
         self.recorder = self
             .job
             .agree((self.job.rank() == 0).then(open).transpose())?;
-        let start_relay = || Relay::start(self.job.world.size()).map_err(Error::bug);
-        self.relay = self
-            .job
-            .agree((!request.outputs.json).then(start_relay).transpose())?;
+        self.has_table = !request.outputs.json;
+        Ok(())
+    }
+
+    /// Every process calls this, before NCCL starts.
+    pub fn capture_logs(&mut self, wish: LogWish) -> Result<()> {
+        let relay = Relay::start(self.job.world.size(), wish).map_err(Error::bug);
+        self.relay = Some(self.job.agree(relay)?);
         Ok(())
     }
 
@@ -135,6 +149,19 @@ impl<'a> Session<'a> {
         let origin = error.origin.as_ref().unwrap_or(&own);
         let finding = finding(error, (origin.others + 1 < size).then_some(origin));
         self.console.notice(&finding);
+        // The log may be one that the user did not ask to see.
+        for mut cause in wire::troubles(&self.log()) {
+            cause.soften();
+            if self
+                .ask(
+                    Order::Apply(Box::new(Event::Finding(cause.clone()))),
+                    LAST_SAVE,
+                )
+                .is_none()
+            {
+                self.console.notice(&cause);
+            }
+        }
         if let Some(Err(unsaved)) = self.ask(Order::Finish(Some(finding)), LAST_SAVE)
             && unsaved.cause != error.cause
         {
@@ -162,7 +189,7 @@ impl Sink for Session<'_> {
     }
 
     fn relay_logs(&self) -> Result<()> {
-        let Some(relay) = &self.relay else {
+        let Some(relay) = self.relay.as_ref().filter(|_| self.has_table) else {
             return Ok(());
         };
         let lines = self
@@ -174,6 +201,19 @@ impl Sink for Session<'_> {
             self.send(Event::Log(lines));
         }
         Ok(())
+    }
+
+    fn log(&self) -> Reading {
+        self.relay
+            .as_ref()
+            .map(|relay| relay.reading(&[]))
+            .unwrap_or_default()
+    }
+
+    fn add_to_log(&self, line: &str) {
+        if let Some(relay) = &self.relay {
+            relay.reading(&[line]);
+        }
     }
 
     fn fail(&self, error: Error) -> ! {

@@ -1,5 +1,9 @@
 //! Judging results: pure functions of the Record.
 
+pub mod fleet;
+pub mod host;
+pub mod wire;
+
 use crate::record::{Finding, Record, Row, Severity, Status, Summary};
 
 /// nccl-tests lets the average fall this far short of `NCCL_TESTS_MIN_BW`.
@@ -31,6 +35,17 @@ pub fn below_floor(summary: &Summary) -> Option<Finding> {
     ))
 }
 
+pub fn status_of_findings(findings: &[Finding]) -> Status {
+    let failed = findings
+        .iter()
+        .any(|finding| finding.severity == Severity::Error);
+    if failed {
+        Status::Failed
+    } else {
+        Status::Passed
+    }
+}
+
 /// Of a run that reached its end.
 pub fn status(record: &Record) -> Status {
     let summaries = || {
@@ -43,7 +58,7 @@ pub fn status(record: &Record) -> Status {
         |summary: &Summary| summary.failed_checks > 0 || summary.reached_min_busbw == Some(false);
     let unmeasured =
         |summary: Option<&Summary>| summary.is_none_or(|s| s.average_busbw_gb_s.is_none());
-    if summaries().flatten().any(failed) {
+    if summaries().flatten().any(failed) || status_of_findings(&record.findings) == Status::Failed {
         Status::Failed
     } else if record.benchmarks.is_empty() || summaries().any(unmeasured) {
         Status::Inconclusive

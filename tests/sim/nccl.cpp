@@ -7,7 +7,7 @@
 #include <thread>
 #include <utility>
 
-#include "nccl_transfer.h"
+#include "nccl_log.h"
 
 using sim::Kind;
 using sim::require;
@@ -30,12 +30,9 @@ ncclResult_t fail(ncclResult_t status, const char *reason) {
     return status;
 }
 
-// NCCL logs through C's stdout, and leaves the flushing to the program.
 void log(int rank, const std::string &line) {
     sim::trace(line);
-    if (sim::text("NCCL_DEBUG") == "INFO") {
-        std::printf("sim:%d:%d [%d] NCCL INFO %s\n", getpid(), gettid(), rank, line.c_str());
-    }
+    sim::info("COLL", rank, line);
 }
 
 ncclResult_t defer(std::function<ncclResult_t()> action) {
@@ -61,6 +58,7 @@ ncclResult_t submit(const char *name, sim::Call call, ncclComm_t comm, cudaStrea
         reinterpret_cast<uintptr_t>(call.kind == Kind::Send ? call.send : call.receive) % 4096;
     log(comm->rank, name + (" count " + to_string(call.count)) + " offset " + to_string(offset) +
                         " depth " + to_string(group.depth));
+    sim::log_operation(*comm, name, call.count * sim::width(call.type));
     if (sim::fault("call-error", comm->rank)) {
         return fail(ncclSystemError, "planted call error");
     }
@@ -69,7 +67,7 @@ ncclResult_t submit(const char *name, sim::Call call, ncclComm_t comm, cudaStrea
     return ncclGroupEnd();
 }
 
-ncclResult_t meet_peers(const ncclComm &comm) {
+ncclResult_t meet_peers(ncclComm &comm) {
     std::set<std::string> gpus;
     for (int peer = 0; peer < comm.ranks; peer++) {
         const std::string path = comm.folder + "/rank-" + to_string(peer);
@@ -77,10 +75,13 @@ ncclResult_t meet_peers(const ncclComm &comm) {
             require(waited_ms < 60000, "every rank joins the communicator");
             std::this_thread::sleep_for(std::chrono::milliseconds(1));
         }
-        if (!gpus.insert(sim::read_file(path)).second) {
+        const std::string gpu = sim::read_file(path);
+        if (!gpus.insert(gpu).second) {
             return fail(ncclInvalidUsage, "Duplicate GPU detected");
         }
+        comm.hosts.push_back(gpu.substr(0, gpu.find(' ')));
     }
+    sim::log_init(comm);
     return ncclSuccess;
 }
 
@@ -155,6 +156,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
                   to_string(config->maxP2pPeers) + " thread " +
                   (gettid() == getpid() ? "main" : "other"));
     if (sim::fault("init-error", rank)) {
+        sim::warn("Error while creating shared memory segment /dev/shm/nccl-x");
         return fail(ncclSystemError, "planted init error");
     }
     const ncclComm joined{commId.internal, rank, nranks, sim::current_device()};
@@ -162,10 +164,10 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     require(!sim::exists(path), "a rank joins once");
     char host[256] = "";
     gethostname(host, sizeof host - 1);
-    sim::write_file(path, sim::text("NCCL_HOSTID", host) + sim::uuid_of(joined.device));
+    sim::write_file(path, sim::text("NCCL_HOSTID", host) + " " + sim::uuid_of(joined.device));
     return defer([=] {
         *comm = new ncclComm(joined);
-        return meet_peers(joined);
+        return meet_peers(**comm);
     });
 }
 

@@ -14,6 +14,8 @@ struct ncclComm {
     int rank;
     int ranks;
     int device;
+    // Of each rank.
+    std::vector<std::string> hosts{};
     // The type and scalar of each live PreMulSum.
     std::map<int, std::pair<ncclDataType_t, uint64_t>> premultipliers{};
     std::set<void *> registrations{};

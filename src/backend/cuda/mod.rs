@@ -40,11 +40,17 @@ pub struct Driver {
 }
 
 impl Driver {
+    /// Asking does not start the driver.
+    pub fn is_installed() -> bool {
+        // SAFETY: a library of this name is NVIDIA's driver.
+        unsafe { sys::is_culib_present() }
+    }
+
     pub fn load() -> Result<Self> {
         let mut version = 0;
         // SAFETY: the library is NVIDIA's driver, and these two calls are in every release of it.
         unsafe {
-            if !sys::is_culib_present() {
+            if !Self::is_installed() {
                 return Err(ErrorKind::Cuda.error(
                     "the CUDA driver library, libcuda.so.1, cannot be loaded",
                     "Install NVIDIA's driver; in a container, ask the runtime for GPUs.",
@@ -85,7 +91,7 @@ impl Driver {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Device {
-    index: usize,
+    pub index: usize,
     handle: sys::CUdevice,
 }
 

@@ -15,7 +15,7 @@ use crate::error::Result;
 use crate::measure::number;
 use crate::record::{DataType, Op, Registration};
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Config {
     pub cta_policy: Option<i32>,
     /// How many peers a rank will exchange messages with, where that is known to be few.

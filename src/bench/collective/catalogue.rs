@@ -22,6 +22,7 @@ pub struct Collective {
     /// NCCL leaves the result of the others undefined when their buffers overlap.
     pub(super) works_in_place: bool,
     pub(super) needs_power_of_two: bool,
+    pub(super) can_use_nvls: bool,
     pub(super) max_peers: Option<i32>,
     /// algbw over size per time, and busbw over algbw, for n ranks.
     pub(super) alg_factor: fn(f64) -> f64,
@@ -40,6 +41,7 @@ const WHOLE: Collective = Collective {
     divided: false,
     works_in_place: true,
     needs_power_of_two: false,
+    can_use_nvls: false,
     max_peers: None,
     alg_factor: |_| 1.0,
     bus_factor: |_| 1.0,
@@ -55,6 +57,7 @@ const DIVIDED: Collective = Collective {
 pub(super) static COLLECTIVES: [Collective; 11] = [
     Collective {
         name: "all_reduce",
+        can_use_nvls: true,
         op_column: OpColumn::Chosen,
         bus_factor: |n| 2.0 * others_share(n),
         schedule: |case| schedule::reduction(case, Primitive::AllReduce),
@@ -83,6 +86,7 @@ pub(super) static COLLECTIVES: [Collective; 11] = [
     },
     Collective {
         name: "all_gather",
+        can_use_nvls: true,
         schedule: |case| schedule::gather(case, Primitive::AllGather),
         ..DIVIDED
     },
@@ -94,6 +98,7 @@ pub(super) static COLLECTIVES: [Collective; 11] = [
     },
     Collective {
         name: "reduce_scatter",
+        can_use_nvls: true,
         op_column: OpColumn::Chosen,
         schedule: schedule::reduce_scatter,
         ..DIVIDED

@@ -18,9 +18,11 @@ use std::time::{Duration, Instant};
 
 pub use self::catalogue::{Collective, OpColumn};
 pub use self::flows::{Flows, Matrix};
+pub use self::gpu::probe;
 use super::Venue;
 use crate::backend::mpi::Comm;
 use crate::error::{Error, ErrorKind, Result};
+use crate::measure::sizes;
 use crate::record::{
     Backend, Benchmark, DataType, Event, Finding, GpuVersions, Rank, Severity, Sweep,
 };
@@ -37,10 +39,7 @@ pub struct Plan {
 }
 
 pub fn run(plan: &Plan, backend: Backend, venue: Venue) -> Result<()> {
-    let number = plan
-        .sweep
-        .split
-        .map_or(0, |split| split.group_of(venue.job.rank()));
+    let number = plan.sweep.group_of(venue.job.rank());
     let started = Instant::now();
     let comm = venue.job.world.split(number)?;
     let group = Group {
@@ -148,6 +147,13 @@ impl<'a> Course<'a> {
                 (true, None) => 0..=group_sizes[0] - 1,
             },
         })
+    }
+
+    fn largest_size(&self) -> usize {
+        let (sweep, (&min, &max)) = (&self.plan.sweep, (self.sizes.start(), self.sizes.end()));
+        sizes::sweep(min, max, sweep.step_bytes, sweep.step_factor)
+            .last()
+            .unwrap_or(min)
     }
 
     /// For each of a rank's two buffers, with room for `-u` in the widest type.

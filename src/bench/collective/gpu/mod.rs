@@ -2,15 +2,18 @@
 
 mod engine;
 mod placement;
+pub mod probe;
 mod survey;
 
 use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
 
 use self::engine::{GpuEngine, Lane};
 use self::survey::Survey;
 use super::{Course, Group, Plan, sweep};
 use crate::backend::cuda::{Context, Device, PayloadKernels, Stream};
-use crate::backend::nccl::{Comm, GpuBuffers, UniqueId};
+use crate::backend::nccl::{Comm, Config, GpuBuffers, Nccl, UniqueId};
 use crate::bench::Venue;
 use crate::error::{ErrorKind, Result};
 use crate::job::{Crew, Member};
@@ -23,31 +26,27 @@ pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
 
     // Buffers come before communicators: until then, a rank that fails can still tell the others.
     let first_rank = group.comm.rank() * sweep.ranks_per_process();
-    let open = |(&device, rank)| open_lane(&survey, &course, device, rank);
+    let (nccl, bytes) = (survey.nccl, course.buffer_bytes());
+    let open = |(&device, rank)| Lane::open(nccl, device, rank, bytes, sweep.default_stream);
     let opened = survey.devices.iter().zip(first_rank..).map(open).collect();
     let (lanes, buffer_bytes): (Vec<_>, Vec<_>) = job.agree(opened)?;
     let buffer_bytes = job
         .world
         .max(buffer_bytes.into_iter().fold(0.0, f64::max))? as i64;
-    let id = job.agree(
-        (group.comm.rank() == 0)
-            .then(|| survey.nccl.unique_id())
-            .transpose(),
-    )?;
-    let id = group.comm.broadcast(id.unwrap_or_default())?;
+    let link = Link::new(&survey, &course, group, venue)?;
 
     let crew = Crew::new(job, sweep.threads);
     let shared = Shared {
-        survey: &survey,
+        nccl,
         course: &course,
-        id: &id,
+        link: &link,
         venue,
     };
     let mut starts = Vec::new();
     if sweep.parallel_init {
         starts.extend(share_out(lanes, sweep.gpus_per_thread).map(Start::Unconnected));
     } else {
-        let (lanes, cost) = shared.connect(lanes)?;
+        let (lanes, cost) = connect(nccl, &link, lanes)?;
         starts
             .extend(share_out(lanes, sweep.gpus_per_thread).map(|own| Start::Connected(own, cost)));
     }
@@ -64,52 +63,111 @@ pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
         own.map(work).into_iter().chain(others).collect()
     });
 
+    let init_time = finished[0].2;
     let gpu_memory = GpuMemory {
         buffer_bytes,
         ..finished[0].1
     };
     finished
         .into_iter()
-        .try_for_each(|(engine, _)| engine.close())?;
+        .try_for_each(|(engine, ..)| engine.close())?;
     // No rank may fail in closing after rank 0 has said that all is well.
     job.world.barrier()?;
     venue.sink.relay_logs()?;
     venue.sink.send(Event::Finished {
         gpu_memory: sweep.report_memory.then_some(gpu_memory),
-        library_warning: survey.nccl.last_warning(),
+        library_warning: nccl.last_warning(),
     });
-    Ok(())
+    probe::run(&survey, &course, group, init_time, venue)
 }
 
-/// Also returns how much memory the buffers took.
-fn open_lane(survey: &Survey, course: &Course, device: Device, rank: usize) -> Result<(Lane, f64)> {
-    let context = device.open()?;
-    let stream = match course.plan.sweep.default_stream {
-        true => Stream::default_of(context),
-        false => Stream::new(context)?,
-    };
-    let kernels = PayloadKernels::load(context)?;
-    let (bytes, free) = (course.buffer_bytes(), context.free_memory()?);
-    let gauge = MemoryGauge::new([context])?;
-    let buffers = GpuBuffers::new(survey.nccl, context, bytes).map_err(|error| {
-        if free / 2 >= bytes {
-            return error;
+impl Lane {
+    /// Also returns how much memory the buffers took.
+    fn open(
+        nccl: Nccl,
+        device: Device,
+        rank: usize,
+        bytes: usize,
+        default_stream: bool,
+    ) -> Result<(Self, f64)> {
+        let context = device.open()?;
+        let stream = match default_stream {
+            true => Stream::default_of(context),
+            false => Stream::new(context)?,
+        };
+        let kernels = PayloadKernels::load(context)?;
+        let free = context.free_memory()?;
+        let gauge = MemoryGauge::new([context])?;
+        let buffers = GpuBuffers::new(nccl, context, bytes).map_err(|error| {
+            if free / 2 >= bytes {
+                return error;
+            }
+            ErrorKind::Cuda.error(
+                format!("too little GPU memory for two buffers of {bytes} bytes: {free} are free"),
+                "Lower -e, or stop the other processes that nvidia-smi shows.",
+            )
+        })?;
+        Ok((
+            Lane {
+                rank,
+                context,
+                stream,
+                kernels,
+                buffers,
+            },
+            gauge.largest_fall()?,
+        ))
+    }
+}
+
+/// What the ranks of a group share in order to connect.
+#[derive(Serialize, Deserialize)]
+struct Link {
+    id: UniqueId,
+    ranks: usize,
+    config: Config,
+    registration: Registration,
+}
+
+impl Link {
+    /// Every process calls this.
+    fn new(survey: &Survey, course: &Course, group: Group, venue: Venue) -> Result<Self> {
+        let id = (group.comm.rank() == 0).then(|| survey.nccl.unique_id());
+        let id = venue.job.agree(id.transpose())?.unwrap_or_default();
+        Ok(Self {
+            id: group.comm.broadcast(id)?,
+            ranks: course.ranks,
+            config: survey.config,
+            registration: survey.registration,
+        })
+    }
+}
+
+fn connect(nccl: Nccl, link: &Link, lanes: Vec<Lane>) -> Result<(Vec<(Lane, Comm)>, Cost)> {
+    let Link {
+        ref id,
+        ranks,
+        config,
+        registration,
+    } = *link;
+    let gauge = MemoryGauge::new(lanes.iter().map(|lane| lane.context))?;
+    let started = Instant::now();
+    let join = |lane: &Lane| Comm::join(nccl, lane.context, id, lane.rank, ranks, config);
+    nccl.group_start()?;
+    let mut comms: Vec<Comm> = lanes.iter().map(join).collect::<Result<_>>()?;
+    nccl.group_end()?;
+    if registration != Registration::Off {
+        nccl.group_start()?;
+        for (comm, lane) in comms.iter_mut().zip(&lanes) {
+            comm.register(&lane.buffers, registration)?;
         }
-        ErrorKind::Cuda.error(
-            format!("too little GPU memory for two buffers of {bytes} bytes: {free} are free"),
-            "Lower -e, or stop the other processes that nvidia-smi shows.",
-        )
-    })?;
-    Ok((
-        Lane {
-            rank,
-            context,
-            stream,
-            kernels,
-            buffers,
-        },
-        gauge.largest_fall()?,
-    ))
+        nccl.group_end()?;
+    }
+    let cost = Cost {
+        time: started.elapsed(),
+        bytes: gauge.largest_fall()?,
+    };
+    Ok((lanes.into_iter().zip(comms).collect(), cost))
 }
 
 fn share_out<T>(items: Vec<T>, each: usize) -> impl Iterator<Item = Vec<T>> {
@@ -132,53 +190,17 @@ struct Cost {
 
 #[derive(Clone, Copy)]
 struct Shared<'a> {
-    survey: &'a Survey,
+    nccl: Nccl,
     course: &'a Course<'a>,
-    id: &'a UniqueId,
+    link: &'a Link,
     venue: Venue<'a>,
 }
 
 impl Shared<'_> {
-    fn connect(self, lanes: Vec<Lane>) -> Result<(Vec<(Lane, Comm)>, Cost)> {
-        let Survey {
-            nccl,
-            config,
-            registration,
-            ..
-        } = *self.survey;
-        let gauge = MemoryGauge::new(lanes.iter().map(|lane| lane.context))?;
-        let started = Instant::now();
-        let join = |lane: &Lane| {
-            Comm::join(
-                nccl,
-                lane.context,
-                self.id,
-                lane.rank,
-                self.course.ranks,
-                config,
-            )
-        };
-        nccl.group_start()?;
-        let mut comms: Vec<Comm> = lanes.iter().map(join).collect::<Result<_>>()?;
-        nccl.group_end()?;
-        if registration != Registration::Off {
-            nccl.group_start()?;
-            for (comm, lane) in comms.iter_mut().zip(&lanes) {
-                comm.register(&lane.buffers, registration)?;
-            }
-            nccl.group_end()?;
-        }
-        let cost = Cost {
-            time: started.elapsed(),
-            bytes: gauge.largest_fall()?,
-        };
-        Ok((lanes.into_iter().zip(comms).collect(), cost))
-    }
-
-    fn work(self, start: Start, member: Member) -> Result<(GpuEngine, GpuMemory)> {
+    fn work(self, start: Start, member: Member) -> Result<(GpuEngine, GpuMemory, Duration)> {
         let (lanes, cost) = match start {
             Start::Connected(lanes, cost) => (lanes, cost),
-            Start::Unconnected(lanes) => self.connect(lanes)?,
+            Start::Unconnected(lanes) => connect(self.nccl, self.link, lanes)?,
         };
         let init_time_us = member.max(cost.time.as_secs_f64() * 1e6)?;
         let sink = self.venue.sink;
@@ -186,7 +208,7 @@ impl Shared<'_> {
             sink.relay_logs()
                 .map(|()| sink.send(Event::Connected { init_time_us }))
         })?;
-        let mut engine = GpuEngine::new(self.survey.nccl, lanes, self.course.plan.sweep.timeout_s);
+        let mut engine = GpuEngine::new(self.nccl, lanes, self.course.plan.sweep.timeout_s);
         let gauge = MemoryGauge::new(engine.contexts())?;
         sweep::run(self.course, &mut engine, member, self.venue)?;
         let memory = GpuMemory {
@@ -194,7 +216,7 @@ impl Shared<'_> {
             buffer_bytes: 0,
             collective_bytes: member.max(gauge.largest_fall()?)? as i64,
         };
-        Ok((engine, memory))
+        Ok((engine, memory, Duration::from_secs_f64(init_time_us / 1e6)))
     }
 }
 

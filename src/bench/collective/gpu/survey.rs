@@ -24,7 +24,7 @@ pub fn take(plan: &Plan, group: Group, venue: Venue) -> Result<(Survey, Offer)> 
     let expected = job.broadcast(&nccl.version)?;
     job.agree(check_same_version(nccl.version, expected))?;
     let (devices, ranks) = job.agree(find_gpus(driver, plan, group, venue))?;
-    job.agree(check_unshared(&ranks, venue)?)?;
+    check_unshared(&ranks, venue)?;
 
     let gpus = ranks.iter().filter_map(|rank| rank.gpu.as_ref());
     let own: Vec<_> = gpus
@@ -99,8 +99,7 @@ fn find_gpus(
     indices.enumerate().map(describe).collect()
 }
 
-/// The outer error is the job's own; the inner one is the answer, which only rank 0 has.
-fn check_unshared(ranks: &[Rank], venue: Venue) -> Result<Result<()>> {
+fn check_unshared(ranks: &[Rank], venue: Venue) -> Result<()> {
     let variable = |name| std::env::var(name).ok();
     let may_share = variable("NCCL_MULTI_RANK_GPU_ENABLE").is_some_and(|value| value == "1");
     let claim = |rank: &Rank| {
@@ -113,7 +112,9 @@ fn check_unshared(ranks: &[Rank], venue: Venue) -> Result<Result<()>> {
     };
     let claims: Vec<Claim> = ranks.iter().filter_map(claim).collect();
     let all = venue.job.gather(&claims)?.unwrap_or_default();
-    Ok(placement::check_unshared(&all.concat()))
+    venue
+        .job
+        .agree_with_first(placement::check_unshared(&all.concat()).err())
 }
 
 fn memory_cap(memory_bytes: usize, checking: bool) -> Result<usize> {

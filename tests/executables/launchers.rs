@@ -4,7 +4,7 @@ use crate::fixtures;
 use crate::harness::Run;
 
 /// `None` where the rigs cannot run.
-fn in_rig(rig: &str, command: &str) -> Option<Run> {
+pub fn in_rig(rig: &str, command: &str) -> Option<Run> {
     let may = Run::shell("unshare --net true && echo yes; true")
         .exits(0)
         .stdout;

@@ -237,7 +237,9 @@ fn a_file_that_can_no_longer_be_written_fails_the_run_but_spares_the_others() {
 
 #[test]
 fn the_log_of_a_job_that_hangs_still_comes_out() {
-    let run = Run::gpu(2, "all_reduce -b 8 -e 8").env("NCCL_DEBUG", "INFO");
+    let run = Run::gpu(2, "all_reduce -b 8 -e 8")
+        .env("NCCL_DEBUG", "INFO")
+        .env("NCCL_DEBUG_SUBSYS", "ALL");
     let running = run.fault("hang", None).start();
     let logged = || std::fs::read_to_string(running.path("stdout")).unwrap();
     let seen = eventually(|| {

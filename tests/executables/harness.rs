@@ -12,6 +12,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::fixtures;
+use crate::trees::Tree;
 
 pub const COLLECTIVES: [&str; 11] = [
     "all_reduce",
@@ -52,6 +53,7 @@ impl Run {
 
     pub fn shell_below(parent: &str, line: &str) -> Self {
         let folder = tempfile::tempdir_in(parent).unwrap();
+        fs::create_dir(folder.path().join("machine")).unwrap();
         let run = Self {
             line: line.into(),
             variables: BTreeMap::new(),
@@ -138,6 +140,15 @@ impl Run {
         let path = self.folder.path().join(name);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, contents).unwrap();
+        self
+    }
+
+    pub fn machine(self, tree: &Tree) -> Self {
+        self.tree("machine", tree)
+    }
+
+    pub fn tree(self, name: &str, tree: &Tree) -> Self {
+        tree.write(&self.folder.path().join(name));
         self
     }
 
@@ -307,4 +318,10 @@ pub fn assert_close(found: f64, expected: f64) {
         (found - expected).abs() <= 1e-9 * expected.abs(),
         "{found} is not {expected}"
     );
+}
+
+/// Of the findings, in order.
+pub fn codes(record: &Value) -> String {
+    let findings = record["findings"].as_array().unwrap().iter();
+    Vec::from_iter(findings.map(|finding| finding["code"].as_str().unwrap())).join(" ")
 }

@@ -1,6 +1,8 @@
-//! The collective executables, run as users run them: under mpirun, on real MPI and on simulated
+//! The executables, run as users run them: under mpirun, on real MPI and on simulated
 //! GPUs. `tests/README.md` describes the simulation.
 
+mod doctor;
+mod explain;
 mod faults;
 mod fixtures;
 mod gpu;
@@ -8,6 +10,9 @@ mod harness;
 mod host;
 mod launchers;
 mod parsers;
+mod proof;
 mod refusals;
 mod results;
+mod softroce;
 mod table;
+mod trees;

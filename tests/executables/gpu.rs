@@ -304,7 +304,10 @@ fn nccls_log_never_splits_a_row_nor_spoils_the_json() {
                 &format!("all_reduce -b 8 -e 400 -i 8 -n 30 -t 2 {flags}"),
             )
         };
-        let table = run("").env("NCCL_DEBUG", "INFO").passes();
+        let table = run("")
+            .env("NCCL_DEBUG", "INFO")
+            .env("NCCL_DEBUG_SUBSYS", "ALL")
+            .passes();
         let calls = table.stdout.matches("NCCL INFO ncclAllReduce").count();
         assert_eq!(
             (table.rows().len(), calls),
@@ -312,7 +315,10 @@ fn nccls_log_never_splits_a_row_nor_spoils_the_json() {
         );
         assert_eq!(table.stdout.lines().find(|line| !is_whole(line)), None);
 
-        let json = run("-e 8 --format json").env("NCCL_DEBUG", "INFO").exits(0);
+        let json = run("-e 8 --format json")
+            .env("NCCL_DEBUG", "INFO")
+            .env("NCCL_DEBUG_SUBSYS", "ALL")
+            .exits(0);
         assert!(json.record("stdout")["status"] == "passed" && json.stderr.contains("NCCL INFO"));
     }
 }

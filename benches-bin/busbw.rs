@@ -1,0 +1,5 @@
+//! `busbw doctor`, `env` and `explain`.
+
+fn main() -> std::process::ExitCode {
+    busbw::main()
+}

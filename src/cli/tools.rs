@@ -1,0 +1,113 @@
+//! The flags of `busbw`.
+
+use std::path::PathBuf;
+
+use clap::{Parser, Subcommand};
+
+use super::flags::Format;
+use super::transport::{RequireFlag, TransportFlags, sysroot};
+use super::variables::Variables;
+use crate::error::Result;
+use crate::run::{Tool, ToolRequest};
+use crate::transport::Wish;
+
+/// Find out which wire a GPU cluster has, what it needs, and what is wrong with it.
+#[derive(Debug, Parser)]
+#[command(name = "busbw", version, arg_required_else_help = false)]
+#[command(
+    after_help = "Exit codes: 0 passed, 1 failed, 2 bad usage or input, 3 inconclusive, 4 could not finish."
+)]
+pub struct ToolFlags {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    /// Show this host's GPUs, NICs, transport and faults; under a launcher, compare all hosts
+    Doctor {
+        /// Read a saved tree instead of this machine
+        #[arg(long, value_name = "DIR")]
+        sysroot: Option<PathBuf>,
+        /// Save the evidence as such a tree; under a launcher, in DIR/HOST
+        #[arg(long, value_name = "DIR")]
+        capture: Option<PathBuf>,
+        #[command(flatten)]
+        transport: TransportFlags,
+        /// Choose for work that GPUs start themselves, which can use EFA-GDA
+        #[arg(long)]
+        gpu_initiated: bool,
+        #[arg(long, default_value = "table", ignore_case = true)]
+        format: Format,
+    },
+    /// Print the variables that this host's transport needs, for eval "$(busbw env)"
+    Env {
+        #[command(flatten)]
+        transport: TransportFlags,
+        /// Choose for work that GPUs start themselves, which can use EFA-GDA
+        #[arg(long)]
+        gpu_initiated: bool,
+    },
+    /// Say which wire a job used, and what went wrong, from its NCCL_DEBUG=INFO output
+    Explain {
+        /// The log, or - for standard input
+        log: PathBuf,
+        #[command(flatten)]
+        transport: TransportFlags,
+        #[command(flatten)]
+        require: RequireFlag,
+        #[arg(long, default_value = "table", ignore_case = true)]
+        format: Format,
+    },
+}
+
+pub fn request(flags: ToolFlags, variables: Variables) -> Result<ToolRequest> {
+    let (tool, wish, root, format) = match flags.command {
+        Command::Doctor {
+            sysroot,
+            capture,
+            transport,
+            gpu_initiated,
+            format,
+        } => (
+            Tool::Doctor { capture },
+            Wish {
+                gpu_initiated,
+                ..transport.wish(variables)?
+            },
+            sysroot,
+            format,
+        ),
+        Command::Env {
+            transport,
+            gpu_initiated,
+        } => (
+            Tool::Env,
+            Wish {
+                gpu_initiated,
+                ..transport.wish(variables)?
+            },
+            None,
+            Format::Table,
+        ),
+        Command::Explain {
+            log,
+            transport,
+            require,
+            format,
+        } => {
+            // The log is another job's, so this shell's BUSBW_TRANSPORT says nothing of it.
+            let wish = Wish {
+                required: require.require,
+                ..transport.wish(Variables(&|_| None))?
+            };
+            (Tool::Explain { log }, wish, None, format)
+        }
+    };
+    Ok(ToolRequest {
+        tool,
+        wish,
+        sysroot: sysroot(root, variables)?,
+        json: format == Format::Json,
+    })
+}

@@ -1,0 +1,212 @@
+//! Every look at the machine goes through here, so a capture holds exactly what was looked at.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::sync::Mutex;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::record::Access;
+
+/// No file that is read whole comes near it, but a saved tree may hold anything.
+const MAX_FILE_BYTES: u64 = 4 << 20;
+/// In a saved tree, a device node with this text could not be opened.
+const DENIED: &str = "denied";
+
+#[derive(Debug)]
+enum Entry {
+    Folder,
+    File(Vec<u8>),
+    Link(PathBuf),
+}
+
+#[derive(Debug)]
+pub struct Machine {
+    root: PathBuf,
+    is_live: bool,
+    journal: Option<Mutex<BTreeMap<PathBuf, Entry>>>,
+}
+
+impl Machine {
+    /// This machine, unless `sysroot` names a tree that stands for one.
+    pub fn new(sysroot: Option<&Path>) -> Self {
+        let root = sysroot.unwrap_or(Path::new("/"));
+        Self {
+            root: root.canonicalize().unwrap_or_else(|_| root.into()),
+            is_live: sysroot.is_none(),
+            journal: None,
+        }
+    }
+
+    /// Remember what is looked at from now on, for `save`.
+    pub fn capturing(self) -> Self {
+        Self {
+            journal: Some(Mutex::default()),
+            ..self
+        }
+    }
+
+    /// Where one of the machine's paths is here.
+    pub fn locate(&self, path: impl AsRef<Path>) -> PathBuf {
+        self.root.join(relative(path.as_ref()))
+    }
+
+    /// The answer to a question that no file holds. Only a live machine is asked; a saved tree has
+    /// the answer in `proc/busbw/`, if it has one.
+    pub fn probe<T: Serialize + DeserializeOwned>(
+        &self,
+        name: &str,
+        ask: impl FnOnce() -> Option<T>,
+    ) -> Option<T> {
+        let path = format!("proc/busbw/{name}");
+        if !self.is_live {
+            return serde_json::from_slice(&self.bytes(path)?).ok();
+        }
+        let answer = ask()?;
+        self.note(path, || {
+            Entry::File(serde_json::to_vec(&answer).unwrap_or_default())
+        });
+        Some(answer)
+    }
+
+    pub(super) fn bytes(&self, path: impl AsRef<Path>) -> Option<Vec<u8>> {
+        let bytes = self.unnoted(path.as_ref())?;
+        self.note(path, || Entry::File(bytes.clone()));
+        Some(bytes)
+    }
+
+    /// Trimmed. An empty file is an unknown.
+    pub(super) fn text(&self, path: impl AsRef<Path>) -> Option<String> {
+        let text = String::from_utf8_lossy(&self.bytes(path)?)
+            .trim()
+            .to_owned();
+        (!text.is_empty()).then_some(text)
+    }
+
+    /// Without capturing it.
+    pub(super) fn peek(&self, path: impl AsRef<Path>) -> String {
+        String::from_utf8_lossy(&self.unnoted(path.as_ref()).unwrap_or_default())
+            .trim()
+            .into()
+    }
+
+    pub(super) fn number<T: FromStr>(&self, path: impl AsRef<Path>) -> Option<T> {
+        self.text(path)?.parse().ok()
+    }
+
+    /// The lines that contain any of the keys. The others may be private, and are not captured.
+    pub(super) fn lines(&self, path: impl AsRef<Path>, keys: &[&str]) -> Option<String> {
+        let text = String::from_utf8_lossy(&self.unnoted(path.as_ref())?).into_owned();
+        let lines = text
+            .lines()
+            .filter(|line| keys.iter().any(|key| line.contains(key)));
+        let lines = Vec::from_iter(lines).join("\n");
+        self.note(path, || Entry::File(format!("{lines}\n").into()));
+        Some(lines)
+    }
+
+    /// In a capture, it becomes an empty file.
+    pub(super) fn has_file(&self, path: impl AsRef<Path>) -> bool {
+        let found = fs::metadata(self.locate(&path)).is_ok_and(|file| !file.is_dir());
+        if found {
+            self.note(path, || Entry::File(Vec::new()));
+        }
+        found
+    }
+
+    pub(super) fn has_folder(&self, path: impl AsRef<Path>) -> bool {
+        let found = self.locate(&path).is_dir();
+        if found {
+            self.note(path, || Entry::Folder);
+        }
+        found
+    }
+
+    /// A container may show a device node and still forbid it, so it has to be opened.
+    pub(super) fn access(&self, node: impl AsRef<Path>) -> Access {
+        let opens = match self.is_live {
+            _ if !self.locate(&node).exists() => return Access::Missing,
+            true => File::options()
+                .read(true)
+                .write(true)
+                .open(self.locate(&node))
+                .is_ok(),
+            false => self.text(&node).as_deref() != Some(DENIED),
+        };
+        self.note(node, || Entry::File(if opens { "" } else { DENIED }.into()));
+        if opens { Access::Open } else { Access::Denied }
+    }
+
+    /// With numbers in their natural order. An entry is captured only if it is then looked at.
+    pub(super) fn names_in(&self, folder: impl AsRef<Path>) -> Vec<String> {
+        let entries = fs::read_dir(self.locate(folder)).into_iter().flatten();
+        let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        let mut names = Vec::from_iter(names);
+        names.sort_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
+        names
+    }
+
+    /// The folder that a link leads to, which for a device tells where it hangs.
+    pub(super) fn resolve(&self, link: impl AsRef<Path>) -> Option<PathBuf> {
+        let target = self.locate(&link).canonicalize().ok()?;
+        let target = target.strip_prefix(&self.root).ok()?.to_owned();
+        if target != relative(link.as_ref()) {
+            self.note(link, || Entry::Link(target.clone()));
+        }
+        self.note(&target, || Entry::Folder);
+        Some(target)
+    }
+
+    /// Write what has been looked at as a plain tree.
+    pub fn save(&self, folder: &Path) -> io::Result<()> {
+        let Some(Ok(journal)) = self.journal.as_ref().map(Mutex::lock) else {
+            return Ok(());
+        };
+        for (path, entry) in journal.iter() {
+            let copy = folder.join(path);
+            fs::create_dir_all(copy.parent().unwrap_or(folder))?;
+            match entry {
+                Entry::Folder => fs::create_dir_all(copy)?,
+                Entry::File(bytes) => fs::write(copy, bytes)?,
+                Entry::Link(target) => {
+                    let to_root = PathBuf::from_iter(path.iter().skip(1).map(|_| ".."));
+                    symlink(to_root.join(target), copy)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn unnoted(&self, path: &Path) -> Option<Vec<u8>> {
+        // A pipe in a saved tree must not stop the reading.
+        let file = File::options()
+            .read(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open(self.locate(path));
+        let mut bytes = Vec::new();
+        file.ok()?
+            .take(MAX_FILE_BYTES)
+            .read_to_end(&mut bytes)
+            .ok()?;
+        Some(bytes)
+    }
+
+    fn note(&self, path: impl AsRef<Path>, entry: impl FnOnce() -> Entry) {
+        let path = relative(path.as_ref());
+        // Names come from the tree and the environment, and must not lead out of a capture.
+        if let Some(Ok(mut journal)) = self.journal.as_ref().map(Mutex::lock)
+            && !path.iter().any(|part| part == "..")
+        {
+            journal.entry(path.into()).or_insert_with(entry);
+        }
+    }
+}
+
+fn relative(path: &Path) -> &Path {
+    path.strip_prefix("/").unwrap_or(path)
+}

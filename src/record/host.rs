@@ -1,0 +1,217 @@
+//! What a machine shows of itself.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::Wire;
+
+/// One machine's evidence. A null is a file that was missing or a question that went unanswered.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Host {
+    pub name: String,
+    /// DMI's product name: on AWS, the instance type.
+    pub product: Option<String>,
+    pub kernel: Option<String>,
+    pub gpus: Vec<HostGpu>,
+    /// Every RDMA port.
+    pub ports: Vec<Port>,
+    pub drivers: Drivers,
+    pub software: Software,
+    pub limits: Limits,
+    /// Network interfaces with the MTU of Google's GPU networks.
+    pub gpu_interfaces: usize,
+    /// Entries of `/dev/aperture_devices`, which TCPXO needs.
+    pub aperture_devices: usize,
+    pub gdrdrv: Access,
+    pub imex_channel: Access,
+    /// What `auto` takes here, and why.
+    pub selected: Option<Wire>,
+    pub reasons: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct HostGpu {
+    pub pci: Pci,
+    pub nvlink: Option<NvlinkFabric>,
+}
+
+/// A GPU's registration with its NVSwitches, from NVML. GPUs that have one can do NVLS.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct NvlinkFabric {
+    pub ready: bool,
+    /// Cluster and clique. GPUs with the same one share NVLink, across hosts too.
+    pub clique: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Pci {
+    /// Like `0000:1b:00.0`.
+    pub address: String,
+    /// Vendor and device, like `15b3:1021`.
+    pub id: Option<String>,
+    /// The bridges above it, from the root down.
+    pub bridges: Vec<String>,
+    pub numa_node: Option<u32>,
+    /// Its folder in sysfs.
+    #[serde(skip)]
+    pub folder: std::path::PathBuf,
+    /// From here on, only `doctor` looks: reading these wakes the device.
+    pub link_width: Option<u32>,
+    pub max_link_width: Option<u32>,
+    /// Bridges whose access control sends peer-to-peer traffic through the root.
+    pub acs_bridges: Vec<String>,
+    /// The type of its IOMMU group.
+    pub iommu: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Port {
+    pub device: String,
+    pub number: u32,
+    /// `efa`, `infiniband` or `roce`, from the driver and the link layer.
+    pub kind: Option<Wire>,
+    pub driver: Option<String>,
+    pub firmware: Option<String>,
+    /// Like `ACTIVE`.
+    pub state: Option<String>,
+    pub rate_gbit_s: Option<f64>,
+    pub pci: Option<Pci>,
+    /// Whether this process can open the device.
+    pub access: Access,
+    /// A RoCE port's routable version 2 addresses, the best first.
+    pub gids: Option<Vec<Gid>>,
+    /// It belongs to the GPUs' fabric, not to the front end or to storage.
+    pub in_fabric: bool,
+    pub nearest_gpu: Option<String>,
+    pub nearness: Option<Nearness>,
+}
+
+impl Port {
+    pub fn name(&self) -> String {
+        format!("{}:{}", self.device, self.number)
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.state
+            .as_deref()
+            .is_none_or(|state| state.starts_with("ACTIVE"))
+    }
+
+    /// An unknown does not count against it.
+    pub fn is_usable(&self) -> bool {
+        let has_address = self.gids.as_ref().is_none_or(|gids| !gids.is_empty());
+        self.is_up() && has_address && matches!(self.access, Access::Open | Access::Unknown)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Gid {
+    pub index: u32,
+    pub ipv4: bool,
+    pub interface: Option<String>,
+    pub mtu: Option<u32>,
+}
+
+/// From the farthest to the nearest.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Nearness {
+    OtherNumaNode,
+    SameNumaNode,
+    SameSwitch,
+}
+
+/// Of a device node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Access {
+    Open,
+    Missing,
+    /// It is there, but cannot be opened.
+    Denied,
+    #[default]
+    Unknown,
+}
+
+/// Versions of the kernel's modules.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Drivers {
+    pub nvidia: Option<String>,
+    /// Only NVIDIA's open module has DMA-BUF.
+    pub nvidia_is_open: Option<bool>,
+    /// The lines of its parameters that bear on RDMA.
+    pub nvidia_options: Option<String>,
+    pub peer_memory: Option<String>,
+    pub gdrdrv: Option<String>,
+    pub efa: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Software {
+    /// NCCL's version code.
+    pub nccl: Option<u32>,
+    /// NCCL's network plugins.
+    pub plugins: Vec<Plugin>,
+    pub libfabric_folder: Option<String>,
+    /// The version in its file's name: 1.29 is libfabric 2.3.
+    pub libfabric_abi: Option<String>,
+    /// Of libibverbs, its providers and GDRCopy, those that no library folder has.
+    pub missing_libraries: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Plugin {
+    pub kind: PluginKind,
+    pub folder: String,
+    pub file: String,
+    /// The vendor's script of variables.
+    pub script: Option<String>,
+    /// It exports the interface that EFA-GDA needs.
+    pub has_gin: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum PluginKind {
+    Ofi,
+    Gib,
+    Tcpxo,
+    Hpcx,
+    /// One that its folder does not give away, such as Fast Socket.
+    Other,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Limits {
+    /// Null when it is unlimited, or lifted by `CAP_IPC_LOCK`.
+    pub locked_bytes: Option<u64>,
+    /// The size of `/dev/shm`, where one was set.
+    pub shm_bytes: Option<u64>,
+}
+
+impl Host {
+    pub fn plugin(&self, kind: PluginKind) -> Option<&Plugin> {
+        self.software
+            .plugins
+            .iter()
+            .find(|plugin| plugin.kind == kind)
+    }
+
+    pub fn fabric(&self) -> impl Iterator<Item = &Port> {
+        self.ports.iter().filter(|port| port.in_fabric)
+    }
+
+    pub fn is_product(&self, starts: &[&str]) -> bool {
+        let product = self.product.as_deref().unwrap_or_default();
+        starts.iter().any(|start| product.starts_with(start))
+    }
+
+    pub fn lacks(&self, library: &str) -> bool {
+        self.software
+            .missing_libraries
+            .iter()
+            .any(|missing| missing.starts_with(library))
+    }
+}

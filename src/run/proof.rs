@@ -1,0 +1,198 @@
+//! The transport's part in a run: agreed before it, and judged after it.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::setup::Setup;
+use crate::bench::Venue;
+use crate::error::{ErrorKind, Result};
+use crate::machine::Counters;
+use crate::record::{Backend, Event, Finding, PortActivity, Severity, Transport};
+use crate::transport::Wish;
+use crate::transport::log::{Facts, Reading};
+use crate::verdict::fleet::Census;
+use crate::verdict::wire::{self, Circumstances};
+use crate::{output, verdict};
+
+/// Drivers answer from a cache of this age.
+const COUNTER_LIFESPAN: Duration = Duration::from_millis(12);
+
+pub struct Proof<'a> {
+    venue: Venue<'a>,
+    wish: &'a Wish,
+    transport: Transport,
+    /// Only rank 0's is filled in.
+    job: Circumstances,
+    /// Only one process of each host has them.
+    before: Option<Counters>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Outset {
+    host: String,
+    group: usize,
+    wire: String,
+    has_fabric: bool,
+    faults: Vec<Finding>,
+    conflicts: Vec<Finding>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Outcome {
+    host: String,
+    facts: Option<Facts>,
+    activity: Vec<PortActivity>,
+}
+
+impl<'a> Proof<'a> {
+    /// Every process calls this. `group` is its group under `NCCL_TESTS_SPLIT`.
+    pub fn begin(setup: &Setup, wish: &'a Wish, group: usize, venue: Venue<'a>) -> Result<Self> {
+        let Venue { job, sink, machine } = venue;
+        let speaks_for_host = job.local_rank == 0;
+        let outset = Outset {
+            host: job.host.clone(),
+            group,
+            wire: setup.choice.wire.to_string(),
+            has_fabric: setup.choice.has_fabric,
+            faults: if speaks_for_host {
+                verdict::host::findings(&setup.host)
+            } else {
+                Vec::new()
+            },
+            conflicts: setup.settings.conflicts.clone(),
+        };
+        let all = job.gather(&outset)?.unwrap_or_default();
+        let mut first_hosts = HashMap::new();
+        let spans_hosts = all
+            .iter()
+            .any(|own| *first_hosts.entry(own.group).or_insert(&own.host) != &own.host);
+        let needs_network = spans_hosts || (wish.network_only && job.world.size() > 1);
+        let circumstances = Circumstances {
+            needs_network,
+            has_fabric: all.iter().any(|own| own.has_fabric),
+            unread: Vec::new(),
+        };
+
+        let transport = Transport {
+            requested: Some(wish.ask.to_string()),
+            selected: Some(setup.choice.wire),
+            reasons: setup.choice.reasons.clone(),
+            variables: setup.settings.variables.clone(),
+            ..Transport::default()
+        };
+        sink.send(Event::Transport(Box::new(transport.clone()), Vec::new()));
+        let notes = output::transport::variables_note(&transport).into_iter();
+        notes
+            .chain(warnings(&all, needs_network))
+            .for_each(|finding| sink.send(Event::Finding(finding)));
+
+        let census = Census::new(all.iter().map(|own| (&*own.host, own.wire.clone())));
+        job.agree_with_first(census.disagreement().map(|disagreement| {
+            let cause = format!("ranks selected different transports: {disagreement}");
+            ErrorKind::Unsupported.error(
+                cause,
+                "Run busbw doctor over these hosts, or name one with --transport.",
+            )
+        }))?;
+        let before = speaks_for_host.then(|| machine.counters());
+        Ok(Self {
+            venue,
+            wish,
+            transport,
+            job: circumstances,
+            before,
+        })
+    }
+
+    /// Every process calls this, after its last collective: NCCL connects at first use.
+    pub fn finish(mut self, backend: Backend) -> Result<()> {
+        let Venue { job, sink, machine } = self.venue;
+        let since = |before: Counters| {
+            std::thread::sleep(COUNTER_LIFESPAN);
+            machine.counters().since(&before, &job.host)
+        };
+        let own = sink.log();
+        let outcome = Outcome {
+            host: job.host.clone(),
+            facts: (own.lines > 0).then(|| own.to_facts()),
+            activity: self.before.map(since).unwrap_or_default(),
+        };
+        let (mut reading, mut activity) = (Reading::default(), Vec::new());
+        for outcome in job.gather(&outcome)?.unwrap_or_default() {
+            match outcome.facts {
+                Some(facts) => reading.merge(facts, &outcome.host),
+                None => self.job.unread.push(outcome.host),
+            }
+            activity.extend(outcome.activity);
+        }
+
+        let mut findings = match backend {
+            Backend::Nccl => {
+                reading.describe(&mut self.transport);
+                // The run has got past whatever the log called fatal.
+                let mut findings = wire::troubles(&reading);
+                findings.iter_mut().for_each(Finding::soften);
+                findings.extend(wire::of_nccl(
+                    &self.transport,
+                    &reading,
+                    self.wish,
+                    &self.job,
+                ));
+                findings
+            }
+            Backend::Mpi => wire::of_mpi(&self.transport, &activity, self.wish, &self.job),
+        };
+        findings.extend(wire::of_counters(&activity));
+        if self.job.needs_network {
+            let summary = output::transport::summary(&self.transport);
+            findings.insert(
+                0,
+                Finding::new(
+                    Severity::Info,
+                    "transport",
+                    summary,
+                    "The Record has the evidence.",
+                ),
+            );
+        }
+        sink.send(Event::Transport(Box::new(self.transport), activity));
+        findings
+            .into_iter()
+            .for_each(|finding| sink.send(Event::Finding(finding)));
+        Ok(())
+    }
+}
+
+/// A host's faults explain a result, but only what was measured decides it. Hosts that have the
+/// same fault share a finding.
+fn warnings(all: &[Outset], needs_network: bool) -> Vec<Finding> {
+    let matters = |fault: &&Finding| {
+        fault.severity == Severity::Error || (needs_network && fault.severity == Severity::Warning)
+    };
+    let mut warnings: Vec<(Finding, Vec<&str>)> = Vec::new();
+    for own in all {
+        for finding in own.faults.iter().filter(matters).chain(&own.conflicts) {
+            match warnings
+                .iter_mut()
+                .find(|(old, _)| old.message == finding.message)
+            {
+                Some((_, hosts)) => hosts.push(&own.host),
+                None => warnings.push((finding.clone(), vec![&own.host])),
+            }
+        }
+    }
+    let placed = |(mut finding, mut hosts): (Finding, Vec<&str>)| {
+        hosts.dedup();
+        let more = if hosts.len() > 1 {
+            format!(" and {} more", hosts.len() - 1)
+        } else {
+            String::new()
+        };
+        finding.message = format!("host {}{more}: {}", hosts[0], finding.message);
+        finding.soften();
+        finding.at(hosts[0])
+    };
+    warnings.into_iter().map(placed).collect()
+}

@@ -1,0 +1,149 @@
+//! The facts in one line of NCCL's log, in the wordings of 2.13 to 2.32.
+
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
+
+use super::{Fact, trouble};
+use crate::record::Wire;
+
+const MAX_NAME_BYTES: usize = 64;
+
+/// Each host and message. Launchers put anything before them, and may run two lines together.
+pub fn messages(line: &str) -> impl Iterator<Item = (&str, &str)> {
+    const MARK_BYTES: usize = "NCCL INFO ".len();
+    static NCCL: LazyLock<Finder> = LazyLock::new(|| Finder::new("NCCL "));
+    let is_mark =
+        |&at: &usize| line[at..].starts_with("NCCL INFO ") || line[at..].starts_with("NCCL WARN ");
+    let mut marks = NCCL.find_iter(line.as_bytes()).filter(is_mark).peekable();
+    let mut previous = 0;
+    std::iter::from_fn(move || {
+        let at = marks.next()?;
+        let prefix = &line[std::mem::replace(&mut previous, at)..at];
+        Some((
+            host(prefix),
+            &line[at + MARK_BYTES..marks.peek().copied().unwrap_or(line.len())],
+        ))
+    })
+}
+
+/// From `host:pid:tid [device]`, the last such thing in the prefix.
+fn host(prefix: &str) -> &str {
+    let is_number = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
+    let host_before = |(end, _): (usize, &str)| {
+        let mut parts = prefix[..end].strip_suffix(' ')?.rsplitn(3, ':');
+        let host =
+            (is_number(parts.next()?) && is_number(parts.next()?)).then(|| parts.next())??;
+        let is_foreign = |c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c);
+        host.rsplit(is_foreign)
+            .next()
+            .filter(|host| host.len() <= 255)
+    };
+    prefix
+        .rmatch_indices('[')
+        .find_map(host_before)
+        .unwrap_or_default()
+}
+
+pub fn version(message: &str) -> Option<u32> {
+    let mut numbers = message.strip_prefix("NCCL version ")?.split(['.', '+']);
+    (0..3).try_fold(0, |code, _| {
+        Some(100 * code + u32::from(numbers.next()?.parse::<u8>().ok()?))
+    })
+}
+
+pub fn facts(message: &str, mut found: impl FnMut(Fact)) {
+    let after = |start: &str| message.strip_prefix(start);
+    let word_after = |key: &str| message.split_once(key)?.1.split([' ', ',', ';']).next();
+    if message.starts_with("Channel ") || message.starts_with("CollNet ") {
+        return connection(message).into_iter().for_each(found);
+    }
+    let fact = if let Some(network) = after("Using network ") {
+        Some(Fact::Network(name(network)))
+    } else if let Some(rest) = after("Assigned NET plugin ") {
+        rest.split_once(" to comm")
+            .map(|(network, _)| Fact::Network(name(network)))
+    } else if after("NET/OFI Selected ").is_some() {
+        word_after("rovider is ").map(|provider| Fact::Provider(name(provider)))
+    } else if after("NET/IB : Using").is_some() {
+        let devices = message
+            .split("OOB")
+            .next()
+            .unwrap_or_default()
+            .trim_start_matches("NET/IB");
+        let layers = [("/IB", Wire::Infiniband), ("/RoCE", Wire::Roce)].into_iter();
+        layers
+            .filter(|(mark, _)| devices.contains(mark))
+            .for_each(|(_, layer)| found(Fact::LinkLayer(layer)));
+        None
+    } else if after("comm 0x").is_some() {
+        let mnnvl = word_after(" MNNVL ").is_some_and(|flag| flag.starts_with('1'));
+        let nodes = word_after(" nNodes ").and_then(|nodes| nodes.parse::<u32>().ok());
+        nodes.map(|nodes| Fact::Shape {
+            several_nodes: nodes > 1,
+            mnnvl,
+        })
+    } else if after("MNNVL busId").is_some() {
+        let cluster = word_after("UUID ").filter(|uuid| uuid.contains(|c| !"0.".contains(c)));
+        cluster
+            .zip(word_after("cliqueId "))
+            .map(|(uuid, id)| Fact::Clique(name(&format!("{uuid}/{id}"))))
+    } else if let Some(rest) = after("NVLS multicast support is ") {
+        Some(Fact::NvlsAvailable(rest.starts_with("available")))
+    } else if let Some(plugin) =
+        after("GIN/Plugin: Assigned plugin ").or(after("Assigned GIN plugin "))
+    {
+        plugin
+            .split(' ')
+            .next()
+            .map(|plugin| Fact::Gin(name(plugin)))
+    } else if after("NET/OFI gin GDAKI: createContext done").is_some() {
+        Some(Fact::GdaUsed)
+    } else if let Some(index) = trouble::find(message) {
+        Some(Fact::Trouble(index))
+    } else {
+        static ALGORITHM: LazyLock<Finder> = LazyLock::new(|| Finder::new(" Bytes -> Algo "));
+        // Before 2.24 it is a number, of which 4 and 5 are the two of NVLS.
+        let algorithm = ALGORITHM
+            .find(message.as_bytes())
+            .and_then(|_| word_after("-> Algo "));
+        algorithm.map(|name| Fact::NvlsUsed(name.starts_with("NVLS") || name == "4" || name == "5"))
+    };
+    fact.into_iter().for_each(found);
+}
+
+fn connection(message: &str) -> Option<Fact> {
+    static VIA: LazyLock<Finder> = LazyLock::new(|| Finder::new(" via "));
+    let route = &message[VIA.find(message.as_bytes())? + " via ".len()..];
+    let (kind, rest) = route.split_once('/')?;
+    match kind {
+        "NET" | "COLLNET" => {
+            // In a line that was cut short, neither the name nor the lack of GDRDMA can be trusted.
+            let (network, rest) = rest
+                .split_once('/')
+                .filter(|(_, device)| !device.is_empty())?;
+            let network = if kind == "COLLNET" {
+                "IB".into()
+            } else {
+                name(network)
+            };
+            Some(Fact::Connection {
+                network,
+                gpudirect: rest.contains("/GDRDMA"),
+            })
+        }
+        "P2P" if rest.starts_with("MNNVL") => Some(Fact::MnnvlConnection),
+        "P2P" | "SHM" => Some(Fact::LocalConnection),
+        _ => None,
+    }
+}
+
+/// Without what log collectors put after it.
+fn name(text: &str) -> String {
+    let text = &text[..text.floor_char_boundary(MAX_NAME_BYTES)];
+    text.split(['\\', '"', '['])
+        .next()
+        .unwrap_or_default()
+        .trim()
+        .into()
+}

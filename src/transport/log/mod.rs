@@ -1,0 +1,339 @@
+//! What an `NCCL_DEBUG=INFO` log shows, in bounded memory however long it is.
+
+mod line;
+mod trouble;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, BufRead, Read};
+
+use serde::{Deserialize, Serialize};
+
+pub use self::trouble::TROUBLES;
+use crate::record::{Transport, Wire};
+
+/// The rest of a longer line is read as further lines.
+const MAX_LINE_BYTES: u64 = 64 << 10;
+const MAX_EVIDENCE_CHARS: usize = 400;
+/// Of facts with a name or number in them, which a damaged log can vary without end.
+const MAX_FACTS: usize = 512;
+pub const MAX_HOSTS: usize = 64;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Fact {
+    /// Chosen, but not necessarily used.
+    Network(String),
+    Provider(String),
+    /// Of a verbs device that NCCL took.
+    LinkLayer(Wire),
+    Connection {
+        network: String,
+        gpudirect: bool,
+    },
+    /// Over NVLink, PCI or shared memory.
+    LocalConnection,
+    MnnvlConnection,
+    /// NCCL counts an NVLink clique as one node.
+    Shape {
+        several_nodes: bool,
+        mnnvl: bool,
+    },
+    Clique(String),
+    NvlsAvailable(bool),
+    /// An operation's algorithm was logged.
+    NvlsUsed(bool),
+    Gin(String),
+    GdaUsed,
+    /// An index into `TROUBLES`.
+    Trouble(usize),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Sighting {
+    pub count: u64,
+    pub first_line: String,
+    pub hosts: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Reading {
+    facts: BTreeMap<Fact, Sighting>,
+    /// How many lines were NCCL's.
+    pub lines: u64,
+    pub nccl_version: Option<u32>,
+}
+
+/// A reading, as it travels between processes.
+pub type Facts = Vec<(Fact, Sighting)>;
+
+impl Reading {
+    pub fn of(mut log: impl BufRead) -> io::Result<Self> {
+        let (mut reading, mut line) = (Self::default(), Vec::new());
+        while log
+            .by_ref()
+            .take(MAX_LINE_BYTES)
+            .read_until(b'\n', &mut line)?
+            > 0
+        {
+            reading.add_line(&String::from_utf8_lossy(&line));
+            line.clear();
+        }
+        Ok(reading)
+    }
+
+    pub fn add_line(&mut self, text: &str) {
+        let plain = text
+            .contains('\x1b')
+            .then(|| anstream::adapter::strip_str(text).to_string());
+        let text = plain.as_deref().unwrap_or(text).trim_end();
+        for (host, message) in line::messages(text) {
+            self.lines += 1;
+            self.nccl_version = self.nccl_version.or_else(|| line::version(message));
+            line::facts(message, |fact| {
+                if let Some(sighting) = self.sighting(fact, text) {
+                    sighting.count += 1;
+                    sighting.add_host(host);
+                }
+            });
+        }
+    }
+
+    pub fn to_facts(&self) -> Facts {
+        self.facts.clone().into_iter().collect()
+    }
+
+    /// Add what one process saw, under the name by which the job knows its host.
+    pub fn merge(&mut self, facts: Facts, host: &str) {
+        for (fact, theirs) in facts {
+            if let Some(ours) = self.sighting(fact, &theirs.first_line) {
+                ours.count += theirs.count;
+                ours.add_host(host);
+            }
+        }
+    }
+
+    fn sighting(&mut self, mut fact: Fact, line: &str) -> Option<&mut Sighting> {
+        if self.facts.len() >= MAX_FACTS && !self.facts.contains_key(&fact) {
+            match &mut fact {
+                // A connection over sockets must never go unseen.
+                Fact::Connection { network, .. }
+                    if wire_of_network(network) == Some(Wire::Socket) =>
+                {
+                    *network = "Socket".into()
+                }
+                Fact::Connection { .. }
+                | Fact::Network(_)
+                | Fact::Provider(_)
+                | Fact::Clique(_)
+                | Fact::Gin(_) => return None,
+                _ => {}
+            }
+        }
+        let first_line = || line.chars().take(MAX_EVIDENCE_CHARS).collect();
+        Some(self.facts.entry(fact).or_insert_with(|| Sighting {
+            first_line: first_line(),
+            ..Sighting::default()
+        }))
+    }
+
+    pub fn facts(&self) -> impl Iterator<Item = (&Fact, &Sighting)> {
+        self.facts.iter()
+    }
+
+    pub fn has(&self, is_it: impl Fn(&Fact) -> bool) -> bool {
+        self.facts.keys().any(is_it)
+    }
+
+    /// All the sightings of some facts, as one.
+    pub fn seen(&self, is_it: impl Fn(&Fact) -> bool) -> Option<Sighting> {
+        let sightings = self
+            .facts()
+            .filter(|(fact, _)| is_it(fact))
+            .map(|(_, sighting)| sighting.clone());
+        sightings.reduce(|mut all, next| {
+            all.count += next.count;
+            next.hosts.iter().for_each(|host| all.add_host(host));
+            all
+        })
+    }
+
+    /// What a network of this name is here.
+    pub fn wire(&self, network: &str) -> Option<Wire> {
+        let provides = |names: &[&str]| {
+            self.has(|fact| matches!(fact, Fact::Provider(p) if names.contains(&p.as_str())))
+        };
+        let has_link = |layer| self.facts.contains_key(&Fact::LinkLayer(layer));
+        match wire_of_network(network)? {
+            Wire::Efa if provides(&["tcp", "sockets", "udp", "net"]) => Some(Wire::Socket),
+            Wire::Efa if !provides(&["efa"]) => None,
+            Wire::Efa if self.facts.contains_key(&Fact::GdaUsed) => Some(Wire::EfaGda),
+            Wire::Verbs if has_link(Wire::Infiniband) && !has_link(Wire::Roce) => {
+                Some(Wire::Infiniband)
+            }
+            Wire::Verbs if has_link(Wire::Roce) && !has_link(Wire::Infiniband) => Some(Wire::Roce),
+            wire => Some(wire),
+        }
+    }
+
+    /// Fill in all that the log can say.
+    pub fn describe(&self, transport: &mut Transport) {
+        let names = |name: fn(&Fact) -> Option<&String>| {
+            Vec::from_iter(BTreeSet::from_iter(
+                self.facts.keys().filter_map(name).map(String::as_str),
+            ))
+        };
+        let listed = |names: &[&str]| (!names.is_empty()).then(|| names.join(", "));
+        let connected = names(|fact| {
+            if let Fact::Connection { network, .. } = fact {
+                Some(network)
+            } else {
+                None
+            }
+        });
+        transport.proven = !connected.is_empty();
+        let chosen = names(|fact| {
+            if let Fact::Network(name) = fact {
+                Some(name)
+            } else {
+                None
+            }
+        });
+        let networks = if transport.proven { connected } else { chosen };
+        let wires = BTreeSet::from_iter(networks.iter().map(|network| self.wire(network)));
+        transport.observed = match wires.first() {
+            _ if wires.contains(&Some(Wire::Socket)) => Some(Wire::Socket),
+            Some(&wire) if wires.len() == 1 => wire,
+            _ => None,
+        };
+        transport.network = listed(&networks);
+        transport.provider = listed(&names(|fact| {
+            if let Fact::Provider(name) = fact {
+                Some(name)
+            } else {
+                None
+            }
+        }));
+        transport.gin = listed(&names(|fact| {
+            if let Fact::Gin(name) = fact {
+                Some(name)
+            } else {
+                None
+            }
+        }));
+
+        let staged = self.has(|fact| {
+            matches!(
+                fact,
+                Fact::Connection {
+                    gpudirect: false,
+                    ..
+                }
+            )
+        });
+        transport.gpudirect = transport.proven.then_some(!staged);
+        let known = |yes: Fact, no: bool| {
+            if self.facts.contains_key(&yes) {
+                Some(true)
+            } else {
+                no.then_some(false)
+            }
+        };
+        transport.mnnvl = known(
+            Fact::MnnvlConnection,
+            self.has(|fact| matches!(fact, Fact::Shape { mnnvl: false, .. })),
+        );
+        let unavailable = self.has(|fact| *fact == Fact::NvlsAvailable(false))
+            && !self.has(|fact| *fact == Fact::NvlsAvailable(true));
+        transport.nvls = known(
+            Fact::NvlsUsed(true),
+            unavailable || self.has(|fact| *fact == Fact::NvlsUsed(false)),
+        );
+
+        transport.evidence = self
+            .facts
+            .values()
+            .map(|sighting| sighting.first_line.clone())
+            .collect();
+        transport.evidence.dedup();
+    }
+}
+
+impl Sighting {
+    fn add_host(&mut self, host: &str) {
+        if !host.is_empty() && self.hosts.len() < MAX_HOSTS && !self.hosts.contains(host) {
+            self.hosts.insert(host.into());
+        }
+    }
+}
+
+/// As far as NCCL's name for a network tells. Libfabric may have another provider than EFA.
+pub fn wire_of_network(name: &str) -> Option<Wire> {
+    let starts = |start: &str| {
+        name.get(..start.len())
+            .is_some_and(|own| own.eq_ignore_ascii_case(start))
+    };
+    let wires = [
+        ("Socket", Wire::Socket),
+        ("FastSocket", Wire::Socket),
+        ("Libfabric", Wire::Efa),
+        ("AWS Libfabric", Wire::Efa),
+        ("OFI", Wire::Efa),
+        ("IB", Wire::Verbs),
+        ("gIB", Wire::Gib),
+        ("FasTrak", Wire::Tcpxo),
+    ];
+    wires
+        .into_iter()
+        .find(|(start, _)| starts(start))
+        .map(|(_, wire)| wire)
+}
+
+/// Whether a log that shows `observed` bears out the choice of `selected`.
+pub fn is_kin(observed: Wire, selected: Wire) -> bool {
+    use Wire::*;
+    observed == selected
+        || matches!(
+            (observed, selected),
+            (Verbs, Infiniband | Roce) | (Efa, EfaGda) | (EfaGda, Efa)
+        )
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_log_of_endless_variety_takes_bounded_memory_and_still_shows_sockets() {
+        let mut reading = Reading::default();
+        for n in 0..5000 {
+            reading.add_line(&format!(
+                "h{n}:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] [send] via NET/X{n}/0"
+            ));
+            reading.add_line(&format!("h{n}:1:1 [0] NCCL INFO Using network IB"));
+        }
+        reading.add_line("h:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] [send] via NET/Socket/0");
+        assert_eq!(reading.facts.len(), MAX_FACTS + 1);
+        assert!(
+            reading
+                .facts
+                .values()
+                .all(|sighting| sighting.hosts.len() <= MAX_HOSTS)
+        );
+        let mut transport = Transport::default();
+        reading.describe(&mut transport);
+        assert_eq!(transport.observed, Some(Wire::Socket));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(2000))]
+        #[test]
+        fn nothing_is_proven_without_a_connection(
+            text in "((NCCL INFO |NCCL WARN |Using network |Channel | via |NET/|IB|comm 0x|nNodes |MNNVL |NCCL version |[0-9:./é\\[\\] ]|\x1b\\[0m){0,12}\n){1,3}"
+        ) {
+            let mut transport = Transport::default();
+            Reading::of(text.as_bytes()).unwrap().describe(&mut transport);
+            prop_assert!(!transport.proven || text.replace("\x1b[0m", "").contains(" via NET/"));
+        }
+    }
+}

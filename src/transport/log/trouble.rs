@@ -1,0 +1,207 @@
+//! Messages that name a known fault.
+
+use std::sync::LazyLock;
+
+use aho_corasick::AhoCorasick;
+
+pub struct Trouble {
+    marks: &'static [&'static str],
+    pub code: &'static str,
+    pub meaning: &'static str,
+    pub remedy: &'static str,
+    /// It shows that the host has a fabric which NCCL could not use.
+    pub loses_fabric: bool,
+    /// NCCL does not go on after it.
+    pub is_fatal: bool,
+}
+
+const fn fatal(
+    marks: &'static [&'static str],
+    code: &'static str,
+    meaning: &'static str,
+    remedy: &'static str,
+) -> Trouble {
+    Trouble {
+        marks,
+        code,
+        meaning,
+        remedy,
+        loses_fabric: false,
+        is_fatal: true,
+    }
+}
+
+const fn survived(trouble: Trouble, loses_fabric: bool) -> Trouble {
+    Trouble {
+        is_fatal: false,
+        loses_fabric,
+        ..trouble
+    }
+}
+
+pub static TROUBLES: [Trouble; 17] = [
+    survived(
+        fatal(
+            &[
+                "aws-ofi-nccl initialization failed",
+                "fi_getinfo() call failed",
+            ],
+            "plugin_failed",
+            "the EFA plugin was loaded but found no device to use",
+            "Give the job its EFA devices. With another fabric, set NCCL_NET_PLUGIN=none.",
+        ),
+        true,
+    ),
+    survived(
+        fatal(
+            &["couldn't open config directory"],
+            "plugin_failed",
+            "the gIB plugin cannot find its files",
+            "Mount it at /usr/local/gib.",
+        ),
+        true,
+    ),
+    survived(
+        fatal(
+            &["Loaded net plugin FastSocket"],
+            "fast_socket",
+            "the Fast Socket plugin, which is TCP, was loaded",
+            "Remove it from hosts that have RDMA, or set NCCL_NET_PLUGIN=none.",
+        ),
+        false,
+    ),
+    survived(
+        fatal(
+            &["disabling GDR"],
+            "no_gpudirect",
+            "the EFA plugin switched GPUDirect off",
+            "Install a libfabric that was built with CUDA support.",
+        ),
+        false,
+    ),
+    survived(
+        fatal(
+            &["dma-buf attach failed"],
+            "pci_topology_check",
+            "the GPU driver refused to share memory with the NIC",
+            "With GB200 or GB300, set NVreg_GrdmaPciTopoCheckOverride=1 and stay with driver R580.",
+        ),
+        false,
+    ),
+    survived(
+        fatal(
+            &[
+                "Failed to initialize GDRCopy",
+                "Failed to initialize any GIN plugin",
+                "invalid GIN type",
+            ],
+            "gdrdrv",
+            "GPU-initiated networking did not start; ordinary collectives do not need it",
+            "For EFA-GDA, busbw doctor lists what is missing.",
+        ),
+        false,
+    ),
+    survived(
+        fatal(
+            &["Detected mixed local Net device counts"],
+            "port_down",
+            "hosts have different numbers of working NICs",
+            "Run busbw doctor over the job to find the host with fewer.",
+        ),
+        false,
+    ),
+    survived(
+        fatal(
+            &["security group"],
+            "efa_security_group",
+            "EFA's packets do not reach their peer",
+            "Allow all traffic, in and out, within the security group.",
+        ),
+        false,
+    ),
+    fatal(
+        &["GDR disabled on GDR-supported instance type"],
+        "no_gpudirect",
+        "the EFA plugin needs GPUDirect here, and does not have it",
+        "Install a libfabric that was built with CUDA support, and NVIDIA's open module.",
+    ),
+    fatal(
+        &[
+            "ibv_reg_mr failed",
+            "ibv_reg_mr_iova2 failed",
+            "ibv_create_qp failed",
+            "ibv_create_cq failed",
+        ],
+        "memlock",
+        "memory could not be locked for the NIC",
+        "Set ulimit -l unlimited for the ranks, or give the container IPC_LOCK.",
+    ),
+    fatal(
+        &[
+            "ibv_modify_qp failed",
+            "status=12",
+            "status=IBV_WC_RETRY_EXC_ERR",
+            "with error 12",
+        ],
+        "wrong_gid",
+        "a NIC cannot reach its peer",
+        "Unset NCCL_IB_GID_INDEX, and check the GID tables and routes with busbw doctor.",
+    ),
+    fatal(
+        &[
+            "failed to extend /dev/shm/nccl-",
+            "Error while creating shared memory segment",
+        ],
+        "small_shm",
+        "/dev/shm is too small",
+        "Give the container at least 1 GiB there.",
+    ),
+    fatal(
+        &[
+            "is available but not working on this system",
+            "is available but not supported on this system",
+        ],
+        "imex",
+        "multi-node NVLink is there, but its memory cannot be shared",
+        "Give the job an IMEX channel and check nvidia-imex-ctl -N, or set NCCL_MNNVL_ENABLE=0.",
+    ),
+    fatal(
+        &["Failed to bind NVLink SHARP (NVLS) Multicast memory"],
+        "fabric_manager",
+        "the NVSwitches refused a multicast group",
+        "Restart Fabric Manager and reset the GPUs, or set NCCL_NVLS_ENABLE=0.",
+    ),
+    fatal(
+        &["(shim) mismatch enforced"],
+        "variable_conflict",
+        "Google's plugin refuses one of the job's variables",
+        "Take the variables from its script: busbw env prints them.",
+    ),
+    fatal(
+        &["Failed to initialize any NET plugin", "Error: network "],
+        "network_not_found",
+        "the network that NCCL_NET names did not start",
+        "Put its plugin in LD_LIBRARY_PATH, or unset NCCL_NET.",
+    ),
+    fatal(
+        &["Duplicate GPU detected"],
+        "duplicate_gpu",
+        "two ranks took the same GPU",
+        "Start one rank for each GPU.",
+    ),
+];
+
+/// An index into `TROUBLES`.
+pub fn find(message: &str) -> Option<usize> {
+    static SEARCH: LazyLock<(AhoCorasick, Vec<usize>)> = LazyLock::new(|| {
+        let numbered = TROUBLES.iter().zip(0..);
+        let marks = numbered
+            .flat_map(|(trouble, index)| trouble.marks.iter().map(move |mark| (*mark, index)));
+        let (marks, indices): (Vec<&str>, Vec<usize>) = marks.unzip();
+        (
+            AhoCorasick::new(marks).expect("the marks are few and short"),
+            indices,
+        )
+    });
+    Some(SEARCH.1[SEARCH.0.find(message)?.pattern()])
+}

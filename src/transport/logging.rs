@@ -1,0 +1,190 @@
+//! Getting NCCL's INFO log whatever the user set, and giving them only what they asked for.
+//!
+//! The proof is all in the subsystem INIT, which logs nothing for each operation.
+
+use super::Variables;
+
+/// Lines that only INIT has. A line does not say which subsystem it is from, so for a user who
+/// left INIT out, these are held back and a few others get through.
+const INIT_ONLY: [&str; 9] = [
+    "Using network ",
+    "comm 0x",
+    "ncclCommInit",
+    "Init timings",
+    "Connected ",
+    "Trees ",
+    "MNNVL ",
+    "cudaDriverVersion",
+    "P2P Chunksize",
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Level {
+    None,
+    Version,
+    Warn,
+    Info,
+}
+
+/// The user's own `NCCL_DEBUG` settings.
+#[derive(Clone, Debug)]
+pub struct LogWish {
+    level: Level,
+    subsystems: Option<String>,
+    file: Option<String>,
+    /// A line without NCCL's mark continues the one before.
+    showing: bool,
+}
+
+impl LogWish {
+    pub fn new(user: &Variables) -> Self {
+        let variable = |name| user.get(name).filter(|value| !value.is_empty()).cloned();
+        Self {
+            level: match variable("NCCL_DEBUG")
+                .unwrap_or_default()
+                .to_uppercase()
+                .as_str()
+            {
+                "VERSION" => Level::Version,
+                "WARN" => Level::Warn,
+                "INFO" | "ABORT" | "TRACE" => Level::Info,
+                _ => Level::None,
+            },
+            subsystems: variable("NCCL_DEBUG_SUBSYS").map(|list| list.to_uppercase()),
+            file: variable("NCCL_DEBUG_FILE"),
+            showing: true,
+        }
+    }
+
+    /// What NCCL has to be given instead.
+    pub fn variables(&self) -> Variables {
+        let mut variables = Variables::new();
+        if self.level < Level::Info {
+            variables.insert("NCCL_DEBUG".into(), "INFO".into());
+            variables.insert("NCCL_DEBUG_SUBSYS".into(), "INIT".into());
+        } else if let Some(list) = self.subsystems.as_ref().filter(|_| !self.wants_init()) {
+            let with_init = match list.strip_prefix('^') {
+                None => format!("{list},INIT"),
+                Some(unwanted) => {
+                    match Vec::from_iter(unwanted.split(',').filter(|&s| s != "INIT" && s != "ALL"))
+                    {
+                        _ if unwanted.contains("ALL,") || unwanted.ends_with("ALL") => {
+                            "INIT".into()
+                        }
+                        rest if rest.is_empty() => "ALL".into(),
+                        rest => format!("^{}", rest.join(",")),
+                    }
+                }
+            };
+            variables.insert("NCCL_DEBUG_SUBSYS".into(), with_init);
+        }
+        if self.file.is_some() {
+            variables.insert("NCCL_DEBUG_FILE".into(), "/dev/stdout".into());
+        }
+        variables
+    }
+
+    /// Where this process's lines go, if not to standard output.
+    pub fn file(&self, host: &str, pid: u32) -> Option<String> {
+        let pattern = self
+            .file
+            .as_ref()
+            .filter(|file| self.level >= Level::Warn && *file != "/dev/stdout")?;
+        let expand = |part: &str| part.replace("%h", host).replace("%p", &pid.to_string());
+        Some(Vec::from_iter(pattern.split("%%").map(expand)).join("%"))
+    }
+
+    /// What NCCL would have printed of this line under the user's settings.
+    pub fn filter<'a>(&mut self, line: &'a str) -> Option<&'a str> {
+        if let Some((_, message)) = line.split_once("NCCL INFO ") {
+            let only_init = INIT_ONLY.iter().any(|start| message.starts_with(start));
+            self.showing = self.level == Level::Info && (self.wants_init() || !only_init);
+            if !self.showing && self.level > Level::None && message.starts_with("NCCL version") {
+                return Some(message);
+            }
+        } else if line.contains("NCCL WARN ") {
+            self.showing = self.level >= Level::Warn;
+        } else if line.trim().is_empty() {
+            // A warning starts with an empty line.
+            return (self.level >= Level::Warn).then_some(line);
+        }
+        self.showing.then_some(line)
+    }
+
+    fn wants_init(&self) -> bool {
+        self.subsystems.as_ref().is_none_or(|list| {
+            let names_it = list
+                .trim_start_matches('^')
+                .split(',')
+                .any(|name| name == "INIT" || name == "ALL");
+            names_it != list.starts_with('^')
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn wish(level: &str, subsystems: &str, file: &str) -> LogWish {
+        let pairs = [
+            ("NCCL_DEBUG", level),
+            ("NCCL_DEBUG_SUBSYS", subsystems),
+            ("NCCL_DEBUG_FILE", file),
+        ];
+        LogWish::new(
+            &pairs
+                .map(|(name, value)| (name.into(), value.into()))
+                .into(),
+        )
+    }
+
+    #[test]
+    fn init_is_added_to_what_the_user_asked_for() {
+        for (level, subsystems, expected) in [
+            ("", "COLL", Some("INIT")),
+            ("WARN", "ALL", Some("INIT")),
+            ("INFO", "", None),
+            ("trace", "all", None),
+            ("INFO", "^COLL", None),
+            ("INFO", "net,coll", Some("NET,COLL,INIT")),
+            ("INFO", "^INIT,ALLOC", Some("^ALLOC")),
+            ("INFO", "^INIT", Some("ALL")),
+        ] {
+            let variables = wish(level, subsystems, "").variables();
+            assert_eq!(
+                variables.get("NCCL_DEBUG_SUBSYS").map(String::as_str),
+                expected,
+                "{subsystems}"
+            );
+        }
+    }
+
+    #[test]
+    fn each_level_gets_its_own_lines() {
+        let log = [
+            "h NCCL INFO NCCL version 2",
+            "h NCCL INFO Using network IB",
+            " more",
+            "h NCCL WARN x",
+            "h NCCL INFO op",
+        ];
+        let shown = |mut wish: LogWish| {
+            Vec::from_iter(log.into_iter().filter_map(|line| wish.filter(line)))
+        };
+        assert!(shown(wish("", "", "")).is_empty());
+        assert_eq!(shown(wish("VERSION", "", "")), ["NCCL version 2"]);
+        assert_eq!(shown(wish("WARN", "", "")), ["NCCL version 2", log[3]]);
+        assert_eq!(shown(wish("INFO", "", "")), log);
+        assert_eq!(shown(wish("INFO", "COLL", "")), [log[0], log[3], log[4]]);
+    }
+
+    #[test]
+    fn a_file_is_named_as_nccl_would_name_it() {
+        assert_eq!(
+            wish("WARN", "", "%h.%p.%%p").file("n1", 7).unwrap(),
+            "n1.7.%p"
+        );
+        assert_eq!(wish("VERSION", "", "log").file("n1", 7), None);
+    }
+}

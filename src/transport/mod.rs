@@ -1,0 +1,67 @@
+//! Choosing the wire between hosts, the variables that it needs, and reading what NCCL really did.
+//! All but the running of a vendor's script are pure functions of data.
+
+pub mod choice;
+pub mod fabric;
+pub mod gda;
+pub mod log;
+pub mod logging;
+pub mod settings;
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::record::Wire;
+
+pub type Variables = BTreeMap<String, String>;
+
+/// `--transport`
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Ask {
+    #[default]
+    Auto,
+    /// Judge the environment as it is.
+    Inherit,
+    Named(Wire),
+}
+
+impl fmt::Display for Ask {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Auto => out.write_str("auto"),
+            Self::Inherit => out.write_str("inherit"),
+            Self::Named(wire) => wire.fmt(out),
+        }
+    }
+}
+
+/// What the user wants of the wire.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wish {
+    pub ask: Ask,
+    /// Keep traffic off NVLink and shared memory.
+    pub network_only: bool,
+    /// The work is started by GPUs, so EFA-GDA is of use.
+    pub gpu_initiated: bool,
+    pub required: Vec<Feature>,
+}
+
+/// `--require`
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Feature {
+    Gpudirect,
+    Nvls,
+    Mnnvl,
+}
+
+/// Whether a dotted version, whatever follows its numbers, is at least `oldest`.
+pub fn is_at_least(version: &str, oldest: &[u32]) -> bool {
+    let numbers = version
+        .split(|c: char| !c.is_ascii_digit())
+        .map_while(|part| part.parse::<u32>().ok());
+    numbers.chain([0; 3]).ge(oldest.iter().copied())
+}

@@ -1,0 +1,483 @@
+//! What is wrong with one host. An error means that the fabric is not what it should be; a
+//! warning, that a job may be slow or fail.
+
+use crate::record::Severity::{self, Error, Info, Warning};
+use crate::record::{Access, Finding, Host, Pci, PluginKind, Port, Wire};
+use crate::transport::choice::{self, missing_library};
+use crate::transport::{gda, is_at_least};
+
+/// The fabric ports of a whole instance, as its vendor states them.
+const PORTS_BY_PRODUCT: [(&str, usize); 9] = [
+    ("p4d.24xlarge", 4),
+    ("p4de.24xlarge", 4),
+    ("p5.48xlarge", 32),
+    ("p5e.48xlarge", 32),
+    ("p5en.48xlarge", 16),
+    ("p6-b200.48xlarge", 8),
+    ("p6-b300.48xlarge", 16),
+    ("p6e-gb200.36xlarge", 4),
+    ("p6e-gb300r.36xlarge", 8),
+];
+/// Virtual machines need access control and an IOMMU, and cannot change either.
+const VIRTUAL_PRODUCTS: [&str; 5] = ["Google", "Virtual Machine", "Standard PC", "KVM", "VMware"];
+
+/// `host` has its fabric marked and its transport selected.
+pub fn findings(host: &Host) -> Vec<Finding> {
+    let mut exam = Exam {
+        host,
+        findings: Vec::new(),
+    };
+    exam.ports();
+    exam.fabric();
+    exam.plugins();
+    exam.limits();
+    if !host.gpus.is_empty() {
+        exam.gpudirect();
+        exam.gpu_initiated();
+        exam.nvlink();
+    }
+    exam.findings
+}
+
+struct Exam<'a> {
+    host: &'a Host,
+    findings: Vec<Finding>,
+}
+
+impl Exam<'_> {
+    fn report(
+        &mut self,
+        severity: Severity,
+        code: &str,
+        message: impl Into<String>,
+        evidence: impl Into<String>,
+        remedy: &str,
+    ) {
+        let finding = Finding::new(severity, code, message, remedy).at(&self.host.name);
+        self.findings.push(Finding {
+            evidence: Some(evidence.into()),
+            ..finding
+        });
+    }
+
+    /// One finding for the fabric's ports that have the fault, and one for the others.
+    fn report_ports(
+        &mut self,
+        code: &str,
+        fault: &str,
+        evidence: impl Fn(&Port) -> Option<String>,
+        remedy: &str,
+    ) {
+        for (in_fabric, severity, role) in [(true, Error, "fabric"), (false, Warning, "other")] {
+            let ports = self
+                .host
+                .ports
+                .iter()
+                .filter(|port| port.in_fabric == in_fabric);
+            let (names, proofs): (Vec<_>, Vec<_>) = ports
+                .filter_map(|port| Some((port.name(), evidence(port)?)))
+                .unzip();
+            if let Some(proof) = proofs.first() {
+                let message = format!(
+                    "{} {role} port(s) {fault}: {}",
+                    names.len(),
+                    names.join(", ")
+                );
+                self.report(
+                    severity,
+                    code,
+                    message,
+                    format!("{}: {proof}", names[0]),
+                    remedy,
+                );
+            }
+        }
+    }
+
+    fn ports(&mut self) {
+        let host = self.host;
+        self.report_ports(
+            "port_down",
+            "are down, and NCCL will skip them without a word",
+            |port| {
+                port.state
+                    .as_ref()
+                    .filter(|_| !port.is_up())
+                    .map(|state| format!("state {state}"))
+            },
+            "Check the cable and the switch port. INIT means that no subnet manager has answered.",
+        );
+        self.report_ports(
+            "device_unusable",
+            "are visible, but cannot be opened",
+            |port| match port.access {
+                Access::Missing => Some("no node in /dev/infiniband".into()),
+                Access::Denied => Some("its node in /dev/infiniband refuses to open".into()),
+                Access::Open | Access::Unknown => None,
+            },
+            "Load ib_uverbs. In a container, request the RDMA devices: mounting /dev is not enough.",
+        );
+        self.report_ports(
+            "library_missing",
+            "have no driver library",
+            |port| missing_library(host, port).map(|library| format!("no {library}.so.1")),
+            "Install rdma-core, which Debian has as libibverbs1 and ibverbs-providers.",
+        );
+        self.report_ports(
+            "wrong_gid",
+            "have no routable RoCE v2 address",
+            |port| {
+                port.gids
+                    .as_ref()
+                    .filter(|gids| gids.is_empty() && port.is_up())
+                    .map(|_| "the GID table has none".into())
+            },
+            "Give the port's interface an IP address, in this network namespace.",
+        );
+        self.report_ports(
+            "port_unknown",
+            "are of a kind that busbw cannot use",
+            |port| {
+                port.kind
+                    .is_none()
+                    .then(|| format!("driver {}", port.driver.as_deref().unwrap_or("unknown")))
+            },
+            "Use --transport inherit with the vendor's NCCL plugin.",
+        );
+        self.report_ports(
+            "pcie_width",
+            "have a narrowed PCIe link",
+            |port| port.pci.as_ref().and_then(narrowed),
+            "Reseat the card, or try another slot.",
+        );
+        for gpu in &host.gpus {
+            if let Some(evidence) = narrowed(&gpu.pci) {
+                let message = format!("GPU {} has a narrowed PCIe link", gpu.pci.address);
+                self.report(
+                    Warning,
+                    "pcie_width",
+                    message,
+                    evidence,
+                    "Reseat the card, or try another slot.",
+                );
+            }
+        }
+    }
+
+    fn fabric(&mut self) {
+        let host = self.host;
+        let up = || host.fabric().filter(|port| port.is_up());
+        let best = up().filter_map(|port| port.rate_gbit_s).fold(0.0, f64::max);
+        let slow = |port: &Port| {
+            port.rate_gbit_s
+                .filter(|&rate| port.in_fabric && port.is_up() && rate < best)
+        };
+        self.report_ports(
+            "port_slow",
+            "run slower than their siblings",
+            |port| slow(port).map(|rate| format!("{rate} Gb/s against {best}")),
+            "Check the cable and the switch port.",
+        );
+
+        let mtus = Vec::from_iter(up().filter_map(|port| port.gids.as_ref()?.first()?.mtu));
+        if let (Some(least), Some(most)) = (mtus.iter().min(), mtus.iter().max())
+            && (least != most || *least < 4200)
+        {
+            let message = "the fabric's MTU is uneven, or too small for RoCE's 4096-byte packets";
+            self.report(
+                Warning,
+                "mtu",
+                message,
+                format!("MTU from {least} to {most}"),
+                "Use the same jumbo MTU throughout.",
+            );
+        }
+
+        let has_usable = |kind| {
+            host.ports
+                .iter()
+                .any(|port| port.kind == Some(kind) && choice::is_usable(host, port))
+        };
+        if has_usable(Wire::Infiniband) && has_usable(Wire::Roce) {
+            let message = "there are both InfiniBand and RoCE ports, and NCCL would take them all";
+            self.report(
+                Warning,
+                "mixed_link_types",
+                message,
+                "link_layer differs between ports",
+                "Give other jobs the NCCL_IB_HCA that busbw env prints.",
+            );
+        }
+
+        let expected = PORTS_BY_PRODUCT
+            .into_iter()
+            .find(|(product, _)| host.is_product(&[product]));
+        let on_google =
+            (host.selected == Some(Wire::Gib)).then_some(("a gIB machine", host.gpus.len()));
+        if let Some((product, ports)) = expected
+            .or(on_google)
+            .filter(|&(_, ports)| host.fabric().count() < ports)
+        {
+            let message = format!(
+                "{product} has {ports} fabric ports, but only {} are here",
+                host.fabric().count()
+            );
+            self.report(
+                Error,
+                "too_few_nics",
+                message,
+                "/sys/class/infiniband",
+                "Attach them all to the instance, and request them all for the job.",
+            );
+        }
+    }
+
+    fn plugins(&mut self) {
+        let host = self.host;
+        let lacks = |kind| host.plugin(kind).is_none() && !host.gpus.is_empty();
+        let missing = match host.selected {
+            Some(Wire::Efa | Wire::EfaGda) if lacks(PluginKind::Ofi) => {
+                Some((Error, "aws-ofi-nccl", "/opt/amazon/ofi-nccl"))
+            }
+            Some(Wire::Roce) if host.is_product(&["Google"]) && lacks(PluginKind::Gib) => {
+                Some((Warning, "gIB", "/usr/local/gib"))
+            }
+            Some(Wire::Socket) if choice::is_tcpxo_machine(host) => {
+                Some((Error, "TCPXO", "/usr/local/nvidia/lib64"))
+            }
+            _ => None,
+        };
+        if let Some((severity, name, folder)) = missing {
+            let message = format!("the fabric needs NCCL's {name} plugin, which was not found");
+            self.report(
+                severity,
+                "plugin_missing",
+                message,
+                format!("nothing in {folder} or LD_LIBRARY_PATH"),
+                "Install it, or mount it into the container.",
+            );
+        }
+        if host.selected == Some(Wire::Tcpxo)
+            && (host.aperture_devices < 8 || host.gpu_interfaces < 8)
+        {
+            let evidence = format!(
+                "{} interfaces, {} entries in /dev/aperture_devices",
+                host.gpu_interfaces, host.aperture_devices
+            );
+            self.report(
+                Warning,
+                "too_few_nics",
+                "TCPXO needs eight interfaces and their apertures",
+                evidence,
+                "Attach all eight GPU networks, and mount /dev/aperture_devices.",
+            );
+        }
+        let stranger = host
+            .plugin(PluginKind::Other)
+            .or(host.plugin(PluginKind::Tcpxo));
+        if let Some(plugin) =
+            stranger.filter(|_| matches!(host.selected, Some(Wire::Infiniband | Wire::Roce)))
+        {
+            let message = "a plugin that may be Fast Socket or TCPXO would take NCCL off RDMA";
+            self.report(
+                Warning,
+                "fast_socket",
+                message,
+                format!("{}/{}", plugin.folder, plugin.file),
+                "Remove it, or set NCCL_NET_PLUGIN=none.",
+            );
+        }
+    }
+
+    fn limits(&mut self) {
+        let host = self.host;
+        if let Some(bytes) = host.limits.locked_bytes.filter(|_| !host.ports.is_empty()) {
+            let evidence = format!("Max locked memory is {bytes} bytes, without CAP_IPC_LOCK");
+            self.report(
+                Warning,
+                "memlock",
+                "locked memory is limited, so registering buffers with a NIC can fail",
+                evidence,
+                "Set ulimit -l unlimited for the ranks, or give the container IPC_LOCK.",
+            );
+        }
+        if let Some(bytes) = host.limits.shm_bytes.filter(|&bytes| bytes < 1 << 30) {
+            self.report(
+                Warning,
+                "small_shm",
+                "/dev/shm is too small for NCCL",
+                format!("{} MiB", bytes >> 20),
+                "Give it at least 1 GiB: --shm-size, or an emptyDir in memory.",
+            );
+        }
+    }
+
+    fn gpudirect(&mut self) {
+        let host = self.host;
+        let needs_peer_memory = matches!(
+            host.selected,
+            Some(Wire::Infiniband | Wire::Roce | Wire::Gib)
+        );
+        if needs_peer_memory
+            && host.drivers.peer_memory.is_none()
+            && gda::has_dma_buf(host) == Some(false)
+        {
+            let evidence = "no nvidia_peermem module, and no DMA-BUF, which needs Linux 5.12 and NVIDIA's open module";
+            self.report(
+                Warning,
+                "no_gpudirect",
+                "there is no GPUDirect RDMA, so data will go through host memory",
+                evidence,
+                "Load nvidia-peermem, or use NVIDIA's open module.",
+            );
+        }
+
+        let nics = host.fabric().filter_map(|port| port.pci.as_ref());
+        let devices = Vec::from_iter(nics.chain(host.gpus.iter().map(|gpu| &gpu.pci)));
+        let on_aws = host
+            .product
+            .as_ref()
+            .is_some_and(|product| product.ends_with("large"));
+        let is_metal = !on_aws && !host.is_product(&VIRTUAL_PRODUCTS);
+        if let Some(bridge) = devices
+            .iter()
+            .find_map(|pci| pci.acs_bridges.first())
+            .filter(|_| is_metal)
+        {
+            self.report(
+                Warning,
+                "acs",
+                "PCIe access control sends GPUDirect traffic through the CPU",
+                format!("ACS is enabled at bridge {bridge}"),
+                "With bare metal, switch ACS off. A virtual machine needs it: enable ATS.",
+            );
+        }
+        // Grace reaches its GPUs only through a translating IOMMU.
+        let is_grace = host.gpus.iter().any(|gpu| {
+            gpu.nvlink
+                .as_ref()
+                .is_some_and(|fabric| fabric.clique.is_some())
+        });
+        let translated = devices.iter().find(|pci| {
+            pci.iommu
+                .as_ref()
+                .is_some_and(|kind| kind.starts_with("DMA"))
+        });
+        if let Some(pci) = translated.filter(|_| is_metal && !is_grace) {
+            self.report(
+                Warning,
+                "iommu",
+                "the IOMMU translates the GPUs' traffic, which can halve its rate",
+                format!("the group of {} is not of type identity", pci.address),
+                "With bare metal and x86, boot with iommu=pt.",
+            );
+        }
+
+        let options = host.drivers.nvidia_options.as_ref();
+        if host.is_product(&["p6e-"])
+            && host.selected == Some(Wire::Efa)
+            && options.is_some_and(|options| !options.contains("GrdmaPciTopoCheckOverride: 1"))
+        {
+            let dropped = host
+                .drivers
+                .nvidia
+                .as_ref()
+                .is_some_and(|version| is_at_least(version, &[595]));
+            let remedy = if dropped {
+                "This driver has dropped the option: go back to R580."
+            } else {
+                "Set the module option NVreg_GrdmaPciTopoCheckOverride=1."
+            };
+            self.report(
+                Error,
+                "pci_topology_check",
+                "the GPU driver will refuse to share memory with EFA",
+                "no GrdmaPciTopoCheckOverride: 1 in /proc/driver/nvidia/params",
+                remedy,
+            );
+        }
+    }
+
+    fn gpu_initiated(&mut self) {
+        let host = self.host;
+        let could = host.is_product(&gda::PLATFORMS);
+        let problem = match (host.gdrdrv, &host.drivers.gdrdrv) {
+            (Access::Open, _) => None,
+            (Access::Denied, _) => Some((
+                Warning,
+                "/dev/gdrdrv refuses to open",
+                "A hostPath is not enough: set GDRCOPY_ENABLED=true for NVIDIA's device plugin.",
+            )),
+            (_, Some(_)) => Some((
+                Warning,
+                "gdrdrv is loaded, but there is no /dev/gdrdrv",
+                "Under CDI, NVIDIA_GDRCOPY=enabled is ignored: set GDRCOPY_ENABLED=true for NVIDIA's device plugin. With Slurm, mount the node.",
+            )),
+            _ if could => Some((
+                Warning,
+                "the gdrdrv module is not loaded",
+                "Install GDRCopy 2.5 or later.",
+            )),
+            _ => None,
+        };
+        if let Some((severity, evidence, remedy)) = problem {
+            self.report(severity, "gdrdrv", "without /dev/gdrdrv there is no GPU-initiated networking; collectives do not need it", evidence, remedy);
+        }
+        let missing = gda::missing(host);
+        if could && !missing.is_empty() {
+            let message = format!(
+                "this instance can do EFA-GDA, but lacks or does not show {}",
+                missing.join("; ")
+            );
+            self.report(
+                Info,
+                "efa_gda",
+                message,
+                host.product.clone().unwrap_or_default(),
+                "Until then, GPU-initiated work goes through a CPU proxy.",
+            );
+        }
+    }
+
+    fn nvlink(&mut self) {
+        let host = self.host;
+        let fabrics = || {
+            host.gpus
+                .iter()
+                .filter_map(|gpu| Some((&gpu.pci.address, gpu.nvlink.as_ref()?)))
+        };
+        if let Some((address, _)) = fabrics().find(|(_, fabric)| !fabric.ready) {
+            self.report(
+                Error,
+                "fabric_manager",
+                "a GPU has not joined its NVLink fabric",
+                format!("NVML's fabric state of {address} is not a completed one"),
+                "Start or restart Fabric Manager.",
+            );
+        }
+        let mut cliques =
+            Vec::from_iter(fabrics().filter_map(|(_, fabric)| fabric.clique.as_deref()));
+        cliques.dedup();
+        if cliques.len() > 1 {
+            self.report(
+                Warning,
+                "split_clique",
+                "this host's GPUs are in different NVLink cliques",
+                cliques.join(", "),
+                "Check the NVLink partition.",
+            );
+        }
+        if (!cliques.is_empty()
+            || host.is_product(&["p6e-"])
+            || host.imex_channel != Access::Unknown)
+            && host.imex_channel != Access::Open
+        {
+            self.report(Warning, "imex", "multi-node NVLink has no IMEX channel", "no channel in /dev/nvidia-caps-imex-channels opens", "Provide one (in Kubernetes, a ComputeDomain) and check nvidia-imex-ctl -N, or set NCCL_MNNVL_ENABLE=0.");
+        }
+    }
+}
+
+fn narrowed(pci: &Pci) -> Option<String> {
+    let (width, most) = pci.link_width.zip(pci.max_link_width)?;
+    (width < most).then(|| format!("x{width} of x{most}"))
+}

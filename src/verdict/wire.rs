@@ -1,0 +1,319 @@
+//! Whether the traffic took the wire that it should have.
+
+use crate::record::{Finding, PortActivity, Severity, Transport, Wire};
+use crate::transport::log::{Fact, MAX_HOSTS, Reading, Sighting, TROUBLES, is_kin};
+use crate::transport::{Ask, Feature, Wish};
+
+/// What is known of a job apart from its log.
+#[derive(Clone, Debug, Default)]
+pub struct Circumstances {
+    /// Some group has ranks on two hosts, or was told to use the network anyway.
+    pub needs_network: bool,
+    /// Some host has a fabric, whether or not it can be used.
+    pub has_fabric: bool,
+    /// Hosts with a process whose log held nothing of NCCL's.
+    pub unread: Vec<String>,
+}
+
+const DOCTOR: &str =
+    "Run busbw doctor over these hosts, or pass --transport socket if sockets are meant.";
+
+/// `transport` has been filled in from `reading`.
+pub fn of_nccl(
+    transport: &Transport,
+    reading: &Reading,
+    wish: &Wish,
+    job: &Circumstances,
+) -> Vec<Finding> {
+    let mut findings = Vec::from_iter(wrong_wire(transport, reading, wish, job));
+    let is_named = matches!(wish.ask, Ask::Named(_));
+    let if_named = if is_named {
+        Severity::Error
+    } else {
+        Severity::Warning
+    };
+    let over_nvlink = transport.mnnvl == Some(true) && !wish.network_only;
+    if let Some(host) = job.unread.first() {
+        let message = format!(
+            "NCCL's log could not be read for {} process(es), the first at {host}",
+            job.unread.len()
+        );
+        let remedy = "The wire is not proven. Look for a wrapper or plugin that redirects the log.";
+        findings.push(Finding::new(if_named, "log_unreadable", message, remedy).at(host));
+    } else if job.needs_network
+        && !over_nvlink
+        && (!transport.proven || transport.observed.is_none())
+    {
+        let message = match &transport.network {
+            Some(network) if transport.proven => {
+                format!("traffic went over '{network}', which busbw cannot place")
+            }
+            _ => "NCCL's log shows no connection between hosts".into(),
+        };
+        findings.push(Finding::new(
+            if_named,
+            "unproven",
+            message,
+            "The wire is not proven; NCCL_DEBUG=INFO shows more.",
+        ));
+    }
+
+    let staged = |fact: &Fact| matches!(fact, Fact::Connection { network, gpudirect: false } if reading.wire(network) != Some(Wire::Socket));
+    findings.extend(reading.seen(staged).map(|seen| {
+        let message = format!(
+            "{} connection(s) go through host memory, not straight to the GPU",
+            seen.count
+        );
+        let remedy =
+            "Load nvidia-peermem or use NVIDIA's open module; busbw doctor shows what is missing.";
+        sighted(Severity::Warning, "no_gpudirect", &message, remedy, &seen)
+    }));
+    let cliques = reading
+        .facts()
+        .filter(|(fact, _)| matches!(fact, Fact::Clique(_)))
+        .count();
+    let is_split = |fact: &Fact| matches!(fact, Fact::Clique(_) | Fact::Shape { mnnvl: true, .. });
+    let several_nodes = reading.has(|fact| {
+        matches!(
+            fact,
+            Fact::Shape {
+                several_nodes: true,
+                ..
+            }
+        )
+    });
+    let split = reading
+        .seen(is_split)
+        .filter(|_| (several_nodes || cliques > 1) && !wish.network_only);
+    findings.extend(split.iter().map(|seen| {
+        let message = "the GPUs have multi-node NVLink, but NCCL does not see them as one clique";
+        let remedy = "Place the job in one NVLink domain, give it an IMEX channel, and leave NCCL_CUMEM_ENABLE and NCCL_MNNVL_ENABLE unset.";
+        sighted(Severity::Warning, "split_clique", message, remedy, seen)
+    }));
+    findings.extend(unmet(transport, wish, job, split.is_some()));
+    findings
+}
+
+/// Known faults that the log names.
+pub fn troubles(reading: &Reading) -> Vec<Finding> {
+    let finding = |(fact, seen): (&Fact, &Sighting)| {
+        let &Fact::Trouble(index) = fact else {
+            return None;
+        };
+        let trouble = TROUBLES.get(index)?;
+        let severity = match trouble.code {
+            _ if trouble.is_fatal => Severity::Error,
+            "gdrdrv" => Severity::Info,
+            _ => Severity::Warning,
+        };
+        Some(sighted(
+            severity,
+            trouble.code,
+            trouble.meaning,
+            trouble.remedy,
+            seen,
+        ))
+    };
+    let mut findings = Vec::from_iter(reading.facts().filter_map(finding));
+    let layers = [Wire::Infiniband, Wire::Roce]
+        .map(|layer| reading.seen(|fact| *fact == Fact::LinkLayer(layer)));
+    if let [Some(_), Some(roce)] = &layers {
+        let remedy = "Name the fabric's ports in NCCL_IB_HCA: busbw env prints it.";
+        findings.push(sighted(
+            Severity::Warning,
+            "mixed_link_types",
+            "NCCL took both InfiniBand and RoCE ports",
+            remedy,
+            roce,
+        ));
+    }
+    findings
+}
+
+fn wrong_wire(
+    transport: &Transport,
+    reading: &Reading,
+    wish: &Wish,
+    job: &Circumstances,
+) -> Option<Finding> {
+    let lost_fabric = reading.has(|fact| matches!(fact, &Fact::Trouble(index) if TROUBLES.get(index).is_some_and(|t| t.loses_fabric)));
+    let uses_fabric = reading.has(|fact| matches!(fact, Fact::Connection { network, .. } if reading.wire(network) != Some(Wire::Socket)));
+    let expected = transport
+        .selected
+        .filter(|&wire| wire != Wire::Socket || wish.ask == Ask::Named(wire));
+    let is_wrong = |wire: Wire| match expected {
+        Some(Wire::EfaGda) => wire != Wire::EfaGda,
+        Some(expected) => !is_kin(wire, expected),
+        // A log from elsewhere has no machine to go with it; a live run has.
+        None => {
+            wire == Wire::Socket
+                && (job.has_fabric
+                    || ((lost_fabric || uses_fabric) && transport.selected.is_none()))
+        }
+    };
+    let wire_of = |fact: &Fact| {
+        if let Fact::Connection { network, .. } = fact {
+            reading.wire(network)
+        } else {
+            None
+        }
+    };
+    let found = reading
+        .facts()
+        .filter_map(|(fact, _)| wire_of(fact))
+        .find(|&wire| is_wrong(wire));
+    let Some(found) = found.filter(|_| job.needs_network) else {
+        let unasked = transport.selected.is_none()
+            && transport.observed == Some(Wire::Socket)
+            && transport.proven;
+        let seen = reading
+            .seen(|fact| wire_of(fact) == Some(Wire::Socket))
+            .filter(|_| unasked)?;
+        return Some(sighted(
+            Severity::Warning,
+            "sockets",
+            "traffic between hosts went over sockets",
+            DOCTOR,
+            &seen,
+        ));
+    };
+    let seen = reading.seen(|fact| wire_of(fact) == Some(found))?;
+    let (code, message) = match expected {
+        Some(expected) if found == Wire::Socket => (
+            "socket_fallback",
+            format!("traffic fell back to sockets, though {expected} was selected"),
+        ),
+        Some(expected) => (
+            "wrong_transport",
+            format!("traffic went over {found}, though {expected} was selected"),
+        ),
+        None => (
+            "socket_fallback",
+            "traffic fell back to sockets between hosts whose fabric is there but unusable".into(),
+        ),
+    };
+    Some(sighted(Severity::Error, code, &message, DOCTOR, &seen))
+}
+
+/// `--require`. What was not seen is not met.
+fn unmet(transport: &Transport, wish: &Wish, job: &Circumstances, is_split: bool) -> Vec<Finding> {
+    let no_network = !transport.proven
+        && job.unread.is_empty()
+        && (!job.needs_network || transport.mnnvl == Some(true));
+    let unmet = |&feature: &Feature| {
+        let (name, seen) = match feature {
+            Feature::Gpudirect if no_network => return None,
+            Feature::Gpudirect => ("GPUDirect RDMA", transport.gpudirect),
+            Feature::Nvls => ("NVLS", transport.nvls),
+            Feature::Mnnvl => (
+                "one multi-node NVLink clique",
+                transport.mnnvl.map(|used| used && !is_split),
+            ),
+        };
+        let outcome = match seen {
+            Some(true) => return None,
+            Some(false) => "was not used",
+            None => "could not be proven",
+        };
+        let remedy = "busbw doctor shows what the hosts lack.";
+        Some(Finding::new(
+            Severity::Error,
+            "requirement_unmet",
+            format!("{name} is required, but {outcome}"),
+            remedy,
+        ))
+    };
+    wish.required.iter().filter_map(unmet).collect()
+}
+
+/// MPI does not say which wire it took. Counters can only show that the fabric stayed idle: others
+/// use it too, so traffic there proves nothing.
+pub fn of_mpi(
+    transport: &Transport,
+    activity: &[PortActivity],
+    wish: &Wish,
+    job: &Circumstances,
+) -> Vec<Finding> {
+    let unseen = Circumstances {
+        needs_network: true,
+        ..Circumstances::default()
+    };
+    let mut findings = unmet(transport, wish, &unseen, false);
+    let Some(selected) = transport
+        .selected
+        .filter(|wire| job.needs_network && wire.port_kind().is_some())
+    else {
+        return findings;
+    };
+    let ports = Vec::from_iter(activity.iter().filter(|port| port.is_rdma()));
+    findings.push(
+        if !ports.is_empty() && ports.iter().all(|port| port.carried_traffic == Some(false)) {
+            let message = format!(
+                "{selected} was selected, but no RDMA port carried anything: MPI went over sockets"
+            );
+            let remedy =
+                "Configure MPI for the fabric, or pass --transport socket if sockets are meant.";
+            Finding::new(Severity::Error, "socket_fallback", message, remedy)
+        } else {
+            let message =
+                format!("{selected} was selected, but MPI does not say which wire it took");
+            Finding::new(
+                Severity::Warning,
+                "unproven",
+                message,
+                "The Record has each port's counters.",
+            )
+        },
+    );
+    findings
+}
+
+pub fn of_counters(activity: &[PortActivity]) -> Vec<Finding> {
+    let finding = |port: &PortActivity| {
+        let errors = port.errors.filter(|&errors| errors > 0 && port.is_rdma())?;
+        let (code, remedy) = match port.counters.contains_key("unresponsive_remote_events") {
+            true => (
+                "efa_security_group",
+                "Check that the security group allows all traffic within itself, and that every peer is up.",
+            ),
+            false => (
+                "port_errors",
+                "Check its cable and switch port; the Record names the counters.",
+            ),
+        };
+        let message = format!(
+            "{} of {} counted {errors} error(s) during the run",
+            port.port, port.host
+        );
+        Some(Finding::new(Severity::Warning, code, message, remedy).at(&port.host))
+    };
+    activity.iter().filter_map(finding).collect()
+}
+
+fn sighted(
+    severity: Severity,
+    code: &str,
+    message: &str,
+    remedy: &str,
+    seen: &Sighting,
+) -> Finding {
+    let hosts = Vec::from_iter(seen.hosts.iter().map(String::as_str));
+    let place = match hosts.len() {
+        0 => String::new(),
+        1..=8 => format!(" (seen at {})", hosts.join(", ")),
+        MAX_HOSTS => format!(" (seen at {} and many more)", hosts[..8].join(", ")),
+        count => format!(
+            " (seen at {} and {} more)",
+            hosts[..8].join(", "),
+            count - 8
+        ),
+    };
+    Finding {
+        host: hosts
+            .first()
+            .filter(|_| hosts.len() == 1)
+            .map(|&host| host.into()),
+        evidence: Some(seen.first_line.clone()),
+        ..Finding::new(severity, code, format!("{message}{place}"), remedy)
+    }
+}

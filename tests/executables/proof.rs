@@ -1,0 +1,430 @@
+//! A run's transport: chosen, set up, and proven or not.
+
+use serde_json::{Value, json};
+
+use crate::harness::{Outcome, Run, codes};
+use crate::trees::Tree;
+
+/// A process on each of the rig's hosts, with a tree for its machine.
+fn on_hosts(trees: &[&Tree], command: &str) -> Option<Run> {
+    // Like ssh, the rig starts the other hosts' processes with a bare environment.
+    let script = format!(". ./variables; export BUSBW_SYSROOT=$(hostname); {command}");
+    let launch = format!(
+        "{} bash -c 'export -p | grep -E \" (SIM|NCCL|LD|BUSBW)_\" >variables; mpirun -N 1 bash script'",
+        trees.len()
+    );
+    let run = crate::launchers::in_rig("hosts.sh", &launch)?
+        .file("script", script)
+        .env("SIM_GPUS", "1");
+    Some(
+        trees
+            .iter()
+            .zip(1..)
+            .fold(run, |run, (tree, n)| run.tree(&format!("node{n}"), tree)),
+    )
+}
+
+fn all_reduce(tree: &Tree, fabric: &str, flags: &str) -> Option<Run> {
+    let command = format!("exec all_reduce_perf -b 8 -e 4K -f 8 -n 1 --save r.json {flags}");
+    Some(on_hosts(&[tree, tree], &command)?.env("SIM_NET", fabric))
+}
+
+fn seen(outcome: &Outcome) -> (Value, String) {
+    let record = outcome.record("r.json");
+    let found = ["selected", "observed", "proven", "gpudirect", "mnnvl"]
+        .map(|key| &record["transport"][key]);
+    let plain = codes(&record)
+        .replace("variables_set", "")
+        .replace("host_memory", "");
+    (
+        json!(found),
+        Vec::from_iter(plain.split_whitespace().filter(|&code| code != "transport")).join(" "),
+    )
+}
+
+#[test]
+fn each_fabric_is_set_up_and_proven() {
+    for (tree, fabric, wire) in [
+        (Tree::p5(), "Libfabric", "efa"),
+        (Tree::dgx(), "IB", "infiniband"),
+        (Tree::gb300(), "RoCE", "roce"),
+        (Tree::gib(8), "gIB", "gib"),
+        (Tree::tcpxo(), "FasTrak", "tcpxo"),
+    ] {
+        let Some(run) = all_reduce(&tree, fabric, "--require gpudirect") else {
+            return;
+        };
+        let outcome = run.passes();
+        assert_eq!(
+            seen(&outcome),
+            (json!([wire, wire, true, true, false]), "".into()),
+            "{outcome}"
+        );
+        assert!(!outcome.says_once("busbw set ").stdout.contains("NCCL INFO"));
+        let record = outcome.record("r.json");
+        assert_eq!(
+            record["transport"]["variables"]["OMPI_MCA_coll"],
+            "^ucc,hcoll"
+        );
+        assert!(
+            record["transport"]["evidence"]
+                .to_string()
+                .contains("via NET/")
+        );
+        let own = &record["environment"];
+        assert!(
+            own["NCCL_DEBUG"].is_null() && !own["LD_LIBRARY_PATH"].to_string().contains("/opt"),
+            "{own}"
+        );
+    }
+}
+
+#[test]
+fn one_rank_that_falls_back_to_sockets_fails_the_run() {
+    let Some(run) = all_reduce(&Tree::dgx(), "IB", "") else {
+        return;
+    };
+    let outcome = run.fault("fallback", Some(1)).exits(7);
+    assert_eq!(
+        seen(&outcome),
+        (
+            json!(["infiniband", "socket", true, false, false]),
+            "socket_fallback".into()
+        )
+    );
+    outcome
+        .says_once("though infiniband was selected (seen at node2)")
+        .says_once("Test failure");
+    assert_eq!(outcome.record("r.json")["status"], "failed");
+}
+
+#[test]
+fn what_fails_and_what_only_warns() {
+    let (efa, dgx, bare) = (Tree::p5(), Tree::dgx(), Tree::new("no NIC", 1));
+    let no_nodes = Tree::p5().without("dev/infiniband");
+    for (tree, fabric, flags, variable, exit_code, findings) in [
+        (&bare, "Socket", "", "A=", 0, ""),
+        (
+            &no_nodes,
+            "Socket",
+            "",
+            "A=",
+            7,
+            "device_unusable socket_fallback",
+        ),
+        (
+            &no_nodes,
+            "Socket",
+            "--transport socket",
+            "A=",
+            0,
+            "device_unusable",
+        ),
+        (&efa, "Libfabric", "--transport socket", "A=", 0, ""),
+        (
+            &efa,
+            "Libfabric",
+            "--transport inherit",
+            "A=",
+            7,
+            "socket_fallback",
+        ),
+        (
+            &efa,
+            "Libfabric",
+            "",
+            "SIM_PROVIDER=tcp",
+            7,
+            "socket_fallback",
+        ),
+        (&dgx, "RoCE", "", "A=", 7, "wrong_transport"),
+        (
+            &dgx,
+            "IB",
+            "",
+            "NCCL_IB_DISABLE=1",
+            7,
+            "variable_conflict socket_fallback",
+        ),
+        (&dgx, "IB", "", "SIM_FAULT=no-gpudirect", 0, "no_gpudirect"),
+        (
+            &dgx,
+            "IB",
+            "--require gpudirect",
+            "SIM_FAULT=no-gpudirect",
+            7,
+            "no_gpudirect requirement_unmet",
+        ),
+        (&dgx, "IB", "", "SIM_FAULT=silent", 0, "log_unreadable"),
+        (
+            &dgx,
+            "IB",
+            "--transport infiniband",
+            "SIM_FAULT=silent",
+            7,
+            "log_unreadable",
+        ),
+        (
+            &dgx,
+            "Socket",
+            "--require mnnvl,gpudirect",
+            "SIM_CLIQUES=1",
+            0,
+            "",
+        ),
+        (
+            &dgx,
+            "Socket",
+            "--network-only",
+            "SIM_CLIQUES=1",
+            7,
+            "socket_fallback",
+        ),
+        (&dgx, "IB", "--network-only", "SIM_CLIQUES=1", 0, ""),
+        (&dgx, "IB", "", "SIM_CLIQUES=2", 0, "split_clique"),
+        (
+            &dgx,
+            "IB",
+            "--require mnnvl",
+            "SIM_CLIQUES=2",
+            7,
+            "split_clique requirement_unmet",
+        ),
+        (&dgx, "Socket", "", "NCCL_TESTS_SPLIT=MOD 2", 0, ""),
+    ] {
+        let Some(run) = all_reduce(tree, fabric, flags) else {
+            return;
+        };
+        let (name, value) = variable.split_once('=').unwrap();
+        let outcome = run.env(name, value).exits(exit_code);
+        assert_eq!(seen(&outcome).1, findings, "{variable}\n{outcome}");
+        assert!(
+            !outcome
+                .stderr
+                .lines()
+                .any(|line| line.starts_with('#') && line.contains(" on ")),
+            "{outcome}"
+        );
+    }
+}
+
+#[test]
+fn inherit_sets_nothing() {
+    let Some(run) = all_reduce(&Tree::dgx(), "IB", "") else {
+        return;
+    };
+    let record = run
+        .env("BUSBW_TRANSPORT", "inherit")
+        .passes()
+        .record("r.json");
+    assert!(record["transport"]["variables"] == json!({}) && record["transport"]["proven"] == true);
+}
+
+#[test]
+fn a_single_node_is_not_a_fallback() {
+    let run = Run::gpu(
+        2,
+        "all_reduce -b 8 -e 8 --save r.json --transport efa --require gpudirect",
+    );
+    let outcome = run.machine(&Tree::p5()).fault("fallback", None).passes();
+    assert_eq!(
+        seen(&outcome),
+        (json!(["efa", "socket", false, null, false]), "".into())
+    );
+}
+
+#[test]
+fn ranks_that_disagree_are_named() {
+    let (good, broken) = (Tree::dgx(), Tree::dgx().without("dev/infiniband"));
+    let Some(run) = on_hosts(&[&good, &broken, &good], "exec all_reduce_perf -b 8 -e 8") else {
+        return;
+    };
+    let outcome = run.exits(5);
+    assert!(
+        outcome
+            .says_once("socket at node2; infiniband at node1, node3")
+            .rows()
+            .is_empty()
+    );
+}
+
+#[test]
+fn a_transport_that_cannot_be_had_is_refused() {
+    for (flags, exit_code, cause) in [
+        ("--transport myrinet", 6, "expected auto, inherit"),
+        ("--transport efa-gda", 6, "cannot use it"),
+        ("--transport roce", 5, "lacks a usable roce port"),
+        ("--require speed", 6, "expected gpudirect"),
+        ("--transport inherit --network-only", 6, "sets none"),
+        (
+            "--backend mpi --network-only",
+            6,
+            "--network-only needs GPUs",
+        ),
+    ] {
+        let run = Run::gpu(2, &format!("all_reduce -b 8 -e 8 {flags}")).machine(&Tree::p6_b200());
+        assert!(run.exits(exit_code).says_once(cause).rows().is_empty());
+    }
+}
+
+#[test]
+fn nvls_is_proven_by_a_child_and_never_logged_in_the_timed_loop() {
+    for (algorithm, flags, exit_code, nvls, operations_by_children) in [
+        ("NVLS", "-e 4K", 0, json!(true), 4),
+        ("NVLS", "-e 512", 7, json!(false), 4),
+        ("TREE", "-e 4K", 7, json!(false), 4),
+        ("", "-e 4K", 7, json!(false), 0),
+    ] {
+        let run = Run::gpu(
+            2,
+            &format!("all_gather -b 512 -f 8 -g 2 -n 1 --require nvls --save r.json {flags}"),
+        );
+        let outcome = run
+            .env("SIM_ALGORITHM", algorithm)
+            .env("NCCL_DEBUG", "INFO")
+            .traced()
+            .exits(exit_code);
+        assert_eq!(outcome.record("r.json")["transport"]["nvls"], nvls);
+        assert_eq!(outcome.calls("ncclCommInit"), 4 + operations_by_children);
+        assert!(!outcome.stdout.contains("Algo"));
+    }
+}
+
+#[test]
+fn users_get_the_log_that_they_asked_for() {
+    let run = |level| {
+        Run::gpu(2, "all_reduce -b 8 -e 8 --save r.json")
+            .env("NCCL_DEBUG", level)
+            .fault("warning", Some(1))
+    };
+    for (level, counts) in [
+        ("", [0, 0, 0]),
+        ("VERSION", [2, 0, 0]),
+        ("warn", [2, 1, 0]),
+        ("INFO", [2, 1, 2]),
+    ] {
+        let outcome = run(level).passes();
+        assert_eq!(
+            ["NCCL version", "NCCL WARN", "Using network"]
+                .map(|text| outcome.stdout.matches(text).count()),
+            counts
+        );
+        assert_eq!(
+            seen(&outcome),
+            (
+                json!(["socket", "socket", false, null, false]),
+                "memlock".into()
+            )
+        );
+    }
+    let outcome = run("INFO")
+        .env("NCCL_DEBUG_SUBSYS", "COLL")
+        .env("NCCL_DEBUG_FILE", "log.%p")
+        .passes();
+    let record = outcome.record("r.json");
+    let own = outcome.file(&format!("log.{}", record["ranks"][1]["pid"]));
+    assert!(
+        own.contains("[1] NCCL INFO ncclAllReduce") && !own.contains("Using network"),
+        "{own}"
+    );
+    assert!(!outcome.stdout.contains("NCCL INFO") && record["transport"]["network"] == "Socket");
+}
+
+#[test]
+fn an_error_comes_with_what_the_hidden_log_says() {
+    let outcome = Run::gpu(1, "all_reduce -b 8 -e 8")
+        .fault("init-error", None)
+        .exits(3);
+    outcome.says_once("/dev/shm is too small");
+}
+
+#[test]
+fn with_mpi_only_an_idle_fabric_is_claimed() {
+    let counted = Tree::new("no GPU", 0)
+        .nics(crate::trees::Kind::Roce, "r", 1, 100, 0)
+        .port("r0", "counters/port_xmit_data", "5");
+    let counted = counted.port("r0", "counters/symbol_error", "1");
+    let ports = "node1/sys/class/infiniband/r0/ports/1/counters";
+    let busy = format!(
+        "(until [ -s out ]; do sleep 0.01; done; echo 30 >{ports}/port_xmit_data; echo 3 >{ports}/symbol_error) &"
+    );
+    for (before, flags, exit_code, findings) in [
+        ("", "", 7, "socket_fallback"),
+        ("", "--transport socket", 0, ""),
+        (&busy, "-n 1 -z 1", 0, "unproven port_errors"),
+    ] {
+        let faults = crate::fixtures::folder().join("libmpi_faults.so");
+        let command = format!(
+            "{before} LD_PRELOAD={} all_reduce_perf -b 8 -e 8 --backend mpi --save r.json {flags} >>out",
+            faults.display()
+        );
+        let Some(run) = on_hosts(&[&counted, &counted], &command) else {
+            return;
+        };
+        let run = if before.is_empty() {
+            run
+        } else {
+            run.fault("slow", None).env("SIM_DELAY_US", "300000")
+        };
+        let outcome = run.exits(exit_code);
+        let (transport, found) = seen(&outcome);
+        assert_eq!(
+            (&transport[1], &transport[2], &*found),
+            (&json!(null), &json!(false), findings)
+        );
+        let sent = if before.is_empty() { 0 } else { 100 };
+        assert_eq!(outcome.record("r.json")["counters"][0]["sent_bytes"], sent);
+    }
+}
+
+#[test]
+fn doctor_finds_the_odd_one_out() {
+    let usual = Tree::dgx().with("usr/lib/libnccl.so.2.28.9", "");
+    let odd = usual
+        .clone()
+        .with("sys/class/infiniband/mlx5_0/fw_ver", "28.1")
+        .port("mlx5_1", "state", "1: DOWN");
+    let odd = odd
+        .with(
+            "proc/driver/nvidia/version",
+            "NVRM Open Kernel Module 570.1",
+        )
+        .with("proc/busbw/nccl_version", "22707");
+    let command = "exec busbw doctor --format json --capture saved";
+    let Some(run) = on_hosts(&[&usual, &usual, &odd], command) else {
+        return;
+    };
+    let outcome = run.exits(1);
+    let record = outcome.record("stdout");
+    assert_eq!(
+        codes(&record),
+        format!("port_down{}", " odd_one_out".repeat(5))
+    );
+    assert!(
+        record["suspects"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|suspect| suspect["host"] == "node3")
+    );
+    assert!(
+        record["suspects"]
+            .to_string()
+            .contains("its NVIDIA driver is 570.1, and most hosts' is 580.65.06")
+    );
+    assert!(
+        outcome
+            .path("saved/node2/sys/class/infiniband/mlx5_0")
+            .exists()
+    );
+
+    let two = on_hosts(&[&usual, &odd], command)
+        .unwrap()
+        .exits(1)
+        .record("stdout");
+    assert_eq!(two["suspects"], json!([]));
+    on_hosts(&[&usual, &usual], "exec busbw doctor")
+        .unwrap()
+        .exits(0)
+        .says_once("Result: passed");
+}
