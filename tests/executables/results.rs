@@ -26,7 +26,7 @@ fn every_output_shows_the_same_record() {
         number(&record["mpi_init_time_us"]) > 0.0
             && number(&record["benchmarks"][0]["init_time_us"]) > 0.0
     );
-    assert!(record["transport"]["observed"].is_null() && record["sysroot"].is_string());
+    assert!(record["transport"]["proven"] == false && record["sysroot"].is_string());
 
     let mut csv = csv::Reader::from_path(outcome.path("r.CSV")).unwrap();
     let lines: Vec<std::collections::HashMap<String, String>> =
