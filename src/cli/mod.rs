@@ -23,7 +23,11 @@ use crate::run;
 
 pub fn collective_main(name: &str) -> u8 {
     if let Some(task) = variable(probe::TASK) {
-        return probe::serve(&task).map_or_else(|error| error.kind.exit_code(), |()| 0);
+        let report = |error: Error| {
+            eprintln!("{}", error.cause);
+            error.kind.exit_code()
+        };
+        return probe::serve(&task).map_or_else(report, |()| 0);
     }
     let started_as = std::env::args_os()
         .next()

@@ -112,7 +112,7 @@ impl Machine {
             () if file.contains("ofi") || folder.contains("ofi-nccl") => PluginKind::Ofi,
             () if gib.is_some() || above.ends_with("/gib") => PluginKind::Gib,
             () if tcpxo.is_some() => PluginKind::Tcpxo,
-            () if folder.contains("nccl_rdma_sharp_plugin") => PluginKind::Hpcx,
+            () if folder.contains("sharp") => PluginKind::Hpcx,
             () => PluginKind::Other,
         };
         Plugin {

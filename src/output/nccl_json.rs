@@ -38,7 +38,7 @@ pub fn document(record: &Record, style: &Style) -> io::Result<Vec<u8>> {
             document["errors"] = json!([summary.library_warning.as_deref().unwrap_or("")]);
         }
     }
-    if record.status == Status::Aborted {
+    if matches!(record.status, Status::Aborted | Status::Failed) {
         let errors = record
             .findings
             .iter()

@@ -2,6 +2,7 @@
 
 mod choice;
 mod console;
+mod doctor;
 mod proof;
 mod provenance;
 mod recorder;
@@ -156,12 +157,7 @@ fn measure(prepared: Prepared, job: &Job, session: &mut Session) -> Result<()> {
         machine: &machine,
         sink: session,
     };
-    let proof = Proof::begin(
-        &setup,
-        &request.wish,
-        request.plan.sweep.group_of(job.rank()),
-        venue,
-    )?;
+    let proof = Proof::begin(&setup, &request.wish, &request.plan.sweep, venue)?;
     collective::run(&request.plan, backend, venue)?;
     proof.finish(backend)
 }

@@ -9,9 +9,9 @@ use super::setup::Setup;
 use crate::bench::Venue;
 use crate::error::{ErrorKind, Result};
 use crate::machine::Counters;
-use crate::record::{Backend, Event, Finding, PortActivity, Severity, Transport};
+use crate::record::{Backend, Event, Finding, PortActivity, Severity, Sweep, Transport};
 use crate::transport::Wish;
-use crate::transport::log::{Facts, Reading};
+use crate::transport::log::{Fact, Facts, Reading};
 use crate::verdict::fleet::Census;
 use crate::verdict::wire::{self, Circumstances};
 use crate::{output, verdict};
@@ -35,6 +35,7 @@ struct Outset {
     group: usize,
     wire: String,
     has_fabric: bool,
+    is_makeshift: bool,
     faults: Vec<Finding>,
     conflicts: Vec<Finding>,
 }
@@ -47,15 +48,16 @@ struct Outcome {
 }
 
 impl<'a> Proof<'a> {
-    /// Every process calls this. `group` is its group under `NCCL_TESTS_SPLIT`.
-    pub fn begin(setup: &Setup, wish: &'a Wish, group: usize, venue: Venue<'a>) -> Result<Self> {
+    /// Every process calls this.
+    pub fn begin(setup: &Setup, wish: &'a Wish, sweep: &Sweep, venue: Venue<'a>) -> Result<Self> {
         let Venue { job, sink, machine } = venue;
         let speaks_for_host = job.local_rank == 0;
         let outset = Outset {
             host: job.host.clone(),
-            group,
+            group: sweep.group_of(job.rank()),
             wire: setup.choice.wire.to_string(),
             has_fabric: setup.choice.has_fabric,
+            is_makeshift: setup.choice.is_makeshift,
             faults: if speaks_for_host {
                 verdict::host::findings(&setup.host)
             } else {
@@ -68,10 +70,15 @@ impl<'a> Proof<'a> {
         let spans_hosts = all
             .iter()
             .any(|own| *first_hosts.entry(own.group).or_insert(&own.host) != &own.host);
-        let needs_network = spans_hosts || (wish.network_only && job.world.size() > 1);
+        let needs_network =
+            spans_hosts || (wish.network_only && job.world.size() * sweep.ranks_per_process() > 1);
         let circumstances = Circumstances {
             needs_network,
             has_fabric: all.iter().any(|own| own.has_fabric),
+            makeshift: all
+                .iter()
+                .find(|own| own.is_makeshift)
+                .map(|own| own.host.clone()),
             unread: Vec::new(),
         };
 
@@ -131,6 +138,16 @@ impl<'a> Proof<'a> {
         let mut findings = match backend {
             Backend::Nccl => {
                 reading.describe(&mut self.transport);
+                // Containers on different machines may have the same host name.
+                self.job.needs_network |= reading.has(|fact| {
+                    matches!(
+                        fact,
+                        Fact::Shape {
+                            several_nodes: true,
+                            ..
+                        }
+                    )
+                });
                 // The run has got past whatever the log called fatal.
                 let mut findings = wire::troubles(&reading);
                 findings.iter_mut().for_each(Finding::soften);

@@ -5,19 +5,19 @@ use std::io::{self, BufReader};
 use std::path::{Path, PathBuf};
 
 use super::console::Console;
+use super::doctor::Visit;
+use super::provenance;
 use super::setup::{self, Setup, UserSettings};
-use super::{provenance, start};
-use crate::backend::{nvml, process};
 use crate::error::{Error, ErrorKind, Result};
-use crate::job::{Job, Launch};
-use crate::machine::{self, Machine};
+use crate::job::Launch;
+use crate::machine::Machine;
 use crate::output;
-use crate::record::{Finding, Host, Rank, Record, Severity, Status};
+use crate::record::{Record, Severity, Status};
 use crate::transport::log::{Fact, Reading};
-use crate::transport::settings::{self, Mover};
+use crate::transport::settings::Mover;
 use crate::transport::{Ask, Wish};
+use crate::verdict;
 use crate::verdict::wire::{self, Circumstances};
-use crate::verdict::{self, fleet};
 
 const PROGRAM: &str = "busbw";
 
@@ -162,147 +162,7 @@ fn explain(log: &Path, wish: &Wish, mut record: Record) -> Result<Record> {
     Ok(record)
 }
 
-/// A doctor's visit, alone or to every host of a job.
-struct Visit<'a> {
-    request: &'a ToolRequest,
-    capture: Option<&'a Path>,
-    user: &'a UserSettings,
-    console: &'a Console,
-}
-
-type Examination = (Host, Vec<Finding>);
-
-impl Visit<'_> {
-    fn run(&self, machine: Machine, launch: Option<Launch>, record: Record) -> Result<u8> {
-        if launch.is_none() {
-            let examination = self.examine(machine, None)?;
-            return self.conclude(vec![examination], record);
-        }
-        // A broken fabric must not keep MPI from starting.
-        process::set_variables(&settings::bootstrap_only(&self.user.environment));
-        let job = start(launch, false)?;
-        let outcome = self.run_in(&job, machine, record);
-        job.world.finalize()?;
-        outcome
-    }
-
-    fn run_in(&self, job: &Job, machine: Machine, mut record: Record) -> Result<u8> {
-        let own = (job.local_rank == 0).then(|| self.examine(machine, Some(&job.host)));
-        let own = job.agree(own.transpose())?;
-        let rank = Rank {
-            rank: job.rank(),
-            process: job.rank(),
-            host: job.host.clone(),
-            pid: std::process::id(),
-            ..Rank::default()
-        };
-        let outcome = job.gather(&(rank, own))?.map(|all| {
-            let (ranks, examinations): (_, Vec<_>) = all.into_iter().unzip();
-            record.ranks = ranks;
-            self.conclude(examinations.into_iter().flatten().collect(), record)
-        });
-        let code = job.agree(outcome.transpose())?;
-        job.broadcast(&code.unwrap_or_default())
-    }
-
-    /// `name` is the host's in a job.
-    fn examine(&self, machine: Machine, name: Option<&str>) -> Result<Examination> {
-        let machine = if self.capture.is_some() {
-            machine.capturing()
-        } else {
-            machine
-        };
-        let mut host = setup::survey(&machine, self.user);
-        machine.inspect(&mut host);
-        let fabrics = machine
-            .probe("nvlink", nvml::nvlink_fabrics)
-            .unwrap_or_default();
-        for gpu in &mut host.gpus {
-            gpu.nvlink = fabrics.get(&gpu.pci.address).cloned();
-        }
-        if let Some(folder) = self.capture {
-            save(
-                &machine,
-                &name.map_or(folder.into(), |name| folder.join(name)),
-            )?;
-        }
-        host.name = name.map_or(host.name, String::from);
-
-        let mut findings = Vec::new();
-        // A saved tree may come from anyone, so its scripts are never run.
-        let mut unscripted = host.clone();
-        unscripted
-            .software
-            .plugins
-            .iter_mut()
-            .for_each(|plugin| plugin.script = None);
-        match Setup::new(
-            unscripted,
-            &self.request.wish,
-            Mover::Nccl,
-            self.user,
-            &machine,
-        ) {
-            Ok(setup) => {
-                (host.selected, host.reasons) = (Some(setup.choice.wire), setup.choice.reasons);
-                findings.extend(setup.settings.conflicts);
-            }
-            Err(error) => findings.push(Finding::new(
-                Severity::Error,
-                "transport_unavailable",
-                error.cause,
-                "The findings below say why.",
-            )),
-        }
-        findings.extend(verdict::host::findings(&host));
-        let findings = findings
-            .into_iter()
-            .map(|finding| finding.at(&host.name))
-            .collect();
-        Ok((host, findings))
-    }
-
-    fn conclude(&self, examinations: Vec<Examination>, mut record: Record) -> Result<u8> {
-        let (hosts, findings): (Vec<Host>, Vec<_>) = examinations.into_iter().unzip();
-        let (differences, suspects) = fleet::compare(&hosts);
-        record.findings = findings.into_iter().flatten().chain(differences).collect();
-        record.suspects = suspects;
-        record.status = verdict::status_of_findings(&record.findings);
-        let first = hosts
-            .first()
-            .ok_or_else(|| Error::bug("no host was examined"))?;
-        record.transport.requested = Some(self.request.wish.ask.to_string());
-        record.transport.selected = first
-            .selected
-            .filter(|_| hosts.iter().all(|host| host.selected == first.selected));
-        record.transport.reasons = first.reasons.clone();
-        (record.versions.gpu.nccl, record.versions.gpu.driver) =
-            (first.software.nccl, first.drivers.nvidia.clone());
-        record.hosts = hosts;
-        show(record, self.request.json, self.console)
-    }
-}
-
-fn save(machine: &Machine, folder: &Path) -> Result<()> {
-    let is_used = folder
-        .read_dir()
-        .is_ok_and(|mut entries| entries.next().is_some());
-    let saved = if is_used {
-        Err(io::ErrorKind::DirectoryNotEmpty.into())
-    } else {
-        machine.save(folder)
-    };
-    saved.map_err(|cause: io::Error| {
-        let cause = format!(
-            "cannot capture {} into {}: {cause}",
-            machine::host_name(),
-            folder.display()
-        );
-        ErrorKind::Usage.error(cause, "Name a new or empty folder that can be written.")
-    })
-}
-
-fn show(mut record: Record, json: bool, console: &Console) -> Result<u8> {
+pub fn show(mut record: Record, json: bool, console: &Console) -> Result<u8> {
     record.end_time = Some(provenance::now());
     let text = if json {
         output::json(&record).map_err(Error::bug)?

@@ -13,6 +13,8 @@ pub struct Choice {
     pub ports: Vec<String>,
     /// The host has a fabric, whether or not it can be used.
     pub has_fabric: bool,
+    /// None of the fabric can be used, and these ports are a lesser network.
+    pub is_makeshift: bool,
     pub reasons: Vec<String>,
 }
 
@@ -138,6 +140,7 @@ fn describe(host: &Host, wire: Wire, mut reasons: Vec<String>) -> Choice {
     }
     Choice {
         wire,
+        is_makeshift: !ports.is_empty() && !ports.iter().any(|port| port.in_fabric),
         ports: names,
         has_fabric: host.fabric().next().is_some() || is_tcpxo_machine(host),
         reasons,

@@ -4,6 +4,9 @@ use crate::record::{Host, Nearness, Pci, Port, Wire};
 
 const KINDS: [Wire; 3] = [Wire::Roce, Wire::Infiniband, Wire::Efa];
 
+/// The rate that a port reports while it is down is not real. This is the least that a fabric has.
+const RATE_WHEN_DOWN: f64 = 100.0;
+
 /// Fill in each port's nearest GPU, and whether it is in the fabric.
 pub fn mark(host: &mut Host) {
     for port in &mut host.ports {
@@ -13,8 +16,7 @@ pub fn mark(host: &mut Host) {
             (port.nearness, port.nearest_gpu) = (Some(nearness), Some(gpu.address.clone()));
         }
     }
-    // Ports that are down count only where no port is up, since their rates are not real.
-    let best = best_kind(host, Port::is_up).or_else(|| best_kind(host, |_| true));
+    let best = best_kind(host, |_| true);
     let names = Vec::from_iter(
         best.iter()
             .flat_map(|&kind| members(host, kind))
@@ -53,13 +55,18 @@ pub fn total_rate<'a>(ports: impl IntoIterator<Item = &'a Port>) -> f64 {
 
 /// The kind whose counted ports carry the most. Those beside a GPU count double.
 pub fn best_kind(host: &Host, counts: impl Fn(&Port) -> bool) -> Option<Wire> {
-    let weight =
-        |port: &Port| port.rate_gbit_s.unwrap_or(1.0) * if is_near(port) { 2.0 } else { 1.0 };
     let score = |kind| {
-        members(host, kind)
-            .into_iter()
-            .filter(|port| counts(port))
-            .map(weight)
+        let ports = members(host, kind);
+        let is_numerous = host.gpus.len() > 1 && ports.len() >= host.gpus.len();
+        let weight = |port: &Port| match port.rate_gbit_s {
+            rate if port.is_up() => rate.unwrap_or(1.0),
+            // Many servers have an Ethernet port that can do RDMA and was never plugged in.
+            _ if kind == Wire::Roce && !is_near(port) && !is_numerous => 0.0,
+            _ => RATE_WHEN_DOWN,
+        };
+        let counted = ports.iter().filter(|port| counts(port));
+        counted
+            .map(|port| weight(port) * if is_near(port) { 2.0 } else { 1.0 })
             .sum::<f64>()
     };
     let scores = KINDS
@@ -92,11 +99,17 @@ pub fn members(host: &Host, kind: Wire) -> Vec<&Port> {
     else {
         return ports;
     };
-    // If they give each GPU a port, the rest have other work. If not, the same model of NIC at
-    // another rate is one of them in trouble.
+    // The same model of NIC in another state is one of them in trouble. Only if each GPU has a port
+    // already can it have other work: away from the GPUs, or as a card's second port.
     let is_complete = !host.gpus.is_empty() && standard.len().is_multiple_of(host.gpus.len());
     let model = |port: &Port| port.pci.as_ref().and_then(|pci| pci.id.clone());
     let is_standard = |port: &Port| port.is_up() && port.rate_gbit_s == standard[0].rate_gbit_s;
-    ports.retain(|port| is_standard(port) || (!is_complete && model(port) == model(standard[0])));
+    let card = |port: &Port| Some(port.pci.as_ref()?.address.rsplit_once('.')?.0.to_owned());
+    let is_second = |port: &Port| {
+        card(port).is_some() && standard.iter().any(|other| card(other) == card(port))
+    };
+    let is_spare = |port: &Port| is_complete && (!is_near(port) || is_second(port));
+    ports
+        .retain(|port| is_standard(port) || (model(port) == model(standard[0]) && !is_spare(port)));
     ports
 }

@@ -195,14 +195,15 @@ impl Draft<'_> {
             // The sign asks for whole names: mlx5_1 alone would also take mlx5_10.
             self.need("NCCL_IB_HCA", &format!("={}", choice.ports.join(",")));
         }
-        let plugins = &host.software.plugins;
-        if plugins.iter().any(|plugin| plugin.kind != PluginKind::Hpcx)
-            && self.user.contains_key("NCCL_NET_PLUGIN")
-        {
-            self.object("NCCL_NET_PLUGIN", |own| own.contains("ofi"), "needs none");
-        } else if plugins.iter().any(|plugin| plugin.kind != PluginKind::Hpcx) {
+        // Switching plugins off also loses SHARP, so beside that one it takes EFA's to be in the way.
+        let has_efa = host.plugin(PluginKind::Ofi).is_some()
+            && host.ports.iter().any(|port| port.kind == Some(Wire::Efa));
+        let has_foreign = !host.software.plugins.is_empty()
+            && (host.plugin(PluginKind::Hpcx).is_none() || has_efa);
+        if has_foreign && !self.user.contains_key("NCCL_NET") {
             self.offer("NCCL_NET_PLUGIN", "none");
         }
+        self.object("NCCL_NET_PLUGIN", |own| own.contains("ofi"), "needs none");
         self.object(
             "NCCL_TUNER_PLUGIN",
             |own| own.contains("ofi"),

@@ -11,6 +11,8 @@ pub struct Circumstances {
     pub needs_network: bool,
     /// Some host has a fabric, whether or not it can be used.
     pub has_fabric: bool,
+    /// A host whose fabric cannot be used, so that a lesser RDMA network was selected.
+    pub makeshift: Option<String>,
     /// Hosts with a process whose log held nothing of NCCL's.
     pub unread: Vec<String>,
 }
@@ -32,6 +34,20 @@ pub fn of_nccl(
     } else {
         Severity::Warning
     };
+    if let Some(host) = job
+        .makeshift
+        .as_ref()
+        .filter(|_| job.needs_network && transport.proven && !is_named)
+    {
+        let message =
+            format!("the fabric of {host} cannot be used, and traffic went over a lesser network");
+        let remedy =
+            "Run busbw doctor there, or name that network with --transport if it is meant.";
+        findings.push(Finding::new(Severity::Error, "fabric_unused", message, remedy).at(host));
+    }
+    // With ports of both kinds, either may have carried the traffic.
+    let is_mixed = transport.observed == Some(Wire::Verbs)
+        && reading.has(|fact| matches!(fact, Fact::LinkLayer(_)));
     let over_nvlink = transport.mnnvl == Some(true) && !wish.network_only;
     if let Some(host) = job.unread.first() {
         let message = format!(
@@ -42,7 +58,7 @@ pub fn of_nccl(
         findings.push(Finding::new(if_named, "log_unreadable", message, remedy).at(host));
     } else if job.needs_network
         && !over_nvlink
-        && (!transport.proven || transport.observed.is_none())
+        && (!transport.proven || transport.observed.is_none() || is_mixed)
     {
         let message = match &transport.network {
             Some(network) if transport.proven => {
@@ -203,7 +219,12 @@ fn unmet(transport: &Transport, wish: &Wish, job: &Circumstances, is_split: bool
     let unmet = |&feature: &Feature| {
         let (name, seen) = match feature {
             Feature::Gpudirect if no_network => return None,
-            Feature::Gpudirect => ("GPUDirect RDMA", transport.gpudirect),
+            Feature::Gpudirect => (
+                "GPUDirect RDMA",
+                transport
+                    .gpudirect
+                    .filter(|&all| !all || job.unread.is_empty()),
+            ),
             Feature::Nvls => ("NVLS", transport.nvls),
             Feature::Mnnvl => (
                 "one multi-node NVLink clique",

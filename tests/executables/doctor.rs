@@ -210,6 +210,22 @@ fn faults() -> Vec<(Tree, &'static str, i32)> {
             "mixed_link_types",
             0,
         ),
+        (Tree::dead_fabric(), "port_down", 1),
+        (
+            (4..8).fold(Tree::gb300(), |tree, n| {
+                tree.port(&format!("rocep{n}"), "rate", "100 Gb/sec")
+            }),
+            "port_slow",
+            1,
+        ),
+        (
+            Tree::new("never plugged in", 8)
+                .nics(Roce, "lom", 2, 10, 0)
+                .port("lom0", "state", "1: DOWN")
+                .port("lom1", "state", "1: DOWN"),
+            "port_down",
+            0,
+        ),
         (
             Tree::roce().without("sys/class/infiniband/ibp1/ports/1/gids/3"),
             "wrong_gid",
@@ -356,7 +372,8 @@ fn env_exports_what_each_transport_needs_and_no_more() {
         (Tree::gib(8), "", "LD_LIBRARY_PATH=/mine:/usr/local/gib/lib64:/usr/local/nvidia/lib64 NCCL_IB_TC=52 NCCL_NET=gIB NCCL_ODD=a b;$(c)".into()),
         (Tree::tcpxo(), "", "LD_LIBRARY_PATH=/mine:/usr/local/nvidia/lib64 NCCL_DEBUG=WARN NCCL_FASTRAK_LLCM_DEVICE_DIRECTORY=/dev/aperture_devices \
             NCCL_LIB_DIR=/usr/local/nvidia/lib64 NCCL_TUNER_CONFIG_PATH=/usr/local/nvidia/lib64/a3plus.textproto".into()),
-        (Tree::p5(), "--transport SOCKET", "NCCL_NET=Socket".into()),
+        (Tree::roce().efa_software().with("opt/hpcx/nccl_rdma_sharp_plugin/lib/libnccl-net.so", ""), "", "".into()),
+(Tree::p5(), "--transport SOCKET", "NCCL_NET=Socket".into()),
         (Tree::p5(), "--transport inherit", "".into()),
         (Tree::roce(), "--network-only", "NCCL_MNNVL_ENABLE=0 NCCL_NVLS_ENABLE=0 NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1".into()),
     ] {

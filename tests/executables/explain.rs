@@ -180,9 +180,18 @@ fn verdicts() {
         (&[VERBS], "--transport infiniband", 0, ""),
         (
             &[ROCE, "NET/IB : Using [0]mlx5_0:1/IB/SHARP", VERBS],
-            "",
+            "--transport infiniband",
+            1,
+            "mixed_link_types unproven",
+        ),
+        (
+            &[
+                "AllReduce [Symmetric]: 8 Bytes -> Kernel AllReduce_RSxLDMC_AGxSTMC nchannels 4",
+                VERBS,
+            ],
+            "--require nvls",
             0,
-            "mixed_link_types",
+            "",
         ),
         (&[split, VERBS], "", 0, "split_clique"),
         (

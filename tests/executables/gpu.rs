@@ -308,7 +308,10 @@ fn nccls_log_never_splits_a_row_nor_spoils_the_json() {
             .env("NCCL_DEBUG", "INFO")
             .env("NCCL_DEBUG_SUBSYS", "ALL")
             .passes();
-        let calls = table.stdout.matches("NCCL INFO ncclAllReduce count").count();
+        let calls = table
+            .stdout
+            .matches("NCCL INFO ncclAllReduce count")
+            .count();
         assert_eq!(
             (table.rows().len(), calls),
             (50, processes * 2 * (6 + 50 * 2 * 32))

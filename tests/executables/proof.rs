@@ -105,6 +105,22 @@ fn what_fails_and_what_only_warns() {
     for (tree, fabric, flags, variable, exit_code, findings) in [
         (&bare, "Socket", "", "A=", 0, ""),
         (
+            &Tree::dead_fabric(),
+            "RoCE",
+            "",
+            "A=",
+            7,
+            "port_down fabric_unused",
+        ),
+        (
+            &Tree::dead_fabric(),
+            "RoCE",
+            "--transport roce",
+            "A=",
+            0,
+            "port_down",
+        ),
+        (
             &no_nodes,
             "Socket",
             "",
@@ -231,6 +247,32 @@ fn a_single_node_is_not_a_fallback() {
         seen(&outcome),
         (json!(["efa", "socket", false, null, false]), "".into())
     );
+}
+
+#[test]
+fn the_network_is_judged_wherever_it_was_used() {
+    let one_process = Run::gpu(1, "all_reduce -b 8 -e 8 -g 2 --network-only -J j.json");
+    let outcome = one_process.machine(&Tree::dgx()).exits(7);
+    assert!(
+        outcome
+            .file("j.json")
+            .contains(r#""errors":["traffic fell back"#)
+    );
+    let same_name = Run::shell(
+        "mpirun -np 2 sh -c 'NCCL_HOSTID=$OMPI_COMM_WORLD_RANK exec all_reduce_perf -b 8 -e 8'",
+    );
+    same_name
+        .env("SIM_GPUS", "2")
+        .machine(&Tree::dgx())
+        .exits(7)
+        .says_once("fell back to sockets");
+    let half_read =
+        Run::gpu(2, "all_reduce -b 8 -e 8 --network-only --require gpudirect").env("SIM_NET", "IB");
+    half_read
+        .machine(&Tree::dgx())
+        .fault("silent", Some(1))
+        .exits(7)
+        .says_once("could not be proven");
 }
 
 #[test]

@@ -218,6 +218,16 @@ impl Tree {
             .nics(Kind::Infiniband, "mlx5_1", 2, 400, 0)
     }
 
+    /// No subnet manager, but a front end that can do RDMA.
+    pub fn dead_fabric() -> Self {
+        let tree = Self::new("DGXH100", 8)
+            .nics(Kind::Infiniband, "mlx5_", 8, 400, 8)
+            .nics(Kind::Roce, "front", 1, 25, 0);
+        (0..8).fold(tree, |tree, n| {
+            tree.port(&format!("mlx5_{n}"), "state", "2: INIT")
+        })
+    }
+
     pub fn roce() -> Self {
         Self::new("PowerEdge XE9680", 8).nics(Kind::Roce, "ibp", 8, 400, 8)
     }

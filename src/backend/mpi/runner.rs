@@ -180,7 +180,7 @@ impl Runner {
         NonNull::new(self.buffers.pointer(self.frame, place, count))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn run(&mut self, shift: usize) -> Result<()> {
         use Primitive::*;
         assert!(shift <= self.max_shift);

@@ -183,7 +183,7 @@ impl Engine for HostEngine<'_> {
             .load(&operation.schedules[0].steps, operation.frame, max_shift)
     }
 
-    #[inline]
+    #[inline(always)]
     fn issue(&mut self, shift: usize) -> Result<()> {
         // This thread is the only writer, so plain stores do.
         let before = self.activity.load(Relaxed);

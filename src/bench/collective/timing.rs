@@ -117,6 +117,19 @@ impl<E: Engine> Timer<'_, E> {
     /// Returns the time spent in untimed barriers.
     fn iterate(&mut self, operation: &Operation, iterations: usize) -> Result<Duration> {
         let sweep = self.sweep;
+        // The usual case has a loop of its own: a small operation is short enough to show the choices below.
+        if sweep.blocking == Blocking::Off
+            && sweep.aggregated_iterations == 1
+            && !sweep.per_iteration
+        {
+            let shifts = (0..operation.slots)
+                .map(|slot| slot * operation.slot_bytes)
+                .cycle();
+            shifts
+                .take(iterations)
+                .try_for_each(|shift| self.engine.issue(shift))?;
+            return Ok(Duration::ZERO);
+        }
         // A batch would run steps side by side that need each other's results.
         let batched = sweep.aggregated_iterations > 1 && operation.schedules[0].steps.len() == 1;
         let (mut slot, mut marks, mut untimed) = (0, 0, Duration::ZERO);

@@ -9,7 +9,7 @@ use crate::record::Wire;
 
 const MAX_NAME_BYTES: usize = 64;
 
-/// Each host and message. Launchers put anything before them, and may run two lines together.
+/// Each prefix and message. Launchers put anything before them, and may run two lines together.
 pub fn messages(line: &str) -> impl Iterator<Item = (&str, &str)> {
     const MARK_BYTES: usize = "NCCL INFO ".len();
     static NCCL: LazyLock<Finder> = LazyLock::new(|| Finder::new("NCCL "));
@@ -21,14 +21,14 @@ pub fn messages(line: &str) -> impl Iterator<Item = (&str, &str)> {
         let at = marks.next()?;
         let prefix = &line[std::mem::replace(&mut previous, at)..at];
         Some((
-            host(prefix),
+            prefix,
             &line[at + MARK_BYTES..marks.peek().copied().unwrap_or(line.len())],
         ))
     })
 }
 
 /// From `host:pid:tid [device]`, the last such thing in the prefix.
-fn host(prefix: &str) -> &str {
+pub fn host(prefix: &str) -> &str {
     let is_number = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
     let host_before = |(end, _): (usize, &str)| {
         let mut parts = prefix[..end].strip_suffix(' ')?.rsplitn(3, ':');
@@ -102,14 +102,24 @@ pub fn facts(message: &str, mut found: impl FnMut(Fact)) {
     } else if let Some(index) = trouble::find(message) {
         Some(Fact::Trouble(index))
     } else {
-        static ALGORITHM: LazyLock<Finder> = LazyLock::new(|| Finder::new(" Bytes -> Algo "));
-        // Before 2.24 it is a number, of which 4 and 5 are the two of NVLS.
-        let algorithm = ALGORITHM
-            .find(message.as_bytes())
-            .and_then(|_| word_after("-> Algo "));
-        algorithm.map(|name| Fact::NvlsUsed(name.starts_with("NVLS") || name == "4" || name == "5"))
+        algorithm(message)
     };
     fact.into_iter().for_each(found);
+}
+
+fn algorithm(message: &str) -> Option<Fact> {
+    const MARK: &str = " Bytes -> ";
+    static FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(MARK));
+    let mut words = message[FINDER.find(message.as_bytes())? + MARK.len()..].split(' ');
+    match (words.next()?, words.next()?) {
+        // Before 2.24 it is a number, of which 4 and 5 are the two of NVLS.
+        ("Algo", name) => Some(Fact::NvlsUsed(
+            name.starts_with("NVLS") || name == "4" || name == "5",
+        )),
+        // Over symmetric windows, the multicast kernels.
+        ("Kernel", name) => Some(Fact::NvlsUsed(name.contains("MC"))),
+        _ => None,
+    }
 }
 
 fn connection(message: &str) -> Option<Fact> {

@@ -74,7 +74,10 @@ impl Reading {
             .read_until(b'\n', &mut line)?
             > 0
         {
-            reading.add_line(&String::from_utf8_lossy(&line));
+            // The strict check is several times faster, and nearly every line passes it.
+            let text =
+                str::from_utf8(&line).map_or_else(|_| String::from_utf8_lossy(&line), Into::into);
+            reading.add_line(&text);
             line.clear();
         }
         Ok(reading)
@@ -85,13 +88,13 @@ impl Reading {
             .contains('\x1b')
             .then(|| anstream::adapter::strip_str(text).to_string());
         let text = plain.as_deref().unwrap_or(text).trim_end();
-        for (host, message) in line::messages(text) {
+        for (prefix, message) in line::messages(text) {
             self.lines += 1;
             self.nccl_version = self.nccl_version.or_else(|| line::version(message));
             line::facts(message, |fact| {
                 if let Some(sighting) = self.sighting(fact, text) {
                     sighting.count += 1;
-                    sighting.add_host(host);
+                    sighting.add_host(line::host(prefix));
                 }
             });
         }

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use aho_corasick::AhoCorasick;
+use aho_corasick::{AhoCorasick, AhoCorasickKind};
 
 pub struct Trouble {
     marks: &'static [&'static str],
@@ -199,7 +199,10 @@ pub fn find(message: &str) -> Option<usize> {
             .flat_map(|(trouble, index)| trouble.marks.iter().map(move |mark| (*mark, index)));
         let (marks, indices): (Vec<&str>, Vec<usize>) = marks.unzip();
         (
-            AhoCorasick::new(marks).expect("the marks are few and short"),
+            AhoCorasick::builder()
+                .kind(Some(AhoCorasickKind::DFA))
+                .build(marks)
+                .expect("the marks are few and short"),
             indices,
         )
     });

@@ -19,7 +19,7 @@ use crate::backend::step::Frame;
 use crate::bench::Venue;
 use crate::bench::collective::engine::{Engine, Operation};
 use crate::bench::collective::schedule::Case;
-use crate::bench::collective::{Collective, Course, Group};
+use crate::bench::collective::{Collective, Course, Group, warn};
 use crate::error::{Error, ErrorKind, Result};
 use crate::record::{DataType, Op};
 use crate::transport::log::Fact;
@@ -55,13 +55,9 @@ pub(super) fn run(
     let is_open = venue.job.decide(&saw, |all| {
         all.iter().any(|saw| saw.0) && !all.iter().any(|saw| saw.1)
     })?;
-    let Some(&datatype) = course
-        .datatypes
-        .first()
-        .filter(|_| is_open && plan.collective.can_use_nvls)
-    else {
+    if !is_open || !plan.collective.can_use_nvls {
         return Ok(());
-    };
+    }
     let first_rank = group.comm.rank() * plan.sweep.ranks_per_process();
     let task = Task {
         link: Link::new(survey, course, group, venue)?,
@@ -72,7 +68,8 @@ pub(super) fn run(
             .zip(first_rank..)
             .collect(),
         collective: plan.collective.name.into(),
-        datatype,
+        // The switches cannot reduce every type and op.
+        datatype: plan.sweep.datatype.unwrap_or(DataType::Float),
         op: plan.sweep.op.unwrap_or(Op::Sum),
         bytes: course.largest_size(),
         limit: Duration::from_secs(30) + 3 * init_time,
@@ -84,11 +81,34 @@ pub(super) fn run(
     child
         .env("NCCL_DEBUG", "INFO")
         .env("NCCL_DEBUG_SUBSYS", "TUNING");
-    if let Ok(output) = child.output() {
-        let log = String::from_utf8_lossy(&output.stdout);
-        log.lines()
-            .filter(|line| line.contains("-> Algo "))
-            .for_each(|line| venue.sink.add_to_log(line));
+    let output = child.output().map_err(Error::bug)?;
+    let log = String::from_utf8_lossy(&output.stdout);
+    log.lines()
+        .filter(|line| line.contains(" Bytes -> "))
+        .for_each(|line| venue.sink.add_to_log(line));
+
+    let failure = (!output.status.success()).then(|| {
+        format!(
+            "{}; {}",
+            output.status,
+            String::from_utf8_lossy(&output.stderr).trim()
+        )
+    });
+    if let Some(failure) = venue
+        .job
+        .gather(&failure)?
+        .into_iter()
+        .flatten()
+        .flatten()
+        .next()
+    {
+        let message = format!("the process that looks for NVLS did not finish ({failure})");
+        warn(
+            venue,
+            "nvls_unknown",
+            message,
+            "It needs GPUs that are not in exclusive mode. NCCL_DEBUG=INFO with NCCL_DEBUG_SUBSYS=TUNING shows NVLS too.",
+        );
     }
     Ok(())
 }
