@@ -55,6 +55,13 @@ pub fn version(message: &str) -> Option<u32> {
 pub fn facts(message: &str, mut found: impl FnMut(Fact)) {
     let after = |start: &str| message.strip_prefix(start);
     let word_after = |key: &str| message.split_once(key)?.1.split([' ', ',', ';']).next();
+    // With the subsystem COLL, nearly every line is one of these.
+    if message
+        .split_once(' ')
+        .is_some_and(|(_, rest)| rest.starts_with("opCount "))
+    {
+        return;
+    }
     if message.starts_with("Channel ") || message.starts_with("CollNet ") {
         return connection(message).into_iter().for_each(found);
     }

@@ -84,9 +84,8 @@ impl Reading {
     }
 
     pub fn add_line(&mut self, text: &str) {
-        let plain = text
-            .contains('\x1b')
-            .then(|| anstream::adapter::strip_str(text).to_string());
+        let plain = memchr::memchr(0x1b, text.as_bytes())
+            .map(|_| anstream::adapter::strip_str(text).to_string());
         let text = plain.as_deref().unwrap_or(text).trim_end();
         for (prefix, message) in line::messages(text) {
             self.lines += 1;
