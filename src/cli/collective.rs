@@ -139,7 +139,7 @@ fn check(sweep: &Sweep, flags: &Flags, flows: Option<&Flows>) -> Result<()> {
             "CUDA cannot capture the default stream in a graph",
             "Leave out -G or -y.",
         )
-    } else if sweep.per_iteration && !sweep.adaptive && sweep.iterations > MAX_SAMPLES {
+    } else if sweep.per_iteration && sweep.iterations > MAX_SAMPLES {
         Usage.error(
             format!("-I takes at most {MAX_SAMPLES} iterations"),
             "Lower -n.",
