@@ -39,6 +39,11 @@ pub fn collective_main(name: &str) -> std::process::ExitCode {
     cli::collective_main(name).into()
 }
 
+/// Run `memcpy_perf` in the same way.
+pub fn memcpy_main() -> std::process::ExitCode {
+    cli::memcpy_main().into()
+}
+
 /// Run the `busbw` command with the process's arguments and environment.
 pub fn main() -> std::process::ExitCode {
     cli::main().into()

@@ -22,7 +22,7 @@ $(TOOLS)/installed: requirements.txt
 	touch $@
 
 # The bare name is tried first, and would otherwise find a real driver where there is one.
-$(DRIVER): sim/cuda.cpp sim/kernels.cpp ../kernels/payload.cu $(HEADERS)
+$(DRIVER): $(wildcard sim/cuda*.cpp ../kernels/*.cu) $(HEADERS)
 	mkdir -p $(@D)
 	$(LIBRARY)
 	ln -sf $(@F) $(@D)/libcuda.so
@@ -40,6 +40,8 @@ $(OUT)/libmpi_faults.so: sim/mpi_faults.cpp $(HEADERS)
 lint: $(TOOLS)/installed
 	clang-format --dry-run --Werror sim/*.cpp sim/*.h ../kernels/*.cu ../benches/*.c
 	printf '%s\n' sim/*.cpp | xargs -P 2 -I {} clang-tidy --quiet {} -- $(FLAGS) -DSIM_NCCL_VERSION=23207
+	flake8 --max-line-length 100 gpu
+	mypy --strict --ignore-missing-imports --cache-dir $(OUT)/mypy gpu
 	clang-tidy --quiet ../benches/*.c -- -Wall -Wextra $(INCLUDES)
 
 .PHONY: all lint

@@ -11,15 +11,23 @@ use std::{env, fs};
 use libloading::Library;
 use libloading::os::unix::{self, RTLD_GLOBAL, RTLD_NOW};
 
-const PTX: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/payload.ptx");
+const KERNELS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/kernels");
+/// Each PTX file, with its source and architecture. Drivers compile PTX for every later GPU, and 70
+/// is the oldest that NCCL supports well.
+const MODULES: [(&str, &str, u32); 3] = [
+    ("payload.ptx", "payload.cu", 70),
+    ("copy.ptx", "copy.cu", 70),
+    ("copy_sm90.ptx", "copy.cu", 90),
+];
 
-fn compile_with_nvrtc(source: &str) -> String {
+fn compile_with_nvrtc(name: &str, architecture: u32) -> String {
     type Program = *mut c_void;
     type Text = *const c_char;
     let folder = fixtures::folder().join("tools/nvidia/cuda_nvrtc/lib");
-    let source = CString::new(source).unwrap();
-    // The oldest architecture that NCCL supports well. Drivers compile its PTX for every later one.
-    let options = [c"-std=c++17".as_ptr(), c"-arch=compute_70".as_ptr()];
+    let source = CString::new(fs::read(format!("{KERNELS}/{name}")).unwrap()).unwrap();
+    let [name, architecture] =
+        [name, &format!("-arch=compute_{architecture}")].map(|text| CString::new(text).unwrap());
+    let options = [c"-std=c++17".as_ptr(), architecture.as_ptr()];
     // SAFETY: the signatures are those of nvrtc.h, and each buffer has the size that NVRTC asks for.
     unsafe {
         let builtins = folder.join("libnvrtc-builtins.so.12.1");
@@ -40,7 +48,7 @@ fn compile_with_nvrtc(source: &str) -> String {
             create.unwrap()(
                 &mut program,
                 source.as_ptr(),
-                c"payload.cu".as_ptr(),
+                name.as_ptr(),
                 0,
                 null(),
                 null()
@@ -70,39 +78,48 @@ fn compile_with_nvrtc(source: &str) -> String {
     ignore = "the pinned NVRTC exists only for x86-64"
 )]
 fn the_committed_ptx_is_current() {
-    let ptx = compile_with_nvrtc(include_str!("../kernels/payload.cu"));
-    if env::var_os("BUSBW_REGENERATE").is_some() {
-        fs::write(PTX, &ptx).unwrap();
+    for (file, source, architecture) in MODULES {
+        let (ptx, path) = (
+            compile_with_nvrtc(source, architecture),
+            format!("{KERNELS}/{file}"),
+        );
+        if env::var_os("BUSBW_REGENERATE").is_some() {
+            fs::write(&path, &ptx).unwrap();
+        }
+        assert!(
+            fs::read_to_string(path).unwrap() == ptx,
+            "run: BUSBW_REGENERATE=1 tests/run"
+        );
     }
-    assert!(
-        fs::read_to_string(PTX).unwrap() == ptx,
-        "run: BUSBW_REGENERATE=1 tests/run"
-    );
 }
 
 #[test]
 fn the_ptx_assembles_for_every_gpu_without_local_memory() {
-    for architecture in ["sm_70", "sm_80", "sm_90", "sm_100", "sm_103"] {
-        let ptxas = Command::new(fixtures::folder().join("tools/nvidia/cuda_nvcc/bin/ptxas"))
-            .args([
-                "--verbose",
-                "--output-file",
-                "/dev/null",
-                "--gpu-name",
-                architecture,
-                PTX,
-            ])
-            .output()
-            .unwrap();
-        let report = String::from_utf8_lossy(&ptxas.stderr);
-        assert!(ptxas.status.success(), "{report}");
-        assert_eq!(
-            report
-                .matches(" 0 bytes stack frame, 0 bytes spill")
-                .count(),
-            8,
-            "{report}"
-        );
+    for (file, _, oldest) in MODULES {
+        let path = format!("{KERNELS}/{file}");
+        let kernels = fs::read_to_string(&path)
+            .unwrap()
+            .matches(".entry ")
+            .count();
+        for architecture in [70, 80, 90, 100, 103]
+            .into_iter()
+            .filter(|&number| number >= oldest)
+        {
+            let ptxas = Command::new(fixtures::folder().join("tools/nvidia/cuda_nvcc/bin/ptxas"))
+                .args(["--verbose", "--output-file", "/dev/null", &path])
+                .arg(format!("--gpu-name=sm_{architecture}"))
+                .output()
+                .unwrap();
+            let report = String::from_utf8_lossy(&ptxas.stderr);
+            assert!(ptxas.status.success(), "{report}");
+            assert_eq!(
+                report
+                    .matches(" 0 bytes stack frame, 0 bytes spill")
+                    .count(),
+                kernels,
+                "{report}"
+            );
+        }
     }
 }
 

@@ -1,10 +1,29 @@
-//! A rank's two buffers in host memory.
+//! Buffers in host memory.
 
 use memmap2::{Advice, MmapMut};
 
 use super::step::{Frame, Place};
 use crate::error::{ErrorKind, Result};
 
+/// Untouched pages, huge ones if possible. `flag` is the one that sets the size.
+pub fn reserve(bytes: usize, flag: &str) -> Result<MmapMut> {
+    let buffer = MmapMut::map_anon(bytes.max(1)).map_err(|cause| {
+        ErrorKind::Unsupported.error(
+            format!("too little host memory for two buffers of {bytes} bytes: {cause}"),
+            format!("Lower {flag}, or raise the limit that `ulimit -v` shows."),
+        )
+    })?;
+    // Only advice: small pages work too.
+    let _ = buffer.advise(Advice::HugePage);
+    Ok(buffer)
+}
+
+/// Untouched pages all share one page of zeros, which reads unrealistically fast.
+pub fn touch(buffer: &mut [u8]) {
+    buffer.iter_mut().step_by(4096).for_each(|byte| *byte = 0);
+}
+
+/// A rank's two buffers.
 pub struct HostBuffers {
     sides: [MmapMut; 2],
 }
@@ -12,16 +31,8 @@ pub struct HostBuffers {
 impl HostBuffers {
     pub fn new(bytes: usize) -> Result<Self> {
         let allocate = || {
-            let mut buffer = MmapMut::map_anon(bytes.max(1)).map_err(|cause| {
-                ErrorKind::Unsupported.error(
-                    format!("too little host memory for two buffers of {bytes} bytes: {cause}"),
-                    "Lower -e, or raise the limit that `ulimit -v` shows.",
-                )
-            })?;
-            // Only advice: small pages work too.
-            let _ = buffer.advise(Advice::HugePage);
-            // Untouched pages all share one page of zeros, which reads unrealistically fast.
-            buffer.iter_mut().step_by(4096).for_each(|byte| *byte = 0);
+            let mut buffer = reserve(bytes, "-e")?;
+            touch(&mut buffer);
             Ok(buffer)
         };
         Ok(Self {

@@ -4,6 +4,7 @@
 //! GPU or for other ranks, which after an error may be for ever; the error path leaves them to the
 //! end of the process.
 
+pub mod affinity;
 pub mod cuda;
 pub mod host;
 #[cfg_attr(not(feature = "mpi"), path = "solo.rs")]

@@ -38,6 +38,10 @@ impl Comm {
         Ok(())
     }
 
+    pub fn rest(&self) -> Result<()> {
+        Ok(())
+    }
+
     pub fn max(&self, value: f64) -> Result<f64> {
         Ok(value)
     }

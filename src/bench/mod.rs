@@ -1,6 +1,7 @@
 //! The benchmarks. They borrow the job, and report to a sink instead of printing.
 
 pub mod collective;
+pub mod memcpy;
 
 use crate::error::{Error, Result};
 use crate::job::Job;

@@ -1,15 +1,14 @@
 //! A collective's flags and variables, checked against each other and made into a request.
 
-use std::path::Path;
-
-use super::flags::{BackendFlag, Flags, Format};
+use super::flags::{BackendFlag, Flags};
+use super::output::ends_in;
 use super::variables::Variables;
 use super::{transport, values};
 use crate::bench::collective::{Collective, Flows, Matrix, Plan};
 use crate::error::{ErrorKind, Result};
 use crate::output::Style;
 use crate::record::{Backend, Blocking, Finding, Registration, Severity, Sweep, Wire};
-use crate::run::{FileFormat, Outputs, Request};
+use crate::run::{FileFormat, Outputs, Request, Work};
 use crate::transport::{Ask, Wish};
 
 const DEFAULT_ITERATIONS: usize = 20;
@@ -63,14 +62,14 @@ pub fn request(
         notices.push(ignored("-n is ignored: --adaptive chooses the iterations"));
     }
     Ok(Request {
-        plan: Plan {
+        work: Work::Collective(Box::new(Plan {
             collective,
             sweep,
             report_traffic: flows.is_some()
                 && variables.switch("NCCL_TESTS_ALLTOALLV_PRINT_SUMMARY")?,
             flows,
             first_gpu: variables.first_gpu()?,
-        },
+        })),
         backend: match flags.backend {
             BackendFlag::Auto => None,
             BackendFlag::Nccl => Some(Backend::Nccl),
@@ -176,22 +175,8 @@ fn switch_off_conflicts(sweep: &mut Sweep) -> Vec<Finding> {
 }
 
 fn outputs(program: &str, flags: Flags, notices: &mut Vec<Finding>) -> Result<Outputs> {
-    let ends_in = |path: &Path, suffix| {
-        path.extension()
-            .is_some_and(|own| own.eq_ignore_ascii_case(suffix))
-    };
-    let mut files = Vec::new();
-    for path in flags.save {
-        let format = match path {
-            _ if ends_in(&path, "json") => FileFormat::Record,
-            _ if ends_in(&path, "csv") => FileFormat::Csv,
-            _ => {
-                let cause = format!("--save cannot tell the format of {}", path.display());
-                return Err(ErrorKind::Usage.error(cause, "End the name with .json or .csv."));
-            }
-        };
-        files.push((format, path));
-    }
+    let mut outputs = flags.output.outputs()?;
+    let files = &mut outputs.files;
     match flags.output_file {
         Some(path) if files.iter().any(|file| file.1 == path) => {
             let cause = format!("-J and --save would both write {}", path.display());
@@ -201,16 +186,12 @@ fn outputs(program: &str, flags: Flags, notices: &mut Vec<Finding>) -> Result<Ou
         Some(_) => notices.push(ignored("-J is ignored: the name must end in .json")),
         None => {}
     }
-    let style = Style {
+    outputs.style = Style {
         program: program.into(),
         cpu_time: flags.report_cputime,
         timestamps: flags.report_timestamps,
     };
-    Ok(Outputs {
-        json: flags.format == Format::Json,
-        style,
-        files,
-    })
+    Ok(outputs)
 }
 
 fn ignored(message: &str) -> Finding {

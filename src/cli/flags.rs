@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::{ArgAction::Set, Parser, ValueEnum};
 
+use super::output::{OUTPUT, OutputFlags};
 use super::transport::{RequireFlag, TransportFlags};
 use super::values::{Choice, at_least, between, named, numbered, root, switch};
 use crate::record::{Average, Blocking, DataType, Op, Registration};
@@ -12,7 +13,6 @@ const SIZES: &str = "Sizes";
 const OPERATION: &str = "Operation";
 const TIMING: &str = "Timing";
 const GPUS: &str = "GPUs";
-const OUTPUT: &str = "Output";
 
 const VARIABLES: &str = "\
 Variables:
@@ -138,12 +138,8 @@ pub struct Flags {
     #[command(flatten)]
     pub require: RequireFlag,
 
-    /// What goes to standard output
-    #[arg(long, default_value = "table", ignore_case = true, help_heading = OUTPUT)]
-    pub format: Format,
-    /// Keep the results in a .json or .csv file; may be repeated
-    #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
-    pub save: Vec<PathBuf>,
+    #[command(flatten)]
+    pub output: OutputFlags,
     /// Write nccl-tests' own JSON document to a .json file
     #[arg(short = 'J', long, value_name = "FILE", help_heading = OUTPUT)]
     pub output_file: Option<PathBuf>,
@@ -166,10 +162,4 @@ pub enum BackendFlag {
     Auto,
     Nccl,
     Mpi,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub enum Format {
-    Table,
-    Json,
 }

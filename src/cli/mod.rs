@@ -2,6 +2,8 @@
 
 mod collective;
 mod flags;
+mod memcpy;
+mod output;
 mod tools;
 mod transport;
 mod values;
@@ -19,7 +21,8 @@ use self::variables::Variables;
 use crate::bench::collective::{Collective, probe};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::Launch;
-use crate::run;
+use crate::output::nvbandwidth;
+use crate::run::{self, Dialect};
 
 pub fn collective_main(name: &str) -> u8 {
     if let Some(task) = variable(probe::TASK) {
@@ -29,10 +32,7 @@ pub fn collective_main(name: &str) -> u8 {
         };
         return probe::serve(&task).map_or_else(report, |()| 0);
     }
-    let started_as = std::env::args_os()
-        .next()
-        .and_then(|path| Some(Path::new(&path).file_name()?.to_owned()));
-    let program = started_as.map_or(format!("{name}_perf"), |file| file.to_string_lossy().into());
+    let program = started_as(&format!("{name}_perf"));
     let command = Flags::command().about(format!("Time and check {name} over a range of sizes."));
     let Some(flags) = parse(command, &program) else {
         return 0;
@@ -42,7 +42,29 @@ pub fn collective_main(name: &str) -> u8 {
             .ok_or_else(|| Error::bug(format!("there is no collective named {name}")))?;
         collective::request(collective, &program, flags, Variables(&variable))
     });
-    run::collective(&program, Launch::detect(variable), request)
+    run::benchmark(
+        &program,
+        Dialect::NcclTests,
+        Launch::detect(variable),
+        request,
+    )
+}
+
+pub fn memcpy_main() -> u8 {
+    let program = started_as("memcpy_perf");
+    let launch = Launch::detect(variable);
+    match parse::<memcpy::Flags>(memcpy::Flags::command(), &program) {
+        None => 0,
+        Some(Ok(flags)) if flags.list => {
+            print_help(&nvbandwidth::list());
+            0
+        }
+        Some(flags) => {
+            let request =
+                flags.and_then(|flags| flags.request(&program, launch, Variables(&variable)));
+            run::benchmark(&program, Dialect::Nvbandwidth, launch, request)
+        }
+    }
 }
 
 pub fn main() -> u8 {
@@ -51,6 +73,20 @@ pub fn main() -> u8 {
     };
     let request = flags.and_then(|flags| tools::request(flags, Variables(&variable)));
     run::tool(Launch::detect(variable), request)
+}
+
+fn started_as(otherwise: &str) -> String {
+    let path = std::env::args_os().next().unwrap_or_default();
+    Path::new(&path)
+        .file_name()
+        .map_or(otherwise.into(), |file| file.to_string_lossy().into())
+}
+
+fn print_help(text: &str) {
+    if Launch::detect(variable).is_none_or(|launch| launch.rank == 0) {
+        // A reader that has left wants no more help.
+        let _ = std::io::stdout().write_all(text.as_bytes());
+    }
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -66,10 +102,7 @@ fn parse<T: FromArgMatches>(command: Command, program: &str) -> Option<Result<T>
         Ok(flags) => Some(Ok(flags)),
         Err(error) if error.use_stderr() => Some(Err(usage_error(&error, program))),
         Err(help) => {
-            if Launch::detect(variable).is_none_or(|launch| launch.rank == 0) {
-                // A reader that has left wants no more help.
-                let _ = std::io::stdout().write_all(help.to_string().as_bytes());
-            }
+            print_help(&help.to_string());
             None
         }
     }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 
-use super::flags::Format;
+use super::output::Format;
 use super::transport::{RequireFlag, TransportFlags, sysroot};
 use super::variables::Variables;
 use crate::error::Result;

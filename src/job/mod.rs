@@ -80,6 +80,11 @@ impl Job {
         decode(&self.world.broadcast(answer.unwrap_or_default())?)
     }
 
+    /// Every process's value, for all.
+    pub fn share<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
+        self.decide(value, |all| all)
+    }
+
     /// Go on only if every process can. Otherwise all return the lowest rank's error.
     pub fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
         let failure = outcome

@@ -5,6 +5,7 @@
 mod counters;
 mod gpus;
 mod memory;
+mod numa;
 mod pci;
 mod ports;
 mod software;
@@ -12,6 +13,7 @@ mod system;
 mod tree;
 
 pub use self::counters::Counters;
+pub use self::numa::NumaNode;
 pub use self::tree::Machine;
 use crate::record::Host;
 

@@ -7,3 +7,4 @@ pub mod payload;
 pub mod simd;
 pub mod sizes;
 pub mod stats;
+pub mod streaming;

@@ -85,6 +85,15 @@ pub struct Piece {
 }
 
 impl Pattern {
+    /// Words of arbitrary bits, for data that is only moved.
+    pub fn noise(seed: u32) -> Self {
+        Self {
+            start: mix(seed),
+            width: 8,
+            ..Self::default()
+        }
+    }
+
     /// What to write where this pattern should arrive: an element left untouched is then wrong.
     pub fn inverted(self) -> Self {
         Self {

@@ -1,8 +1,37 @@
-//! Statistics of per-iteration times.
+//! Statistics of samples.
 
 use hdrhistogram::Histogram;
 
-use crate::record::PerIteration;
+use crate::record::{PerIteration, Spread};
+
+pub fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len() as f64
+}
+
+/// Of an even number of values, the mean of the middle two.
+pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    let mut values = Vec::from_iter(values);
+    let count = values.len();
+    let (below, &mut middle, _) =
+        (count > 0).then(|| values.select_nth_unstable_by(count / 2, f64::total_cmp))?;
+    let before = below
+        .iter()
+        .copied()
+        .reduce(f64::max)
+        .filter(|_| count.is_multiple_of(2));
+    Some(before.map_or(middle, |before| before.midpoint(middle)))
+}
+
+pub fn spread(samples: Vec<f64>) -> Spread {
+    let mean = mean(&samples);
+    let squares: f64 = samples.iter().map(|sample| (sample - mean).powi(2)).sum();
+    Spread {
+        min: samples.iter().copied().fold(f64::INFINITY, f64::min),
+        max: samples.iter().copied().fold(0.0, f64::max),
+        stdev: (squares / samples.len() as f64).sqrt(),
+        samples,
+    }
+}
 
 /// Of the largest time of any process in each iteration, leaving out the first `skipped`.
 pub fn per_iteration(per_process_us: Vec<Vec<f64>>, skipped: usize) -> PerIteration {
@@ -15,18 +44,21 @@ pub fn per_iteration(per_process_us: Vec<Vec<f64>>, skipped: usize) -> PerIterat
     for time_us in kept {
         nanoseconds += (time_us * 1e3).round() as u64;
     }
-    let min_us = kept.iter().copied().fold(f64::INFINITY, f64::min);
-    let max_us = kept.iter().copied().fold(0.0, f64::max);
+    let Spread {
+        min: min_us,
+        max: max_us,
+        stdev: stdev_us,
+        ..
+    } = spread(kept.to_vec());
     // The histogram answers with the top of a bucket, which may lie above every sample.
     let quantile = |q| (nanoseconds.value_at_quantile(q) as f64 / 1e3).clamp(min_us, max_us);
-    let mean_us = kept.iter().sum::<f64>() / kept.len() as f64;
-    let squares: f64 = kept.iter().map(|time| (time - mean_us).powi(2)).sum();
+
     PerIteration {
         skipped,
         min_us,
         max_us,
-        mean_us,
-        stdev_us: (squares / kept.len() as f64).sqrt(),
+        mean_us: mean(kept),
+        stdev_us,
         p50_us: quantile(0.5),
         p95_us: quantile(0.95),
         p99_us: quantile(0.99),
@@ -48,6 +80,13 @@ mod tests {
         assert_eq!(stats.times_us, [90.0, 2.0, 6.0]);
         assert_eq!((stats.min_us, stats.max_us), (2.0, 6.0));
         assert_eq!((stats.mean_us, stats.stdev_us), (4.0, 2.0));
+    }
+
+    #[test]
+    fn the_median_of_an_even_number_lies_between_the_middle_two() {
+        assert_eq!(median([9.0, 1.0, 4.0]), Some(4.0));
+        assert_eq!(median([9.0, 1.0, 4.0, 2.0]), Some(3.0));
+        assert_eq!(median([]), None);
     }
 
     proptest! {

@@ -7,7 +7,7 @@ use crate::record::{Benchmark, Record, Row, spelling};
 
 type Column = (&'static str, fn(&Record, &Benchmark, &Row) -> String);
 
-const COLUMNS: [Column; 21] = [
+const COLUMNS: [Column; 26] = [
     ("benchmark", |_, benchmark, _| as_text(&benchmark.name)),
     ("backend", |_, benchmark, _| spelling(benchmark.backend)),
     ("status", |record, _, _| spelling(record.status)),
@@ -37,6 +37,23 @@ const COLUMNS: [Column; 21] = [
     }),
     ("p99_us", |_, _, row| {
         number(row.per_iteration.as_ref().map(|s| s.p99_us))
+    }),
+    ("src", |_, _, row| number(row.src.as_ref())),
+    ("dst", |_, _, row| number(row.dst.as_ref())),
+    ("host", |_, _, row| {
+        as_text(row.host.as_deref().unwrap_or_default())
+    }),
+    ("matrix", |_, benchmark, row| {
+        let matrix = row
+            .cell
+            .zip(benchmark.copy.as_ref())
+            .and_then(|(cell, case)| case.matrices.get(cell.matrix));
+        matrix
+            .map(|matrix| as_text(&matrix.name))
+            .unwrap_or_default()
+    }),
+    ("stdev", |_, _, row| {
+        number(row.spread.as_ref().map(|spread| spread.stdev))
     }),
 ];
 

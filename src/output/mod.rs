@@ -5,9 +5,12 @@ pub mod diagnosis;
 pub mod file;
 pub mod nccl_json;
 pub mod notice;
+pub mod nvbandwidth;
 pub mod table;
 pub mod transport;
+mod view;
 
+pub use self::view::View;
 use crate::bench::collective::{Collective, OpColumn};
 use crate::record::{Benchmark, Rank, Record, Row, spelling};
 

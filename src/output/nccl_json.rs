@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{LOCAL_TIME, Style, case_columns, cv_percent, rank_columns};
-use crate::record::{Benchmark, Blocking, PerIteration, Record, Row, Severity, Status};
+use crate::record::{Benchmark, Blocking, PerIteration, Record, Row, Severity, Status, Sweep};
 
 /// As in nccl-tests, a run that did not reach its end has no `out_of_bounds`.
 pub fn document(record: &Record, style: &Style) -> io::Result<Vec<u8>> {
@@ -21,8 +21,10 @@ pub fn document(record: &Record, style: &Style) -> io::Result<Vec<u8>> {
         "env": Vec::from_iter(variables),
         "nccl_version": record.versions.gpu.nccl.unwrap_or(0),
     });
-    if let Some(benchmark) = record.benchmarks.first() {
-        document["config"] = config(record, benchmark);
+    if let Some(benchmark) = record.benchmarks.first()
+        && let Some(sweep) = &benchmark.sweep
+    {
+        document["config"] = config(record, sweep);
         document["results"] = benchmark
             .rows
             .chunks(2)
@@ -56,8 +58,7 @@ pub fn document(record: &Record, style: &Style) -> io::Result<Vec<u8>> {
     Ok(text)
 }
 
-fn config(record: &Record, benchmark: &Benchmark) -> Value {
-    let sweep = &benchmark.sweep;
+fn config(record: &Record, sweep: &Sweep) -> Value {
     let (step_key, step) = match sweep.step_factor {
         0 | 1 => ("step_bytes", sweep.step_bytes),
         factor => ("step_factor", factor),

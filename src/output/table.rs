@@ -2,7 +2,7 @@
 
 use gpoint::GPoint;
 
-use super::{LOCAL_TIME, Style, case_columns, cv_percent, rank_columns, short_host};
+use super::{LOCAL_TIME, Style, View, case_columns, cv_percent, rank_columns, short_host};
 use crate::backend::nccl::HEADER_VERSION;
 use crate::error::ErrorKind;
 use crate::record::{Benchmark, Blocking, GpuMemory, Record, Row, Summary, Sweep, Traffic};
@@ -10,8 +10,49 @@ use crate::record::{Benchmark, Blocking, GpuMemory, Record, Row, Summary, Sweep,
 /// The release whose layout this is.
 const NCCL_TESTS_VERSION: &str = "2.19.6";
 
-pub fn preamble(record: &Record, benchmark: &Benchmark, style: &Style) -> String {
-    let sweep = &benchmark.sweep;
+pub struct Table {
+    style: Style,
+    sweep: Sweep,
+    /// The first half of a line.
+    out_of_place: Option<Row>,
+}
+
+impl Table {
+    pub fn new(style: Style, sweep: Sweep) -> Self {
+        Self {
+            style,
+            sweep,
+            out_of_place: None,
+        }
+    }
+}
+
+impl View for Table {
+    fn started(&mut self, record: &Record, benchmark: &Benchmark) -> String {
+        preamble(record, benchmark, &self.sweep, &self.style)
+    }
+
+    fn connected(&mut self, _benchmark: &Benchmark) -> String {
+        headings(&self.sweep, &self.style)
+    }
+
+    fn row(&mut self, benchmark: &Benchmark, row: &Row) -> String {
+        let first = std::mem::replace(&mut self.out_of_place, (!row.in_place).then(|| row.clone()));
+        first
+            .map(|first| line(benchmark, [&first, row], &self.style))
+            .unwrap_or_default()
+    }
+
+    fn finished(&mut self, _record: &Record, benchmark: &Benchmark) -> String {
+        benchmark
+            .summary
+            .as_ref()
+            .map(|summary| footer(summary, &self.style))
+            .unwrap_or_default()
+    }
+}
+
+fn preamble(record: &Record, benchmark: &Benchmark, sweep: &Sweep, style: &Style) -> String {
     let step = match sweep.step_factor {
         0 | 1 => format!("{}(bytes)", sweep.step_bytes),
         factor => format!("{factor}(factor)"),
@@ -73,7 +114,7 @@ fn modes(sweep: &Sweep) -> impl Iterator<Item = String> {
     modes.into_iter().flatten()
 }
 
-pub fn headings(sweep: &Sweep, style: &Style) -> String {
+fn headings(sweep: &Sweep, style: &Style) -> String {
     let title = match sweep.per_iteration {
         true => format!(
             "{:65}out-of-place (+ per-iteration){:32}in-place (+ per-iteration)",
@@ -116,7 +157,7 @@ pub fn headings(sweep: &Sweep, style: &Style) -> String {
 }
 
 /// One line for both placements of a size.
-pub fn line(benchmark: &Benchmark, placements: [&Row; 2], style: &Style) -> String {
+fn line(benchmark: &Benchmark, placements: [&Row; 2], style: &Style) -> String {
     let first = placements[0];
     let (datatype, op, root) = case_columns(benchmark, first);
     let mut text = format!(
@@ -165,7 +206,7 @@ fn traffic(benchmark: &Benchmark, row: &Row) -> Option<String> {
         benchmark.group_size,
         row.time_us.filter(|_| !row.traffic.is_empty())?,
     );
-    let mode = match benchmark.sweep.traffic.as_ref()? {
+    let mode = match benchmark.sweep.as_ref()?.traffic.as_ref()? {
         Traffic::Generated { spread } => {
             let total = row.count * ranks * row.datatype?.width();
             format!("generated nranks={ranks} total_bytes={total} spread={spread:.3}")
@@ -189,7 +230,7 @@ fn traffic(benchmark: &Benchmark, row: &Row) -> Option<String> {
     Some(text)
 }
 
-pub fn footer(summary: &Summary, style: &Style) -> String {
+fn footer(summary: &Summary, style: &Style) -> String {
     let word = |passed| if passed { "OK" } else { "FAILED" };
     format!(
         "# Out of bounds values : {} {}\n\

@@ -1,24 +1,30 @@
 //! What a benchmark reports as it goes. Measuring code sends these and never prints.
 
-use super::{Benchmark, Finding, GpuMemory, GpuVersions, PortActivity, Rank, Row, Transport};
+use super::{
+    Benchmark, Finding, GpuMemory, GpuState, GpuVersions, PortActivity, Rank, Row, Suspect,
+    Transport,
+};
 
 #[derive(Debug)]
 pub enum Event {
-    /// The ranks are known; no communicator exists yet.
-    Started {
+    /// All that is known of them so far.
+    Gpus(Vec<GpuState>),
+    Placed {
         ranks: Vec<Rank>,
         versions: GpuVersions,
-        benchmark: Benchmark,
     },
+    /// No communicator exists yet.
+    Started(Box<Benchmark>),
     Connected {
         init_time_us: f64,
     },
-    Row(Row),
+    Row(Box<Row>),
     /// Whole lines that the libraries of any rank have printed.
     Log(String),
     /// All that is known of it so far.
     Transport(Box<Transport>, Vec<PortActivity>),
     Finding(Finding),
+    Suspect(Suspect),
     Finished {
         gpu_memory: Option<GpuMemory>,
         library_warning: Option<String>,

@@ -1,5 +1,6 @@
 //! The result document. Doc comments here become the descriptions in its JSON Schema.
 
+mod copies;
 mod element;
 mod event;
 mod host;
@@ -12,10 +13,11 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use copies::{Cell, CopyCase, CopySettings, GpuHealth, GpuState, Matrix, PcieLink};
 pub use element::{DataType, Op};
 pub use event::Event;
 pub use host::*;
-pub use row::{PerIteration, RankTraffic, Row};
+pub use row::{End, PerIteration, RankTraffic, Row, Spread};
 pub use sweep::{Average, Blocking, Registration, Split, SplitOp, Sweep, Traffic};
 pub use transport::{PortActivity, Transport, Wire};
 
@@ -48,6 +50,9 @@ pub struct Record {
     /// What `doctor` found at each host.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub hosts: Vec<Host>,
+    /// The GPUs that `memcpy_perf` used.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gpus: Vec<GpuState>,
     pub benchmarks: Vec<Benchmark>,
     pub findings: Vec<Finding>,
     pub suspects: Vec<Suspect>,
@@ -120,14 +125,24 @@ pub enum Backend {
     Nccl,
     /// Host memory.
     Mpi,
+    /// Copies that a GPU makes.
+    Cuda,
+    /// Copies that the processor makes.
+    Cpu,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Benchmark {
     pub name: String,
     pub backend: Backend,
-    /// The settings, as asked for.
-    pub sweep: Sweep,
+    /// A collective's settings, as asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sweep: Option<Sweep>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub copy: Option<CopyCase>,
+    /// Why it could not run here.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waived: Option<String>,
     /// The ranks in rank 0's communicator: the n of the bus bandwidth.
     pub group_size: usize,
     /// The largest size, where memory allowed less than was asked.
@@ -137,6 +152,23 @@ pub struct Benchmark {
     pub rows: Vec<Row>,
     /// Null until the benchmark has finished.
     pub summary: Option<Summary>,
+}
+
+impl Benchmark {
+    pub fn new(name: &str, backend: Backend, group_size: usize) -> Self {
+        Self {
+            name: name.into(),
+            backend,
+            sweep: None,
+            copy: None,
+            waived: None,
+            group_size,
+            capped_max_bytes: None,
+            init_time_us: None,
+            rows: Vec::new(),
+            summary: None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -200,6 +232,10 @@ impl Finding {
         }
     }
 
+    pub fn with_evidence(self, evidence: Option<String>) -> Self {
+        Self { evidence, ..self }
+    }
+
     /// Keep it from failing the run.
     pub fn soften(&mut self) {
         if self.severity == Severity::Error {
@@ -216,12 +252,34 @@ pub enum Severity {
     Error,
 }
 
-/// A part that the evidence blames.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+/// A part that the evidence blames: a host, a device of one, a path, or a switch.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Suspect {
+    /// Null for a switch, and for a path between hosts.
     pub host: Option<String>,
     pub device: Option<String>,
+    /// Two ends that are each sound with other peers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<[Endpoint; 2]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub switch: Option<String>,
     pub reason: String,
+    /// A command that shows the fault again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reproduce: Option<String>,
+}
+
+impl Suspect {
+    pub fn is_same_part(&self, other: &Self) -> bool {
+        (&self.host, &self.device, &self.path, &self.switch)
+            == (&other.host, &other.device, &other.path, &other.switch)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Endpoint {
+    pub host: String,
+    pub device: Option<String>,
 }
 
 /// How a fieldless enum is spelt in the Record.

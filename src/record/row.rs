@@ -3,9 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{DataType, Op};
+use super::{Cell, DataType, Op};
 
-/// One size in one placement. Times are for one operation.
+/// One size in one placement, or one cell of a table of copies. Times are for one operation.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Row {
     /// nccl-tests' size column.
@@ -42,6 +42,61 @@ pub struct Row {
     /// With `NCCL_TESTS_ALLTOALLV_PRINT_SUMMARY=1`, an entry for each rank of rank 0's group.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub traffic: Vec<RankTraffic>,
+    /// Where the data came from. For a latency, the memory that was read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub src: Option<End>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dst: Option<End>,
+    /// Where a copy within one host was made.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cell: Option<Cell>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spread: Option<Spread>,
+    /// How the processor moved the data, and with how many threads.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub method: Option<String>,
+}
+
+/// A rank, or a part of one host: `host` (pinned memory), `gpu0`, `numa0`. Several are `all`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(untagged)]
+pub enum End {
+    Rank(usize),
+    Part(String),
+}
+
+impl End {
+    pub fn gpu(index: usize) -> Self {
+        Self::Part(format!("gpu{index}"))
+    }
+
+    pub fn gpu_index(&self) -> Option<usize> {
+        match self {
+            Self::Part(name) => name.strip_prefix("gpu")?.parse().ok(),
+            Self::Rank(_) => None,
+        }
+    }
+}
+
+impl std::fmt::Display for End {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match self {
+            Self::Rank(rank) => rank.fmt(out),
+            Self::Part(name) => name.fmt(out),
+        }
+    }
+}
+
+/// The samples behind a figure: in GB/s, or in microseconds where the row has no rate.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Spread {
+    pub min: f64,
+    pub max: f64,
+    /// The population standard deviation.
+    pub stdev: f64,
+    pub samples: Vec<f64>,
 }
 
 /// Statistics of the slowest rank's time in each iteration. The percentiles come from an HDR

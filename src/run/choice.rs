@@ -13,6 +13,26 @@ pub fn backend(
     machine: &Machine,
     job: &Job,
 ) -> Result<(Backend, Option<Finding>)> {
+    let backend = if has_gpus(request, machine, job)? {
+        Backend::Nccl
+    } else {
+        Backend::Mpi
+    };
+    let reason = match request.backend {
+        Some(_) => "--backend mpi was given",
+        None => "no NVIDIA GPU was found",
+    };
+    let note = Finding::new(
+        Severity::Info,
+        "host_memory",
+        format!("{reason}, so this run measures host memory through MPI"),
+        "Set BUSBW_REQUIRE_GPU=1 to make that an error.",
+    );
+    Ok((backend, (backend == Backend::Mpi).then_some(note)))
+}
+
+/// Whether the run is to use GPUs. It is the same for every process.
+pub fn has_gpus(request: &Request, machine: &Machine, job: &Job) -> Result<bool> {
     let backend = job.agree(choose(request, machine))?;
     let others_have_gpus = job.decide(&backend, |all| all.contains(&Backend::Nccl))?;
     job.agree(match backend {
@@ -26,17 +46,7 @@ pub fn backend(
         )),
         _ => Ok(()),
     })?;
-    let reason = match request.backend {
-        Some(_) => "--backend mpi was given",
-        None => "no NVIDIA GPU was found",
-    };
-    let note = Finding::new(
-        Severity::Info,
-        "host_memory",
-        format!("{reason}, so this run measures host memory through MPI"),
-        "Set BUSBW_REQUIRE_GPU=1 to make that an error.",
-    );
-    Ok((backend, (backend == Backend::Mpi).then_some(note)))
+    Ok(backend == Backend::Nccl)
 }
 
 fn choose(request: &Request, machine: &Machine) -> Result<Backend> {
@@ -51,7 +61,7 @@ fn choose(request: &Request, machine: &Machine) -> Result<Backend> {
         None if machine.has_gpu() || driver_has_gpus() => return Ok(Backend::Nccl),
         _ if !request.require_gpu => return Ok(Backend::Mpi),
         None => "no NVIDIA GPU was found in /dev or the PCI bus",
-        Some(Backend::Mpi) => "--backend mpi measures host memory",
+        Some(_) => "--backend mpi measures host memory",
     };
     Err(ErrorKind::Unsupported.error(
         format!("BUSBW_REQUIRE_GPU is set, but {cause}"),

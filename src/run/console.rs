@@ -5,20 +5,29 @@ use std::io::{self, Write};
 
 use crate::backend::process;
 use crate::error::{Error, ErrorKind, Origin};
-use crate::output::{notice, table};
+use crate::output::{notice, nvbandwidth, table};
 use crate::record::{Finding, Severity};
+
+/// Whose exit codes and marks of failure an executable has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dialect {
+    NcclTests,
+    Nvbandwidth,
+}
 
 pub struct Console {
     program: String,
+    dialect: Dialect,
     json: bool,
     stdout: io::Result<File>,
 }
 
 impl Console {
     /// With `json`, nothing but `print` reaches standard output from now on.
-    pub fn claim(program: &str, json: bool) -> Self {
+    pub fn claim(program: &str, dialect: Dialect, json: bool) -> Self {
         Self {
             program: program.into(),
+            dialect,
             json,
             stdout: process::claim_stdout(json),
         }
@@ -46,15 +55,27 @@ impl Console {
     /// Report an error that came before there was a job. Returns the exit code.
     pub fn refuse(&self, error: &Error) -> u8 {
         self.notice(&finding(error, None));
-        error.kind.exit_code()
+        self.exit_code(Some(error.kind))
+    }
+
+    /// `kind` is absent for wrong data or a failed verdict.
+    pub fn exit_code(&self, kind: Option<ErrorKind>) -> u8 {
+        match self.dialect {
+            Dialect::NcclTests => kind.map_or(7, ErrorKind::exit_code),
+            Dialect::Nvbandwidth => 1,
+        }
     }
 
     /// Mark the table as that of a failed run. `kind` is absent for a failed verdict.
     pub fn mark_failure(&self, host: &str, kind: Option<ErrorKind>) {
-        if !matches!(kind, Some(ErrorKind::Usage | ErrorKind::Argument)) {
-            // The job is ending with an error already.
-            let _ = self.print_table(&table::failure(host, kind));
-        }
+        let is_usage = matches!(kind, Some(ErrorKind::Usage | ErrorKind::Argument));
+        let mark = match (self.dialect, is_usage) {
+            (Dialect::NcclTests, false) => table::failure(host, kind),
+            (Dialect::Nvbandwidth, true) => nvbandwidth::INVALID_ARGUMENTS.into(),
+            _ => return,
+        };
+        // The job is ending with an error already.
+        let _ = self.print_table(&mark);
     }
 }
 

@@ -7,83 +7,60 @@ mod proof;
 mod provenance;
 mod recorder;
 mod relay;
+mod request;
 mod session;
 mod setup;
 mod tools;
 
-use std::path::PathBuf;
-
 use serde_json::Value;
 
 use self::console::Console;
+pub use self::console::Dialect;
 use self::proof::Proof;
+pub use self::request::{FileFormat, Outputs, Request, Work};
 use self::session::Session;
 use self::setup::{Setup, UserSettings};
 pub use self::tools::{Tool, ToolRequest, tool};
 use crate::backend::cuda::Driver;
 use crate::backend::{mpi, process};
-use crate::bench::collective::{self, Plan};
-use crate::bench::{Sink, Venue};
-use crate::error::{Error, ErrorKind, Result};
+use crate::bench::{Sink, Venue, collective, memcpy};
+use crate::error::{ErrorKind, Result};
 use crate::job::{DEFER, Job, Launch};
 use crate::machine::Machine;
-use crate::output::Style;
-use crate::record::{Backend, Event, Finding};
-use crate::transport::Wish;
+
+use crate::record::{Backend, Event};
+
 use crate::transport::logging::LogWish;
 use crate::transport::settings::Mover;
 
-#[derive(Clone, Debug)]
-pub struct Request {
-    pub plan: Plan,
-    /// `None` leaves the choice to the machine.
-    pub backend: Option<Backend>,
-    pub require_gpu: bool,
-    pub wish: Wish,
-    pub sysroot: Option<PathBuf>,
-    pub min_busbw_gb_s: Option<f64>,
-    pub outputs: Outputs,
-    /// Flags that were switched off, and why.
-    pub notices: Vec<Finding>,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Outputs {
-    /// Standard output is the Record and not the table.
-    pub json: bool,
-    pub style: Style,
-    pub files: Vec<(FileFormat, PathBuf)>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FileFormat {
-    Record,
-    Csv,
-    NcclJson,
-}
-
-/// Run a collective. A request that could not be read comes here too, so that of all the ranks
+/// Run a benchmark. A request that could not be read comes here too, so that of all the ranks
 /// that have the same complaint only one makes it.
-pub fn collective(program: &str, launch: Option<Launch>, request: Result<Request>) -> u8 {
+pub fn benchmark(
+    program: &str,
+    dialect: Dialect,
+    launch: Option<Launch>,
+    request: Result<Request>,
+) -> u8 {
     exit_on_panic();
     // It may start the process again, so it comes before all else.
     let prepared = request.map(prepare);
     let request = prepared.as_ref().map(|prepared| &prepared.request);
-    let json = request.as_ref().is_ok_and(|request| request.outputs.json);
-    let console = Console::claim(program, json);
+    let json = request
+        .as_ref()
+        .is_ok_and(|request| request.outputs.is_document());
+    let console = Console::claim(program, dialect, json);
     if let (Err(error), true) = (&request, launch.is_none_or(|launch| launch.size == 1)) {
+        console.mark_failure("", Some(ErrorKind::Usage));
         return console.refuse(error);
     }
-    let threads = request
-        .as_ref()
-        .is_ok_and(|request| request.plan.sweep.threads > 1);
+    let threads = request.as_ref().is_ok_and(|request| request.has_threads());
     let job = match start(launch, threads) {
         Ok(job) => job,
         Err(error) => {
             // The launcher ends this wait when rank 0, which has the same error, has spoken.
             if launch.is_some_and(|launch| launch.rank > 0) {
                 std::thread::sleep(DEFER);
-                return error.kind.exit_code();
+                return console.exit_code(Some(error.kind));
             }
             return console.refuse(&error);
         }
@@ -142,35 +119,38 @@ fn measure(prepared: Prepared, job: &Job, session: &mut Session) -> Result<()> {
         setup,
     } = prepared;
     session.open(request, &user)?;
-    let settings = settings(request)?;
+    let settings = request.settings();
     let expected = job.broadcast(&settings)?;
     job.agree(check_same_settings(&settings, &expected))?;
 
     let (setup, log) = job.agree(setup)?;
     session.capture_logs(log)?;
-    let (backend, note) = choice::backend(request, &machine, job)?;
-    for finding in request.notices.iter().cloned().chain(note) {
-        session.send(Event::Finding(finding));
-    }
     let venue = Venue {
         job,
         machine: &machine,
         sink: session,
     };
-    let proof = Proof::begin(&setup, &request.wish, &request.plan.sweep, venue)?;
-    collective::run(&request.plan, backend, venue)?;
-    proof.finish(backend)
-}
-
-/// All that ranks must have in common. File names and GPU indices may differ.
-fn settings(request: &Request) -> Result<Value> {
-    let mut settings = serde_json::to_value(&request.plan.sweep).map_err(Error::bug)?;
-    settings["collective"] = request.plan.collective.name.into();
-    settings["backend"] = serde_json::json!(request.backend);
-    settings["transport"] = serde_json::json!(request.wish);
-    settings["json_output"] = request.outputs.json.into();
-    settings["busbw_version"] = env!("CARGO_PKG_VERSION").into();
-    Ok(settings)
+    for finding in &request.notices {
+        session.send(Event::Finding(finding.clone()));
+    }
+    match &request.work {
+        Work::Collective(plan) => {
+            let (backend, note) = choice::backend(request, &machine, job)?;
+            note.into_iter()
+                .for_each(|note| session.send(Event::Finding(note)));
+            let proof = Proof::begin(&setup, &request.wish, &plan.sweep, venue)?;
+            collective::run(plan, backend, venue)?;
+            proof.finish(backend)
+        }
+        Work::Copies(plan) => {
+            // No copy crosses the network, so there is nothing to prove.
+            session.send(Event::Transport(
+                Box::new(setup.transport(&request.wish)),
+                Vec::new(),
+            ));
+            memcpy::run(plan, choice::has_gpus(request, &machine, job)?, venue)
+        }
+    }
 }
 
 fn check_same_settings(own: &Value, expected: &Value) -> Result<()> {

@@ -82,13 +82,7 @@ impl<'a> Proof<'a> {
             unread: Vec::new(),
         };
 
-        let transport = Transport {
-            requested: Some(wish.ask.to_string()),
-            selected: Some(setup.choice.wire),
-            reasons: setup.choice.reasons.clone(),
-            variables: setup.settings.variables.clone(),
-            ..Transport::default()
-        };
+        let transport = setup.transport(wish);
         sink.send(Event::Transport(Box::new(transport.clone()), Vec::new()));
         let notes = output::transport::variables_note(&transport).into_iter();
         notes
@@ -159,7 +153,7 @@ impl<'a> Proof<'a> {
                 ));
                 findings
             }
-            Backend::Mpi => wire::of_mpi(&self.transport, &activity, self.wish, &self.job),
+            _ => wire::of_mpi(&self.transport, &activity, self.wish, &self.job),
         };
         findings.extend(wire::of_counters(&activity));
         if self.job.needs_network {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::console::Console;
 use super::{FileFormat, Outputs, provenance};
 use crate::error::{Error, ErrorKind, Result};
-use crate::output::{self, csv, file, nccl_json, table};
+use crate::output::{self, View, csv, file, nccl_json};
 use crate::record::{Benchmark, Event, Finding, Record, Row, Severity, Status, Summary};
 use crate::verdict;
 
@@ -21,8 +21,7 @@ pub struct Recorder {
     outputs: Outputs,
     console: Arc<Console>,
     min_busbw_gb_s: Option<f64>,
-    /// The first half of a line of the table.
-    out_of_place: Option<Row>,
+    view: Box<dyn View>,
     /// When the latest event came, unless it has been saved.
     unsaved_since_event: Option<Instant>,
     next_save: Instant,
@@ -34,6 +33,7 @@ impl Recorder {
     pub fn open(
         record: Record,
         mut outputs: Outputs,
+        view: Box<dyn View>,
         console: Arc<Console>,
         min_busbw_gb_s: Option<f64>,
     ) -> Result<Self> {
@@ -54,7 +54,7 @@ impl Recorder {
             outputs,
             console,
             min_busbw_gb_s,
-            out_of_place: None,
+            view,
             unsaved_since_event: None,
             next_save: Instant::now(),
         };
@@ -64,50 +64,7 @@ impl Recorder {
 
     pub fn apply(&mut self, event: Event) -> Result<()> {
         self.unsaved_since_event = Some(Instant::now());
-        let text = match event {
-            Event::Started {
-                ranks,
-                versions,
-                benchmark,
-            } => {
-                (self.record.ranks, self.record.versions.gpu) = (ranks, versions);
-                let text = table::preamble(&self.record, &benchmark, &self.outputs.style);
-                self.record.benchmarks.push(benchmark);
-                text
-            }
-            Event::Connected { init_time_us } => {
-                let benchmark = current(&mut self.record)?;
-                benchmark.init_time_us = Some(init_time_us);
-                table::headings(&benchmark.sweep, &self.outputs.style)
-            }
-            Event::Row(row) => self.add_row(row)?,
-            Event::Log(lines) => lines,
-            Event::Transport(transport, counters) => {
-                (self.record.transport, self.record.counters) = (*transport, counters);
-                String::new()
-            }
-            Event::Finding(finding) => {
-                self.add_finding(finding);
-                String::new()
-            }
-            Event::Finished {
-                gpu_memory,
-                library_warning,
-            } => {
-                let benchmark = current(&mut self.record)?;
-                let judged = verdict::summarise(&benchmark.rows, self.min_busbw_gb_s);
-                let summary = benchmark.summary.insert(Summary {
-                    gpu_memory,
-                    library_warning,
-                    ..judged
-                });
-                let text = table::footer(summary, &self.outputs.style);
-                if let Some(finding) = verdict::below_floor(summary) {
-                    self.add_finding(finding);
-                }
-                text
-            }
-        };
+        let text = self.take_in(event)?.unwrap_or_default();
         self.console.print_table(&text).map_err(no_stdout)?;
         if Instant::now() >= self.next_save {
             self.save()
@@ -116,12 +73,64 @@ impl Recorder {
         }
     }
 
+    /// Returns what the table gains by it.
+    fn take_in(&mut self, event: Event) -> Result<Option<String>> {
+        let Self { record, view, .. } = self;
+        match event {
+            Event::Placed { ranks, versions } => {
+                (record.ranks, record.versions.gpu) = (ranks, versions);
+                return Ok(Some(view.placed(record)));
+            }
+            Event::Started(benchmark) => {
+                let text = view.started(record, &benchmark);
+                record.benchmarks.push(*benchmark);
+                return Ok(Some(text));
+            }
+            Event::Connected { init_time_us } => {
+                let benchmark = current(record)?;
+                benchmark.init_time_us = Some(init_time_us);
+                return Ok(Some(view.connected(benchmark)));
+            }
+            Event::Row(row) => return self.add_row(*row).map(Some),
+            Event::Log(lines) => return Ok(Some(lines)),
+            Event::Finished {
+                gpu_memory,
+                library_warning,
+            } => {
+                let benchmark = current(record)?;
+                let judged = verdict::summarise(&benchmark.rows, self.min_busbw_gb_s);
+                let below_floor = verdict::below_floor(&judged);
+                benchmark.summary = Some(Summary {
+                    gpu_memory,
+                    library_warning,
+                    ..judged
+                });
+                let text = record
+                    .benchmarks
+                    .last()
+                    .map(|last| view.finished(record, last));
+                below_floor
+                    .into_iter()
+                    .for_each(|finding| self.add_finding(finding));
+                return Ok(text);
+            }
+            Event::Gpus(gpus) => record.gpus = gpus,
+            Event::Transport(transport, counters) => {
+                (record.transport, record.counters) = (*transport, counters);
+            }
+            Event::Finding(finding) => self.add_finding(finding),
+            Event::Suspect(suspect) => {
+                if !record.suspects.iter().any(|old| old.is_same_part(&suspect)) {
+                    record.suspects.push(suspect);
+                }
+            }
+        }
+        Ok(None)
+    }
+
     fn add_row(&mut self, mut row: Row) -> Result<String> {
         let benchmark = current(&mut self.record)?;
-        let first_half =
-            std::mem::replace(&mut self.out_of_place, (!row.in_place).then(|| row.clone()));
-        let line =
-            first_half.map(|first| table::line(benchmark, [&first, &row], &self.outputs.style));
+        let line = self.view.row(benchmark, &row);
         if let Some(stats) = &mut row.per_iteration
             && !self
                 .outputs
@@ -131,7 +140,10 @@ impl Recorder {
         {
             stats.per_process_us = Vec::new();
         }
-        let endless = benchmark.sweep.cycles == 0;
+        let endless = benchmark
+            .sweep
+            .as_ref()
+            .is_some_and(|sweep| sweep.cycles == 0);
         match endless
             .then(|| benchmark.rows.iter_mut().find(|old| old.is_same_case(&row)))
             .flatten()
@@ -139,7 +151,7 @@ impl Recorder {
             Some(old) => old.absorb(row),
             None => benchmark.rows.push(row),
         }
-        Ok(line.unwrap_or_default())
+        Ok(line)
     }
 
     fn add_finding(&mut self, finding: Finding) {
@@ -185,7 +197,13 @@ impl Recorder {
 
     /// `error` is what ended the run early, if anything did. The caller reports it.
     pub fn finish(mut self, error: Option<Finding>) -> Result<Status> {
-        self.record.end_time = Some(provenance::now());
+        if self.record.end_time.replace(provenance::now()).is_none() {
+            let (findings, suspects) = verdict::copies::judge(&self.record);
+            findings
+                .into_iter()
+                .for_each(|finding| self.add_finding(finding));
+            self.record.suspects.extend(suspects);
+        }
         self.record.status = if error.is_some() {
             Status::Aborted
         } else {
@@ -208,11 +226,12 @@ impl Recorder {
                 .and(saved)
                 .map(|()| Status::Aborted);
         }
-        if self.outputs.json {
-            output::json(&self.record)
-                .and_then(|json| self.console.print(&json))
-                .map_err(no_stdout)?;
-        }
+        let last = match self.outputs.json {
+            true => output::json(&self.record),
+            false => Ok(self.view.ended(&self.record).into()),
+        };
+        last.and_then(|last| self.console.print(&last))
+            .map_err(no_stdout)?;
         saved.map(|()| self.record.status)
     }
 }

@@ -26,8 +26,6 @@ use crate::transport::log::Reading;
 use crate::transport::logging::LogWish;
 use crate::verdict::wire;
 
-/// nccl-tests' code for wrong data or a failed verdict.
-const FAILED: u8 = 7;
 /// How long a job that is being ended waits for its last save.
 const LAST_SAVE: Duration = Duration::from_secs(5);
 
@@ -79,8 +77,13 @@ impl<'a> Session<'a> {
                 ..provenance::new_record(user, request.sysroot.as_deref())
             };
             let (outputs, console) = (request.outputs.clone(), self.console.clone());
-            let recorder =
-                Recorder::open(record, outputs, console.clone(), request.min_busbw_gb_s)?;
+            let recorder = Recorder::open(
+                record,
+                outputs,
+                request.view(),
+                console.clone(),
+                request.min_busbw_gb_s,
+            )?;
             let (line, orders) = mpsc::channel();
             thread::spawn(move || serve(recorder, &orders));
             let (line, signal_line) = (Line(line.clone()), Line(line));
@@ -90,7 +93,7 @@ impl<'a> Session<'a> {
         self.recorder = self
             .job
             .agree((self.job.rank() == 0).then(open).transpose())?;
-        self.has_table = !request.outputs.json;
+        self.has_table = !request.outputs.is_document();
         Ok(())
     }
 
@@ -131,7 +134,7 @@ impl<'a> Session<'a> {
         match self.ask(Order::Finish(None), Duration::MAX) {
             Some(Ok(Status::Failed)) => {
                 self.console.mark_failure(&self.job.host, None);
-                FAILED
+                self.console.exit_code(None)
             }
             Some(Err(error)) => self.report(&error),
             _ => 0,
@@ -168,7 +171,7 @@ impl<'a> Session<'a> {
             self.console.refuse(&unsaved);
         }
         self.console.mark_failure(&origin.host, Some(error.kind));
-        error.kind.exit_code()
+        self.console.exit_code(Some(error.kind))
     }
 
     fn ask(&self, order: Order, patience: Duration) -> Option<Result<Status>> {
@@ -218,9 +221,10 @@ impl Sink for Session<'_> {
 
     fn fail(&self, error: Error) -> ! {
         self.release_logs();
-        self.job.abandon(error.kind.exit_code(), || {
-            self.report(&error);
-        })
+        self.job
+            .abandon(self.console.exit_code(Some(error.kind)), || {
+                self.report(&error);
+            })
     }
 
     fn fail_stuck(&self, error: Error) -> ! {

@@ -9,7 +9,7 @@ use crate::backend::nccl::Nccl;
 use crate::backend::process;
 use crate::error::{ErrorKind, Result};
 use crate::machine::Machine;
-use crate::record::Host;
+use crate::record::{Host, Transport};
 use crate::transport::choice::{self, Choice};
 use crate::transport::logging::LogWish;
 use crate::transport::settings::{self, LOADER_PATH, Mover, Settings};
@@ -107,6 +107,17 @@ impl Setup {
             choice,
             settings,
         })
+    }
+
+    /// As it stands before any traffic.
+    pub fn transport(&self, wish: &Wish) -> Transport {
+        Transport {
+            requested: Some(wish.ask.to_string()),
+            selected: Some(self.choice.wire),
+            reasons: self.choice.reasons.clone(),
+            variables: self.settings.variables.clone(),
+            ..Transport::default()
+        }
     }
 
     /// Set the variables, and return what the user wants of NCCL's log. The loader reads its path

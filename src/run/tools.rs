@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, BufReader};
 use std::path::{Path, PathBuf};
 
-use super::console::Console;
+use super::console::{Console, Dialect};
 use super::doctor::Visit;
 use super::provenance;
 use super::setup::{self, Setup, UserSettings};
@@ -43,7 +43,7 @@ pub struct ToolRequest {
 
 /// Returns `busbw`'s exit code.
 pub fn tool(launch: Option<Launch>, request: Result<ToolRequest>) -> u8 {
-    let console = Console::claim(PROGRAM, true);
+    let console = Console::claim(PROGRAM, Dialect::NcclTests, true);
     let outcome = request.and_then(|request| {
         let machine = Machine::new(request.sysroot.as_deref());
         let user = UserSettings::read(&machine);

@@ -120,6 +120,7 @@ pub fn compare(hosts: &[Host]) -> (Vec<Finding>, Vec<Suspect>) {
                 "its {name} is {value}, and most hosts' is {}",
                 census.0[0].0
             ),
+            ..Suspect::default()
         }));
     }
     let cliques = census(|host| host.gpus.first()?.nvlink.as_ref()?.clique.clone());

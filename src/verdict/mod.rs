@@ -1,10 +1,11 @@
 //! Judging results: pure functions of the Record.
 
+pub mod copies;
 pub mod fleet;
 pub mod host;
 pub mod wire;
 
-use crate::record::{Finding, Record, Row, Severity, Status, Summary};
+use crate::record::{Benchmark, Finding, Record, Row, Severity, Status, Summary};
 
 /// nccl-tests lets the average fall this far short of `NCCL_TESTS_MIN_BW`.
 const FLOOR_SHARE: f64 = 0.9;
@@ -48,19 +49,24 @@ pub fn status_of_findings(findings: &[Finding]) -> Status {
 
 /// Of a run that reached its end.
 pub fn status(record: &Record) -> Status {
-    let summaries = || {
+    let run = || {
         record
             .benchmarks
             .iter()
-            .map(|benchmark| benchmark.summary.as_ref())
+            .filter(|benchmark| benchmark.waived.is_none())
     };
     let failed =
         |summary: &Summary| summary.failed_checks > 0 || summary.reached_min_busbw == Some(false);
-    let unmeasured =
-        |summary: Option<&Summary>| summary.is_none_or(|s| s.average_busbw_gb_s.is_none());
-    if summaries().flatten().any(failed) || status_of_findings(&record.findings) == Status::Failed {
+    let unmeasured = |benchmark: &Benchmark| {
+        benchmark.summary.is_none() || benchmark.rows.iter().all(|row| row.time_us.is_none())
+    };
+    if run()
+        .filter_map(|benchmark| benchmark.summary.as_ref())
+        .any(failed)
+        || status_of_findings(&record.findings) == Status::Failed
+    {
         Status::Failed
-    } else if record.benchmarks.is_empty() || summaries().any(unmeasured) {
+    } else if run().next().is_none() || run().any(unmeasured) {
         Status::Inconclusive
     } else {
         Status::Passed

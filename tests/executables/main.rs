@@ -9,6 +9,8 @@ mod gpu;
 mod harness;
 mod host;
 mod launchers;
+mod memcpy;
+mod nvbandwidth;
 mod parsers;
 mod proof;
 mod refusals;

@@ -1,8 +1,6 @@
 // A strict stand-in for libcuda.so.1, compiled against the real cuda.h. Queued work is done only
 // when its stream is waited on.
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <array>
 #include <chrono>
@@ -10,7 +8,7 @@
 #include <deque>
 #include <list>
 #include <map>
-#include <mutex>
+#include <memory>
 #include <optional>
 #include <set>
 #include <sstream>
@@ -20,6 +18,8 @@
 
 #include "driver.h"
 
+using sim::Lock;
+using sim::mutex;
 using sim::require;
 using Clock = std::chrono::steady_clock;
 
@@ -33,15 +33,18 @@ struct CUstream_st {
     std::deque<sim::Work> queue{};
     CUgraph capture = nullptr;
     bool was_asked = false;
+    const volatile unsigned *gate = nullptr;
+    double modelled_seconds = 0;
 };
 struct CUctx_st {
     int device = 0;
-    size_t used = 0;
+
     CUstream_st default_stream;
 };
 struct CUevent_st {
     int device;
-    std::optional<Clock::time_point> reached{};
+    // Of its latest recording: the time in seconds, once that is reached.
+    std::shared_ptr<std::optional<double>> reached = std::make_shared<std::optional<double>>();
 };
 struct CUfunc_st {
     int device;
@@ -54,20 +57,11 @@ struct CUmod_st {
 
 namespace {
 
-struct Allocation {
-    int device;
-    size_t bytes;
-    char *data;
-};
-
-std::recursive_mutex mutex;
-using Lock = std::lock_guard<std::recursive_mutex>;
-
 // The machine's number for each GPU that this process sees.
 std::vector<int> visible;
 std::array<CUctx_st, 16> contexts;
 std::set<CUstream> streams;
-std::map<CUdeviceptr, Allocation> allocations;
+
 thread_local CUcontext current = nullptr;
 thread_local int captures = 0;
 
@@ -90,9 +84,6 @@ template <typename T> CUresult destroy(T *handle) {
     return CUDA_SUCCESS;
 }
 
-size_t total_memory() { return sim::number("SIM_GPU_MEMORY", 16L << 30); }
-size_t free_memory() { return total_memory() - sim::number("SIM_GPU_TAKEN", 0) - current->used; }
-
 CUstream_st &stream_of(int device, CUstream stream) {
     require(stream == nullptr || streams.contains(stream), "the stream is live");
     require(stream == nullptr || stream->device == device, "the stream is of the right device");
@@ -106,7 +97,33 @@ bool advance(CUstream_st &stream) {
     return stream.queue.empty();
 }
 
+std::map<std::string, sim::Launcher> &kernels() {
+    static std::map<std::string, sim::Launcher> kernels;
+    return kernels;
+}
+
+// Round figures, so that tests can follow the arithmetic. SIM_SLOW_GPU takes 2.5 times as long.
+double modelled_seconds(const sim::Copy &what) {
+    const std::string from = sim::place_of(what.from);
+    const std::string to = sim::place_of(what.to);
+    const std::string slow = "gpu" + sim::text("SIM_SLOW_GPU");
+    const double gb_s = from == "host" || to == "host" ? 50 : from == to ? 1000 : 400;
+    const double seconds = double(what.size) * (what.engine == "chase" ? 500e-9 : 1e-9 / gb_s);
+    return from == slow || to == slow ? 2.5 * seconds : seconds;
+}
+
 } // namespace
+
+std::recursive_mutex sim::mutex;
+
+sim::Kernels::Kernels(std::initializer_list<std::pair<const std::string, Launcher>> launchers) {
+    kernels().insert(launchers);
+}
+
+int sim::device_of(CUcontext context) { return context->device; }
+int sim::gpu_of(int device) { return visible.at(device); }
+bool sim::is_capturing() { return captures > 0; }
+void sim::count_objects(long change) { objects.live += change; }
 
 int sim::current_device() {
     require(current != nullptr, "a context is current");
@@ -128,14 +145,40 @@ void sim::enqueue(int device, CUstream handle, Work work) {
     }
 }
 
-char *sim::memory(int device, CUdeviceptr address, size_t bytes) {
+void sim::hold(int device, CUstream handle, const volatile unsigned *open) {
     const Lock lock(mutex);
-    auto after = allocations.upper_bound(address);
-    require(after != allocations.begin(), "the pointer is to GPU memory");
-    const auto &[start, allocation] = *--after;
-    require(address + bytes <= start + allocation.bytes, "the range lies in one allocation");
-    require(allocation.device == device, "the memory is of the right device");
-    return allocation.data + (address - start);
+    CUstream_st *stream = &stream_of(device, handle);
+    stream->gate = open;
+    enqueue(device, handle, [=] {
+        stream->modelled_seconds = 0;
+        return *open != 0;
+    });
+}
+
+void sim::copy(int device, CUstream handle, const Copy &what, std::function<void()> move) {
+    const Lock lock(mutex);
+    CUstream_st *stream = &stream_of(device, handle);
+    const auto has_fault = [=](const char *name) {
+        return stream->gate != nullptr && fault(name, gpu_of(device));
+    };
+    if (stream->gate != nullptr) {
+        trace("copy " + what.engine + " gpu" + std::to_string(gpu_of(device)) + " " +
+              place_of(what.from) + " " + place_of(what.to) + " " + std::to_string(what.size) +
+              (*stream->gate == 0 ? " held" : " free"));
+    }
+    enqueue(device, handle, [=, move = std::move(move)] {
+        if (!has_fault("drop")) {
+            move();
+        }
+        if (has_fault("flip")) {
+            const size_t offset = what.engine == "chase" ? 0 : 8 * FLIPPED_ELEMENT;
+            char *to = what.engine == "multicast" ? replicas(device, what.to, what.size).back()
+                                                  : memory(device, what.to, offset);
+            to[offset] ^= FLIPPED_BIT;
+        }
+        stream->modelled_seconds += modelled_seconds(what);
+        return !has_fault("hang");
+    });
 }
 
 CUresult cuInit(unsigned int flags) {
@@ -180,11 +223,6 @@ CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice dev) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuDeviceTotalMem(size_t *bytes, CUdevice /*dev*/) {
-    *bytes = total_memory();
-    return CUDA_SUCCESS;
-}
-
 CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev) {
     const std::map<CUdevice_attribute, long> attributes = {
         {CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID, 0},
@@ -192,7 +230,10 @@ CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev) 
         {CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID, 0},
         {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, sim::number("SIM_GPU_GENERATION", 9)},
         {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 0},
-        {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 1},
+        {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, sim::number("SIM_MULTIPROCESSORS", 1)},
+        {CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED,
+         sim::number("SIM_GPU_GENERATION", 9) / 9},
+        {CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED, sim::number("SIM_MULTICAST", 1)},
     };
     *pi = int(attributes.at(attrib));
     return CUDA_SUCCESS;
@@ -211,55 +252,22 @@ CUresult cuCtxSetCurrent(CUcontext ctx) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemGetInfo(size_t *free, size_t *total) {
-    const Lock lock(mutex);
-    sim::current_device();
-    *free = free_memory();
-    *total = total_memory();
+CUresult cuMemcpy(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount) {
+    require(sim::place_of(dst) == "pageable", "only reading back is synchronous");
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    std::memcpy(reinterpret_cast<void *>(dst), sim::memory(sim::current_device(), src, ByteCount),
+                ByteCount);
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize) {
-    const Lock lock(mutex);
+CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount, CUstream hStream) {
     const int device = sim::current_device();
-    require(bytesize > 0 && captures == 0, "an allocation is not empty, nor made while capturing");
-    if (bytesize > free_memory()) {
-        return CUDA_ERROR_OUT_OF_MEMORY;
-    }
-    void *data =
-        mmap(nullptr, bytesize, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    *dptr = reinterpret_cast<CUdeviceptr>(data);
-    allocations[*dptr] = {device, bytesize, static_cast<char *>(data)};
-    current->used += bytesize;
-    objects.live++;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuMemFree(CUdeviceptr dptr) {
-    const Lock lock(mutex);
-    const Allocation allocation = allocations.at(dptr);
-    require(allocation.device == sim::current_device(), "memory is freed in its own context");
-    munmap(allocation.data, allocation.bytes);
-    allocations.erase(dptr);
-    current->used -= allocation.bytes;
-    objects.live--;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuMemcpyDtoH(void *dstHost, CUdeviceptr srcDevice, size_t ByteCount) {
-    std::memcpy(dstHost, sim::memory(sim::current_device(), srcDevice, ByteCount), ByteCount);
-    return CUDA_SUCCESS;
-}
-
-CUresult cuMemcpyDtoDAsync(CUdeviceptr dstDevice, CUdeviceptr srcDevice, size_t ByteCount,
-                           CUstream hStream) {
-    const int device = sim::current_device();
-    require(dstDevice >= srcDevice + ByteCount || srcDevice >= dstDevice + ByteCount,
-            "a copy's ends are apart");
-    sim::enqueue(device, hStream, [=] {
-        std::memcpy(sim::memory(device, dstDevice, ByteCount),
-                    sim::memory(device, srcDevice, ByteCount), ByteCount);
-        return true;
+    require(dst >= src + ByteCount || src >= dst + ByteCount, "a copy's ends are apart");
+    sim::copy(device, hStream, {"ce", src, dst, ByteCount}, [=] {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        const char *from = sim::place_of(src) == "pageable" ? reinterpret_cast<char *>(src)
+                                                            : sim::memory(device, src, ByteCount);
+        std::memcpy(sim::memory(device, dst, ByteCount), from, ByteCount);
     });
     return CUDA_SUCCESS;
 }
@@ -322,21 +330,35 @@ CUresult cuEventDestroy(CUevent hEvent) { return destroy(hEvent); }
 CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
     const Lock lock(mutex);
     require(hEvent->device == sim::current_device(), "the event is of the current device");
-    hEvent->reached.reset();
-    sim::enqueue(hEvent->device, hStream, [=] {
-        hEvent->reached = Clock::now();
+    const CUstream_st *stream = &stream_of(hEvent->device, hStream);
+    hEvent->reached = std::make_shared<std::optional<double>>();
+    sim::enqueue(hEvent->device, hStream, [stream, reached = hEvent->reached] {
+        const std::chrono::duration<double> now = Clock::now().time_since_epoch();
+        *reached = stream->gate != nullptr ? stream->modelled_seconds : now.count();
         return true;
+    });
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned int Flags) {
+    const Lock lock(mutex);
+    require(Flags == 0 && hEvent->reached.use_count() > 1,
+            "the event is recorded and still to come");
+    CUstream_st *stream = &stream_of(sim::current_device(), hStream);
+    sim::enqueue(stream->device, hStream, [stream, reached = hEvent->reached] {
+        stream->modelled_seconds = std::max(stream->modelled_seconds, reached->value_or(0));
+        return reached->has_value();
     });
     return CUDA_SUCCESS;
 }
 
 CUresult cuEventElapsedTime(float *pMilliseconds, CUevent hStart, CUevent hEnd) {
     const Lock lock(mutex);
-    if (!hStart->reached || !hEnd->reached) {
+    require(hStart->device == hEnd->device, "a time is between events of one device");
+    if (!*hStart->reached || !*hEnd->reached) {
         return CUDA_ERROR_NOT_READY;
     }
-    *pMilliseconds =
-        std::chrono::duration<float, std::milli>(*hEnd->reached - *hStart->reached).count();
+    *pMilliseconds = float(1e3 * (**hEnd->reached - **hStart->reached));
     return CUDA_SUCCESS;
 }
 
@@ -378,13 +400,18 @@ CUresult cuGraphDestroy(CUgraph hGraph) { return destroy(hGraph); }
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     sim::current_device();
-    return create(module, {static_cast<const char *>(image)});
+    const std::string ptx = static_cast<const char *>(image);
+    if (std::stol(ptx.substr(ptx.find(".target sm_") + 11, 3)) >
+        10 * sim::number("SIM_GPU_GENERATION", 9)) {
+        return CUDA_ERROR_INVALID_PTX;
+    }
+    return create(module, {ptx});
 }
 
 CUresult cuModuleUnload(CUmodule hmod) { return destroy(hmod); }
 
 CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name) {
-    const sim::Launcher launcher = sim::find_kernel(name);
+    const sim::Launcher launcher = kernels()[name];
     if (!launcher || hmod->ptx.find(std::string(".entry ") + name + "(") == std::string::npos) {
         return CUDA_ERROR_NOT_FOUND;
     }
@@ -397,9 +424,9 @@ CUresult cuLaunchKernel(CUfunction f, unsigned int gridDimX, unsigned int gridDi
                         unsigned int blockDimZ, unsigned int /*sharedMemBytes*/, CUstream hStream,
                         void **kernelParams, void **extra) {
     require(f->device == sim::current_device(), "the kernel is of the current device");
-    require(gridDimX > 0 && blockDimX >= 32 && blockDimX <= 1024, "the launch has a valid shape");
+    require(gridDimX > 0 && blockDimX > 0 && blockDimX <= 1024, "the launch has a valid shape");
     require(gridDimY * gridDimZ * blockDimY * blockDimZ == 1 && extra == nullptr,
             "the launch is plain");
-    sim::enqueue(f->device, hStream, f->launcher(gridDimX, blockDimX, kernelParams));
+    f->launcher({f->device, hStream, gridDimX, blockDimX}, kernelParams);
     return CUDA_SUCCESS;
 }

@@ -1,10 +1,8 @@
 //! The fill and verify kernels of `kernels/payload.cu`.
 
 use std::ffi::{CStr, c_void};
-use std::ptr::null_mut;
 
-use cudarc::driver::sys::{self, CUdevice_attribute::*};
-
+use super::module::{Kernel, Module};
 use super::{Context, DeviceBuffer, Span, Stream};
 use crate::error::Result;
 use crate::measure::pattern::{Pattern, Piece};
@@ -25,43 +23,29 @@ pub struct Differences {
 }
 
 pub struct PayloadKernels {
-    context: Context,
-    module: sys::CUmodule,
-    fill: [sys::CUfunction; 4],
-    verify: [sys::CUfunction; 4],
+    module: Module,
+    fill: Vec<Kernel>,
+    verify: Vec<Kernel>,
     max_blocks: usize,
     /// The kernels' `Tally`.
     tally: DeviceBuffer,
 }
 
-// SAFETY: driver handles may be used from any thread in which their context is current.
-unsafe impl Send for PayloadKernels {}
-
 impl PayloadKernels {
     pub fn load(context: Context) -> Result<Self> {
-        context.make_current()?;
-        let mut module = null_mut();
-        // SAFETY: the text ends in a zero byte.
-        unsafe { call!(cuModuleLoadData(&mut module, PTX.as_ptr().cast()))? };
-        // Looking a kernel up loads it. Left until its launch, that could wait for NCCL's kernels.
-        let functions = |names: [&CStr; 4]| -> Result<_> {
-            let mut functions = [null_mut(); 4];
-            for (function, name) in functions.iter_mut().zip(names) {
-                // SAFETY: the module is live, and the name is a C string.
-                unsafe { call!(cuModuleGetFunction(function, module, name.as_ptr()))? };
-            }
-            Ok(functions)
+        let module = Module::load(context, PTX)?;
+        let kernels = |names: [&CStr; 4]| {
+            names
+                .iter()
+                .map(|name| module.kernel(name))
+                .collect::<Result<_>>()
         };
-        let multiprocessors = context
-            .device
-            .attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
         Ok(Self {
-            context,
-            module,
-            fill: functions(FILL)?,
-            verify: functions(VERIFY)?,
-            max_blocks: multiprocessors as usize * BLOCKS_PER_MULTIPROCESSOR,
+            fill: kernels(FILL)?,
+            verify: kernels(VERIFY)?,
+            max_blocks: context.device.multiprocessors()? * BLOCKS_PER_MULTIPROCESSOR,
             tally: DeviceBuffer::new(context, 16)?,
+            module,
         })
     }
 
@@ -91,7 +75,7 @@ impl PayloadKernels {
 
     fn launch(
         &self,
-        functions: &[sys::CUfunction; 4],
+        functions: &[Kernel],
         stream: &Stream,
         span: Span,
         pattern: Pattern,
@@ -107,7 +91,7 @@ impl PayloadKernels {
         {
             let blocks = (count * width)
                 .div_ceil(16 * BLOCK_THREADS)
-                .min(self.max_blocks) as u32;
+                .min(self.max_blocks);
             let mut data = span.address() + (skipped * width) as u64;
             let (mut count, mut tally) = (count as u32, self.tally.span().address());
             let mut arguments: [*mut c_void; 4] = [
@@ -116,32 +100,16 @@ impl PayloadKernels {
                 (&raw mut pattern).cast(),
                 (&raw mut tally).cast(),
             ];
-            let (threads, arguments) = (BLOCK_THREADS as u32, arguments.as_mut_ptr());
-            // SAFETY: the arguments have the kernels' types (fill takes the first three) and are
-            // copied by the call. The kernel stays inside the span.
-            unsafe {
-                call!(cuLaunchKernel(
-                    function,
-                    blocks,
-                    1,
-                    1,
-                    threads,
-                    1,
-                    1,
-                    0,
-                    stream.current()?,
-                    arguments,
-                    null_mut()
-                ))?;
-            }
+            // SAFETY: the arguments have the kernels' types (fill takes the first three), and the
+            // kernel stays inside the span.
+            unsafe { function.launch(stream, blocks, BLOCK_THREADS, &mut arguments)? };
         }
         Ok(())
     }
 
     pub fn close(self) -> Result<()> {
+        // Freeing it waits for the kernels.
         self.tally.close()?;
-        self.context.make_current()?;
-        // SAFETY: `load` created it, and freeing the tally has waited for its kernels.
-        unsafe { call!(cuModuleUnload(self.module)) }
+        self.module.close()
     }
 }

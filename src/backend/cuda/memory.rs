@@ -1,8 +1,8 @@
-//! GPU memory.
+//! Memory that GPUs use.
 
 use std::marker::PhantomData;
 
-use cudarc::driver::sys::CUdeviceptr;
+use cudarc::driver::sys::{self, CUdeviceptr};
 
 use super::Context;
 use crate::error::Result;
@@ -40,6 +40,44 @@ impl DeviceBuffer {
     }
 }
 
+/// Host memory that every GPU can use, at the same address. The calling thread's NUMA node has it.
+#[derive(Debug)]
+pub struct PinnedBuffer {
+    context: Context,
+    pointer: *mut std::ffi::c_void,
+    bytes: usize,
+}
+
+impl PinnedBuffer {
+    pub fn new(context: Context, bytes: usize) -> Result<Self> {
+        context.make_current()?;
+        let mut pointer = std::ptr::null_mut();
+        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        // SAFETY: the first argument points to a pointer.
+        unsafe { call!(cuMemHostAlloc(&mut pointer, bytes, flags))? };
+        Ok(Self {
+            context,
+            pointer,
+            bytes,
+        })
+    }
+
+    pub fn span(&self) -> Span<'_> {
+        // SAFETY: the allocation lasts until `close`, which the borrow holds off.
+        unsafe { Span::new(self.pointer as CUdeviceptr, self.bytes) }
+    }
+
+    pub(super) fn pointer(&self) -> *mut std::ffi::c_void {
+        self.pointer
+    }
+
+    pub fn close(self) -> Result<()> {
+        self.context.make_current()?;
+        // SAFETY: `new` allocated it, and no span is left.
+        unsafe { call!(cuMemFreeHost(self.pointer)) }
+    }
+}
+
 /// A part of a live allocation.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<'a> {
@@ -50,7 +88,7 @@ pub struct Span<'a> {
 
 impl Span<'_> {
     /// # Safety
-    /// The range is GPU memory for the span's lifetime.
+    /// GPUs can use the range for the span's lifetime.
     pub unsafe fn new(address: CUdeviceptr, bytes: usize) -> Self {
         Self {
             address,

@@ -14,8 +14,11 @@ macro_rules! call {
     };
 }
 
+mod copy;
+mod fabric;
 mod kernels;
 mod memory;
+mod module;
 mod stream;
 
 use std::ffi::CStr;
@@ -23,13 +26,15 @@ use std::ptr::{null, null_mut};
 
 use cudarc::driver::sys::{self, CUdevice_attribute::*, CUresult};
 
+pub use self::copy::{CopyKernel, CopyKernels, Gate};
+pub use self::fabric::{Mapping, Shareable};
 pub use self::kernels::PayloadKernels;
-pub use self::memory::{DeviceBuffer, Span};
+pub use self::memory::{DeviceBuffer, PinnedBuffer, Span};
 pub use self::stream::{Event, Graph, Stream};
 use crate::error::{Error, ErrorKind, Result};
 use crate::record::Gpu;
 
-/// The embedded PTX is version 8.1, and no call that we make is newer.
+/// The embedded PTX is version 8.1, and no function that we call is newer.
 const OLDEST_CUDA: i32 = 12_010;
 
 /// Proof that the driver is loaded and recent enough. cudarc panics on a missing symbol, so
@@ -146,6 +151,17 @@ impl Device {
         })
     }
 
+    pub fn can_access(self, peer: Self) -> Result<bool> {
+        let mut can = 0;
+        // SAFETY: both devices are valid, and the pointer is to an int.
+        unsafe { call!(cuDeviceCanAccessPeer(&mut can, self.handle, peer.handle))? };
+        Ok(can != 0)
+    }
+
+    fn multiprocessors(self) -> Result<usize> {
+        Ok(self.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize)
+    }
+
     fn attribute(self, attribute: sys::CUdevice_attribute) -> Result<u32> {
         let mut value = 0;
         // SAFETY: the device is valid, and the pointer is to an int.
@@ -168,6 +184,18 @@ impl Context {
     pub fn make_current(self) -> Result<()> {
         // SAFETY: the context is never released.
         unsafe { call!(cuCtxSetCurrent(self.handle)) }
+    }
+
+    /// Let this GPU use the other's memory. Without it, copies between them go through the host.
+    pub fn reach(self, peer: Self) -> Result<()> {
+        self.make_current()?;
+        // SAFETY: contexts are never released.
+        match unsafe { sys::cuCtxEnablePeerAccess(peer.handle, 0) } {
+            status if status as u32 == CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED as u32 => {
+                Ok(())
+            }
+            status => check("cuCtxEnablePeerAccess", status),
+        }
     }
 
     pub fn free_memory(self) -> Result<usize> {
@@ -202,7 +230,7 @@ fn failure(function: &str, status: CUresult) -> Error {
     };
     let code = status as u32;
     let remedy = match code {
-        2 => "Lower -e, or stop the other processes that nvidia-smi shows.",
+        2 => "Lower -e (for memcpy_perf, -b), or stop the other processes that nvidia-smi shows.",
         34 => "Take the CUDA toolkit's stubs folder off LD_LIBRARY_PATH.",
         100 => "Check CUDA_VISIBLE_DEVICES, and that the job was given GPUs.",
         802 => "Start NVIDIA's Fabric Manager.",

@@ -73,9 +73,9 @@ impl Stream {
 
     pub fn copy(&self, from: Span, to: Span) -> Result<()> {
         assert_eq!(from.bytes(), to.bytes());
-        // SAFETY: both spans are GPU memory of this length, and freeing them waits for the copy.
+        // SAFETY: both spans are live and of this length, and freeing them waits for the copy.
         unsafe {
-            call!(cuMemcpyDtoDAsync_v2(
+            call!(cuMemcpyAsync(
                 to.address(),
                 from.address(),
                 to.bytes(),
@@ -102,13 +102,34 @@ impl Stream {
         let mut bytes = vec![0u8; span.bytes()];
         // SAFETY: the vector is as long as the span, and the call returns after the copy.
         unsafe {
-            call!(cuMemcpyDtoH_v2(
-                bytes.as_mut_ptr().cast(),
+            call!(cuMemcpy(
+                bytes.as_mut_ptr() as u64,
                 span.address(),
                 bytes.len()
             ))?
         };
         Ok(bytes)
+    }
+
+    /// It returns when the bytes have arrived.
+    pub fn write(&self, bytes: &[u8], to: Span) -> Result<()> {
+        assert_eq!(bytes.len(), to.bytes());
+        // SAFETY: both have this length, and the wait ends the use of `bytes`.
+        unsafe {
+            call!(cuMemcpyAsync(
+                to.address(),
+                bytes.as_ptr() as u64,
+                bytes.len(),
+                self.current()?
+            ))?
+        };
+        self.synchronize()
+    }
+
+    /// Later work waits for the event's latest recording, which may be of another GPU.
+    pub fn wait_for(&self, event: &Event) -> Result<()> {
+        // SAFETY: both are live.
+        unsafe { call!(cuStreamWaitEvent(self.current()?, event.handle, 0)) }
     }
 
     pub fn record(&self, event: &Event) -> Result<()> {

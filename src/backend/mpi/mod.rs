@@ -12,6 +12,7 @@ mod runner;
 
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
+use std::time::Duration;
 
 use mpi::ffi;
 
@@ -152,6 +153,25 @@ impl Comm {
     pub fn barrier(&self) -> Result<()> {
         // SAFETY: the communicator is live.
         unsafe { call!(MPI_Barrier(self.handle)) }
+    }
+
+    /// A barrier at which the early ones sleep, and leave the processor to those who measure.
+    pub fn rest(&self) -> Result<()> {
+        let (mut done, mut nap) = (0, Duration::from_micros(20));
+        // SAFETY: the communicator is live, and the request is tested until it has ended.
+        unsafe {
+            let mut request = ffi::RSMPI_REQUEST_NULL;
+            call!(MPI_Ibarrier(self.handle, &mut request))?;
+            while done == 0 {
+                std::thread::sleep(nap);
+                nap = (2 * nap).min(Duration::from_millis(2));
+                // Open MPI looks at some transports only every few calls.
+                for _ in 0..16 {
+                    call!(MPI_Test(&mut request, &mut done, ffi::RSMPI_STATUS_IGNORE))?;
+                }
+            }
+        }
+        Ok(())
     }
 
     pub fn max(&self, value: f64) -> Result<f64> {

@@ -49,7 +49,7 @@ pub fn run(plan: &Plan, backend: Backend, venue: Venue) -> Result<()> {
     };
     match backend {
         Backend::Nccl => gpu::run(plan, group, venue)?,
-        Backend::Mpi => host::run(plan, group, venue)?,
+        _ => host::run(plan, group, venue)?,
     }
     comm.close()
 }
@@ -99,20 +99,15 @@ impl<'a> Course<'a> {
         job.agree(check(plan, ranks, max_bytes))?;
 
         let all_ranks = job.gather(&offer.ranks)?.unwrap_or_default();
-        sink.send(Event::Started {
+        sink.send(Event::Placed {
             ranks: all_ranks.into_iter().flatten().collect(),
             versions: offer.versions,
-            benchmark: Benchmark {
-                name: name.into(),
-                backend: offer.backend,
-                sweep: sweep.clone(),
-                group_size: ranks,
-                capped_max_bytes: (max_bytes < sweep.max_bytes).then_some(max_bytes),
-                init_time_us: None,
-                rows: Vec::new(),
-                summary: None,
-            },
         });
+        sink.send(Event::Started(Box::new(Benchmark {
+            sweep: Some(sweep.clone()),
+            capped_max_bytes: (max_bytes < sweep.max_bytes).then_some(max_bytes),
+            ..Benchmark::new(name, offer.backend, ranks)
+        })));
         if group_sizes.len() > 1 {
             warn(
                 venue,

@@ -159,7 +159,7 @@ impl<E: Engine> Pass<'_, E> {
                 ..Row::default()
             };
             let (row, finding) = report::combine(heading, reports, self.course);
-            self.venue.sink.send(Event::Row(row));
+            self.venue.sink.send(Event::Row(Box::new(row)));
             if let Some(finding) = finding {
                 self.venue.sink.send(Event::Finding(finding));
             }

@@ -1,0 +1,88 @@
+//! Embedded PTX, loaded into a context.
+
+use std::ffi::{CStr, c_void};
+use std::ptr::null_mut;
+
+use cudarc::driver::sys;
+
+use super::{Context, Stream};
+use crate::error::Result;
+
+pub(super) struct Module {
+    context: Context,
+    handle: sys::CUmodule,
+}
+
+/// It must not outlive its module.
+#[derive(Clone, Copy)]
+pub(super) struct Kernel(sys::CUfunction);
+
+// SAFETY: driver handles may be used from any thread in which their context is current.
+unsafe impl Send for Module {}
+// SAFETY: as for `Module`.
+unsafe impl Send for Kernel {}
+
+impl Module {
+    /// `ptx` ends in a zero byte.
+    pub fn load(context: Context, ptx: &str) -> Result<Self> {
+        assert!(ptx.ends_with('\0'));
+        context.make_current()?;
+        let mut handle = null_mut();
+        // SAFETY: the text is a C string.
+        unsafe { call!(cuModuleLoadData(&mut handle, ptx.as_ptr().cast()))? };
+        Ok(Self { context, handle })
+    }
+
+    /// Looking a kernel up loads it. Left until its launch, that could wait for a running kernel.
+    pub fn kernel(&self, name: &CStr) -> Result<Kernel> {
+        self.context.make_current()?;
+        let mut function = null_mut();
+        // SAFETY: the module is live, and the name is a C string.
+        unsafe {
+            call!(cuModuleGetFunction(
+                &mut function,
+                self.handle,
+                name.as_ptr()
+            ))?
+        };
+        Ok(Kernel(function))
+    }
+
+    /// None of its kernels may still be queued.
+    pub fn close(self) -> Result<()> {
+        self.context.make_current()?;
+        // SAFETY: `load` created it.
+        unsafe { call!(cuModuleUnload(self.handle)) }
+    }
+}
+
+impl Kernel {
+    /// # Safety
+    /// The arguments point to values of the kernel's parameter types, which the call copies, and
+    /// with them the kernel stays inside live memory.
+    pub unsafe fn launch(
+        self,
+        stream: &Stream,
+        blocks: usize,
+        threads: usize,
+        arguments: &mut [*mut c_void],
+    ) -> Result<()> {
+        let (blocks, threads, arguments) = (blocks as u32, threads as u32, arguments.as_mut_ptr());
+        // SAFETY: the caller vouches for the arguments.
+        unsafe {
+            call!(cuLaunchKernel(
+                self.0,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                0,
+                stream.current()?,
+                arguments,
+                null_mut()
+            ))
+        }
+    }
+}

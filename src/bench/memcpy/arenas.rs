@@ -1,0 +1,139 @@
+//! All the memory of a run's GPU cases, allocated once.
+
+use std::collections::BTreeMap;
+
+use super::trial::{Place, Region};
+use crate::backend::cuda::{Context, DeviceBuffer, Mapping, PinnedBuffer, Shareable, Span};
+use crate::error::{Error, ErrorKind, Result};
+use crate::job::Job;
+
+/// Or why the cases that need it are waived.
+pub type Possible<T> = std::result::Result<T, String>;
+
+#[derive(Default)]
+pub struct Arenas(BTreeMap<Place, Arena>);
+
+enum Arena {
+    Device(DeviceBuffer),
+    Pinned(PinnedBuffer),
+    Mapped(Mapping),
+}
+
+impl Arenas {
+    /// `approach` moves this thread near a GPU, which is where the driver then pins memory.
+    pub fn local(
+        room: BTreeMap<Place, usize>,
+        contexts: &[(usize, Context)],
+        approach: impl Fn(usize),
+    ) -> Result<Self> {
+        let allocate = |(place, bytes)| match place {
+            Place::Host(gpu) => {
+                approach(gpu);
+                Ok((
+                    place,
+                    Arena::Pinned(PinnedBuffer::new(contexts[gpu].1, bytes)?),
+                ))
+            }
+            Place::Gpu(gpu) => Ok((
+                place,
+                Arena::Device(DeviceBuffer::new(contexts[gpu].1, bytes)?),
+            )),
+            _ => Err(Error::bug("only ranks have multicast memory")),
+        };
+        room.into_iter()
+            .map(allocate)
+            .collect::<Result<_>>()
+            .map(Self)
+    }
+
+    /// Every process calls this, and maps every rank's memory. `in_one_clique` is whether NVML
+    /// says that this must work.
+    pub fn shared(
+        room: &BTreeMap<Place, usize>,
+        context: Context,
+        job: &Job,
+        in_one_clique: bool,
+    ) -> Result<Possible<Self>> {
+        let bytes = room.get(&Place::Gpu(job.rank())).copied().unwrap_or(1);
+        let own = job.agree(Shareable::allocate(context, bytes))?;
+        let token = job.agree(own.as_ref().map(Shareable::export).transpose())?;
+        let all = job.share(&(job.host.clone(), token))?;
+        if let Some((host, _)) = all.iter().find(|(_, token)| token.is_none()) {
+            own.into_iter().try_for_each(Shareable::close)?;
+            return Ok(Err(format!(
+                "host {host} has no IMEX channel, so its GPUs cannot share memory"
+            )));
+        }
+
+        let mut arenas = Self::default();
+        let mut map = |rank, memory: Result<Shareable>| {
+            arenas
+                .0
+                .insert(Place::Gpu(rank), Arena::Mapped(memory?.map()?));
+            Ok(())
+        };
+        job.agree(own.into_iter().try_for_each(|own| map(job.rank(), Ok(own))))?;
+        let tokens = all.into_iter().filter_map(|(_, token)| token).enumerate();
+        let mapped = tokens
+            .filter(|(rank, _)| *rank != job.rank())
+            .try_for_each(|(rank, token)| map(rank, Shareable::import(context, token)));
+        match job.agree(mapped) {
+            Ok(()) => Ok(Ok(arenas)),
+            Err(error) if in_one_clique => Err(Error { remedy: "The GPUs are in one NVLink domain: check the IMEX service with nvidia-imex-ctl -N.".into(), ..error }),
+            Err(error) => arenas.close().map(|()| Err(format!("the ranks' GPUs are not in one NVLink domain ({})", error.cause))),
+        }
+    }
+
+    /// Every process calls this.
+    pub fn add_multicast(&mut self, bytes: usize, context: Context, job: &Job) -> Result<()> {
+        let created =
+            (job.rank() == 0).then(|| Shareable::multicast(context, bytes, job.world.size()));
+        let created = job.agree(created.transpose())?;
+        let token = job.agree(created.as_ref().map(Shareable::export).transpose())?;
+        let token = job.broadcast(&token)?.unwrap_or_default();
+        let object = created.map_or_else(|| Shareable::import(context, token), Ok);
+        let object = job.agree(object.and_then(|object| object.join().map(|()| object)))?;
+        let bind = || {
+            let memory = Shareable::allocate(context, object.bytes)?;
+            let memory = memory.ok_or_else(|| {
+                ErrorKind::Cuda.error(
+                    "the driver has stopped giving fabric handles",
+                    "Check the IMEX service.",
+                )
+            })?;
+            object.bind(&memory)?;
+            Ok([
+                (Place::Replica(job.rank()), memory.map()?),
+                (Place::Multicast, object.map()?),
+            ])
+        };
+        let mappings = job.agree(bind())?;
+        self.0
+            .extend(mappings.map(|(place, mapping)| (place, Arena::Mapped(mapping))));
+        Ok(())
+    }
+
+    pub fn span(&self, region: Region) -> Result<Span<'_>> {
+        let whole = match self.0.get(&region.place) {
+            Some(Arena::Device(buffer)) => buffer.span(),
+            Some(Arena::Pinned(buffer)) => buffer.span(),
+            Some(Arena::Mapped(mapping)) => mapping.span(),
+            None => return Err(Error::bug(format!("{region:?} was not allocated"))),
+        };
+        Ok(whole.slice(region.offset..region.offset + region.bytes))
+    }
+
+    /// The order of places has multicast memory unbound before its replica goes.
+    pub fn close(self) -> Result<()> {
+        self.0
+            .into_iter()
+            .try_for_each(|(place, arena)| match arena {
+                Arena::Device(buffer) => buffer.close(),
+                Arena::Pinned(buffer) => buffer.close(),
+                Arena::Mapped(mapping) if place == Place::Multicast => {
+                    mapping.unbind().and_then(|()| mapping.close())
+                }
+                Arena::Mapped(mapping) => mapping.close(),
+            })
+    }
+}

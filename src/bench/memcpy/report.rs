@@ -1,0 +1,204 @@
+//! What rank 0 learns before any copy: who takes part, and what cannot run.
+
+use std::collections::{BTreeMap, HashSet};
+
+use super::gpus::Gpus;
+use super::{CASES, NO_GPU};
+use crate::backend::nvml;
+use crate::bench::Venue;
+use crate::error::Result;
+use crate::record::{Event, Finding, GpuState, GpuVersions, Rank, Severity};
+
+/// A single process has a rank for each GPU.
+pub fn ranks(gpus: Option<&Gpus>, venue: Venue) -> Result<()> {
+    let job = venue.job;
+    let rank = |rank, state: Option<&GpuState>| Rank {
+        rank,
+        host: job.host.clone(),
+        device: state.map_or("host memory".into(), |state| state.name.clone()),
+        process: job.rank(),
+        pid: std::process::id(),
+        group: 0,
+        gpu: state.map(|state| state.gpu.clone()),
+    };
+    let own = match gpus {
+        Some(gpus) if job.world.size() == 1 => gpus
+            .states
+            .iter()
+            .map(|state| rank(state.gpu.index, Some(state)))
+            .collect(),
+        _ => vec![rank(job.rank(), gpus.map(|gpus| &gpus.states[gpus.own]))],
+    };
+    let Some(all) = job.gather(&(own, gpus.map_or(0, |gpus| gpus.states.len())))? else {
+        return Ok(());
+    };
+    let mut hosts: BTreeMap<&str, (usize, HashSet<&String>)> = BTreeMap::new();
+    for (rank, seen) in all
+        .iter()
+        .flat_map(|(ranks, seen)| ranks.iter().zip(std::iter::repeat(*seen)))
+    {
+        hosts
+            .entry(&rank.host)
+            .or_insert((seen, HashSet::new()))
+            .1
+            .extend(rank.gpu.as_ref().map(|gpu| &gpu.uuid));
+    }
+    for (host, (seen, used)) in hosts
+        .into_iter()
+        .filter(|(_, (seen, used))| *seen < used.len())
+    {
+        let message = format!(
+            "the first rank of host {host} sees {seen} of its {} GPUs, and cases within a host use only those",
+            used.len()
+        );
+        let remedy = "Let every rank see all of its host's GPUs: with Slurm, use --gpus-per-node.";
+        venue.sink.send(Event::Finding(
+            Finding::new(Severity::Warning, "gpus_hidden", message, remedy).at(host),
+        ));
+    }
+    let versions = GpuVersions {
+        nccl: None,
+        cuda: gpus.map(|gpus| gpus.cuda_version),
+        driver: gpus.and_then(|_| nvml::driver_version()),
+    };
+    venue.sink.send(Event::Placed {
+        ranks: all.into_iter().flat_map(|(ranks, _)| ranks).collect(),
+        versions,
+    });
+    Ok(())
+}
+
+/// Each GPU once, as the first process to see it saw it.
+pub fn gpus(gpus: Option<&Gpus>, venue: Venue) -> Result<()> {
+    let own = gpus.map(|gpus| match venue.job.local_rank {
+        0 => gpus.states.clone(),
+        _ => vec![gpus.states[gpus.own].clone()],
+    });
+    let mut all: Vec<GpuState> = Vec::new();
+    for state in venue
+        .job
+        .gather(&own)?
+        .into_iter()
+        .flatten()
+        .flatten()
+        .flatten()
+    {
+        match all
+            .iter_mut()
+            .rfind(|old| old.gpu.uuid == state.gpu.uuid && old.host == state.host)
+        {
+            Some(old) => old
+                .health
+                .iter_mut()
+                .zip(state.health)
+                .for_each(|(old, new)| old.absorb(new)),
+            None => all.push(state),
+        }
+    }
+    venue.sink.send(Event::Gpus(all));
+    Ok(())
+}
+
+/// `own` has this process's reason against each case that exists. Returns the job's, for all that
+/// was asked: a case is waived only if no host can run it.
+pub fn waivers(
+    asked: &[std::result::Result<usize, String>],
+    own: Vec<Option<String>>,
+    venue: Venue,
+) -> Result<Vec<Option<String>>> {
+    let (job, known) = (venue.job, Vec::from_iter(asked.iter().flatten().copied()));
+    let send = |finding| venue.sink.send(Event::Finding(finding));
+    let own = (job.local_rank == 0).then(|| (job.host.clone(), own));
+    let waivers: Vec<Option<String>> = job.decide(&own, |all| {
+        let hosts = Vec::from_iter(all.into_iter().flatten());
+        let common = |at: usize| {
+            hosts[0].1[at]
+                .clone()
+                .filter(|_| hosts.iter().all(|(_, own)| own[at].is_some()))
+        };
+        let waivers = Vec::from_iter((0..known.len()).map(common));
+        for (host, own) in &hosts {
+            let alone = own
+                .iter()
+                .zip(&waivers)
+                .map(|(own, common)| own.as_ref().filter(|_| common.is_none()));
+            for (reason, cases) in by_reason(&known, alone) {
+                let message =
+                    format!("host {host} cannot run {cases}, though others can: {reason}");
+                send(
+                    Finding::new(
+                        Severity::Warning,
+                        "waived_at_host",
+                        message,
+                        "Compare the hosts with busbw doctor.",
+                    )
+                    .at(host),
+                );
+            }
+        }
+        waivers
+    })?;
+
+    for (reason, cases) in by_reason(&known, waivers.iter().map(Option::as_ref)) {
+        send(Finding::new(
+            Severity::Info,
+            "waived",
+            format!("waived {cases}: {reason}"),
+            "--list describes each case.",
+        ));
+    }
+    if !waivers.is_empty()
+        && waivers
+            .iter()
+            .all(|reason| reason.as_deref() == Some(NO_GPU))
+    {
+        let message = format!("every case that was asked for needs a GPU, and {NO_GPU}");
+        send(Finding::new(
+            Severity::Error,
+            "no_gpu",
+            message,
+            "Give the job GPUs, or ask for host memory with -p host_to_host host_memory.",
+        ));
+    }
+    for word in asked.iter().filter_map(|asked| asked.as_ref().err()) {
+        send(Finding::new(
+            Severity::Error,
+            "unknown_case",
+            format!("there is no test case '{word}'"),
+            "See --list for their names and indices.",
+        ));
+    }
+    let mut waivers = waivers.into_iter();
+    Ok(asked
+        .iter()
+        .map(|asked| asked.as_ref().ok().and_then(|_| waivers.next()?))
+        .collect())
+}
+
+/// Each reason, with its cases: by name if they are few.
+fn by_reason<'a>(
+    indices: &[usize],
+    reasons: impl Iterator<Item = Option<&'a String>>,
+) -> Vec<(&'a String, String)> {
+    let mut groups: BTreeMap<&String, Vec<usize>> = BTreeMap::new();
+    for (&index, reason) in indices.iter().zip(reasons) {
+        reason
+            .into_iter()
+            .for_each(|reason| groups.entry(reason).or_default().push(index));
+    }
+    let range = |run: &[usize]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    let list = |indices: Vec<usize>| match indices.len() {
+        ..=3 => Vec::from_iter(indices.iter().map(|&index| CASES[index].name)).join(", "),
+        _ => format!(
+            "cases {}",
+            Vec::from_iter(indices.chunk_by(|a, b| a + 1 == *b).map(range)).join(", ")
+        ),
+    };
+    groups
+        .into_iter()
+        .map(|(reason, indices)| (reason, list(indices)))
+        .collect()
+}

@@ -1,0 +1,68 @@
+//! The flags about results and patience, which the measuring executables share.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+
+use crate::error::{ErrorKind, Result};
+use crate::run::{FileFormat, Outputs};
+
+pub const OUTPUT: &str = "Output";
+
+#[derive(Debug, Args)]
+pub struct OutputFlags {
+    /// What goes to standard output
+    #[arg(long, default_value = "table", ignore_case = true, help_heading = OUTPUT)]
+    format: Format,
+    /// Keep the results in a .json or .csv file; may be repeated
+    #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
+    save: Vec<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Format {
+    Table,
+    Json,
+}
+
+#[derive(Debug, Args)]
+pub struct StallFlag {
+    /// Give up on a transfer that has made no progress for this long; 0 never does
+    #[arg(long = "stall-timeout", value_name = "SECONDS", default_value = "300", value_parser = seconds)]
+    pub stall_timeout: Duration,
+}
+
+impl OutputFlags {
+    pub fn outputs(self) -> Result<Outputs> {
+        let file = |path: PathBuf| match path {
+            _ if ends_in(&path, "json") => Ok((FileFormat::Record, path)),
+            _ if ends_in(&path, "csv") => Ok((FileFormat::Csv, path)),
+            _ => Err(ErrorKind::Usage.error(
+                format!("--save cannot tell the format of {}", path.display()),
+                "End the name with .json or .csv.",
+            )),
+        };
+        Ok(Outputs {
+            json: self.format == Format::Json,
+            files: self.save.into_iter().map(file).collect::<Result<_>>()?,
+            ..Outputs::default()
+        })
+    }
+}
+
+pub fn ends_in(path: &Path, suffix: &str) -> bool {
+    path.extension()
+        .is_some_and(|own| own.eq_ignore_ascii_case(suffix))
+}
+
+/// Zero is for ever.
+pub fn seconds(text: &str) -> std::result::Result<Duration, &'static str> {
+    let time = text
+        .trim()
+        .parse()
+        .ok()
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let time = time.ok_or("expected a number of seconds")?;
+    Ok(if time.is_zero() { Duration::MAX } else { time })
+}

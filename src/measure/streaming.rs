@@ -1,0 +1,192 @@
+//! Loops that move host memory as fast as one core can. Which is best depends on the processor and
+//! the size, so callers try each.
+
+use std::hint::black_box;
+
+/// Buffers are aligned to a page, and a multiple of this long.
+pub const STRIDE: usize = 4 * PAGE;
+const PAGE: usize = 4096;
+const LINE: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stores {
+    /// `memcpy` and `memset`.
+    Libc,
+    /// These do not first read the line that they overwrite.
+    NonTemporal,
+    /// The same, in four pages at once, each with a hardware prefetcher of its own.
+    Interleaved,
+}
+
+impl Stores {
+    /// Those that this processor has.
+    pub fn available() -> &'static [Self] {
+        if line::is_available() {
+            &[Self::Libc, Self::NonTemporal, Self::Interleaved]
+        } else {
+            &[Self::Libc]
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Libc => "libc",
+            Self::NonTemporal => "non-temporal stores",
+            Self::Interleaved => "interleaved non-temporal stores",
+        }
+    }
+
+    pub fn copy(self, from: &[u8], to: &mut [u8]) {
+        assert_eq!(from.len(), to.len());
+        match self {
+            Self::Libc => to.copy_from_slice(black_box(from)),
+            // SAFETY: `from` has a line at every offset at which `to` has one.
+            _ => unsafe { self.stream(to, |offset| from.as_ptr().add(offset)) },
+        }
+        black_box(to);
+    }
+
+    pub fn set(self, to: &mut [u8], byte: u8) {
+        let line = [byte; LINE];
+        match self {
+            Self::Libc => to.fill(black_box(byte)),
+            // SAFETY: the source is always that line.
+            _ => unsafe { self.stream(to, |_| line.as_ptr()) },
+        }
+        black_box(to);
+    }
+
+    /// # Safety
+    /// For each line of `to`, `source` gives a line that can be read.
+    unsafe fn stream(self, to: &mut [u8], source: impl Fn(usize) -> *const u8) {
+        assert!(
+            line::is_available()
+                && to.len().is_multiple_of(STRIDE)
+                && to.as_ptr().addr().is_multiple_of(LINE)
+        );
+        // SAFETY: that was all that it asks besides.
+        unsafe {
+            match self {
+                Self::Interleaved => each_line::<4>(to, source),
+                _ => each_line::<1>(to, source),
+            }
+        }
+    }
+}
+
+/// # Safety
+/// As for `Stores::stream`, whose assertion holds.
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2"))]
+unsafe fn each_line<const PAGES: usize>(to: &mut [u8], source: impl Fn(usize) -> *const u8) {
+    for start in (0..to.len()).step_by(PAGES * PAGE) {
+        for within in (0..PAGE).step_by(2 * LINE) {
+            for page in 0..PAGES {
+                let offset = start + page * PAGE + within;
+                for offset in [offset, offset + LINE] {
+                    // SAFETY: the offset is that of a whole, aligned line of `to`.
+                    unsafe { line::stream(source(offset), to.as_mut_ptr().add(offset)) };
+                }
+            }
+        }
+    }
+    line::fence();
+}
+
+/// The wrapping sum of the words, which only reads them.
+pub fn sum(words: &[u64]) -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    if line::is_available() {
+        #[target_feature(enable = "avx2")]
+        fn avx2(words: &[u64]) -> u64 {
+            sum_portably(words)
+        }
+        // SAFETY: the processor has AVX2.
+        return unsafe { avx2(words) };
+    }
+    sum_portably(words)
+}
+
+#[inline(always)]
+fn sum_portably(words: &[u64]) -> u64 {
+    black_box(words)
+        .iter()
+        .fold(0, |sum, &word| sum.wrapping_add(word))
+}
+
+#[cfg(target_arch = "x86_64")]
+mod line {
+    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
+
+    pub fn is_available() -> bool {
+        is_x86_feature_detected!("avx2")
+    }
+
+    /// # Safety
+    /// Both point to 64 bytes, `to` is aligned, and `fence` comes before any other use of it.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    pub unsafe fn stream(from: *const u8, to: *mut u8) {
+        let (from, to) = (from.cast::<__m256i>(), to.cast::<__m256i>());
+        // SAFETY: a line is two vectors.
+        unsafe {
+            let (low, high) = (_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1)));
+            _mm256_stream_si256(to, low);
+            _mm256_stream_si256(to.add(1), high);
+        }
+    }
+
+    #[target_feature(enable = "avx2")]
+    pub fn fence() {
+        _mm_sfence();
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+mod line {
+    pub fn is_available() -> bool {
+        true
+    }
+
+    /// # Safety
+    /// Both point to 64 bytes.
+    #[inline(always)]
+    pub unsafe fn stream(from: *const u8, to: *mut u8) {
+        // SAFETY: it reads and writes those bytes and no others.
+        unsafe {
+            std::arch::asm!(
+                "ldp {a:q}, {b:q}, [{from}]",
+                "ldp {c:q}, {d:q}, [{from}, #32]",
+                "stnp {a:q}, {b:q}, [{to}]",
+                "stnp {c:q}, {d:q}, [{to}, #32]",
+                from = in(reg) from, to = in(reg) to,
+                a = out(vreg) _, b = out(vreg) _, c = out(vreg) _, d = out(vreg) _,
+                options(nostack, preserves_flags),
+            );
+        }
+    }
+
+    /// These stores are ordered like any others.
+    pub fn fence() {}
+}
+
+#[cfg(test)]
+mod tests {
+    use memmap2::MmapMut;
+
+    use super::*;
+
+    #[test]
+    fn every_kind_of_store_writes_its_range_and_no_more() {
+        let from = Vec::from_iter((0..3 * STRIDE).map(|index| (index % 251) as u8));
+        for stores in Stores::available() {
+            let mut to = MmapMut::map_anon(5 * STRIDE).unwrap();
+            stores.copy(&from, &mut to[STRIDE..4 * STRIDE]);
+            assert!(to[STRIDE..4 * STRIDE] == from, "{stores:?}");
+            stores.set(&mut to[STRIDE..4 * STRIDE], 1);
+            assert_eq!(
+                sum(bytemuck::cast_slice(&to)),
+                0x0101_0101_0101_0101u64.wrapping_mul(3 * STRIDE as u64 / 8)
+            );
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! What a measuring executable has been asked to do.
+
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use crate::bench::{collective, memcpy};
+use crate::output::{Style, View, nvbandwidth, table};
+use crate::record::{Backend, Finding};
+use crate::transport::Wish;
+
+#[derive(Clone, Debug)]
+pub enum Work {
+    Collective(Box<collective::Plan>),
+    Copies(memcpy::Plan),
+}
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub work: Work,
+    /// `None` leaves the choice to the machine.
+    pub backend: Option<Backend>,
+    pub require_gpu: bool,
+    pub wish: Wish,
+    pub sysroot: Option<PathBuf>,
+    pub min_busbw_gb_s: Option<f64>,
+    pub outputs: Outputs,
+    /// Flags that were switched off, and why.
+    pub notices: Vec<Finding>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Outputs {
+    /// Standard output is the Record and not the table.
+    pub json: bool,
+    pub style: Style,
+    pub copy_style: nvbandwidth::Style,
+    pub files: Vec<(FileFormat, PathBuf)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FileFormat {
+    Record,
+    Csv,
+    NcclJson,
+}
+
+impl Request {
+    pub(super) fn view(&self) -> Box<dyn View> {
+        match &self.work {
+            Work::Collective(plan) => Box::new(table::Table::new(
+                self.outputs.style.clone(),
+                plan.sweep.clone(),
+            )),
+            Work::Copies(_) => self.outputs.copy_style.view(),
+        }
+    }
+
+    /// Whether more than one thread may call MPI.
+    pub(super) fn has_threads(&self) -> bool {
+        matches!(&self.work, Work::Collective(plan) if plan.sweep.threads > 1)
+    }
+
+    /// All that ranks must have in common. File names and GPU indices may differ.
+    pub(super) fn settings(&self) -> Value {
+        let mut settings = match &self.work {
+            Work::Collective(plan) => {
+                let mut settings = json!(plan.sweep);
+                settings["collective"] = plan.collective.name.into();
+                settings
+            }
+            Work::Copies(plan) => {
+                json!({"copies": plan.settings, "cases": plan.selection, "as_nvbandwidth": plan.as_nvbandwidth})
+            }
+        };
+        settings["backend"] = json!(self.backend);
+        settings["transport"] = json!(self.wish);
+        settings["json_output"] = self.outputs.is_document().into();
+        settings["busbw_version"] = env!("CARGO_PKG_VERSION").into();
+        settings
+    }
+}
+
+impl Outputs {
+    /// Standard output is one document, which nothing else may be printed into.
+    pub(super) fn is_document(&self) -> bool {
+        self.json || self.copy_style.json
+    }
+}

@@ -1,0 +1,397 @@
+//! GPUs and links whose copies are well below their siblings', or below their PCIe link's rate.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use crate::measure::stats::median;
+use crate::record::{
+    Backend, Benchmark, End, Endpoint, Finding, GpuState, Record, Severity, Suspect,
+};
+
+/// Smaller copies mostly measure the cost of starting one.
+const LEAST_BYTES: usize = 16 << 20;
+/// Healthy GPUs of one host differ by up to a fifth, across sockets.
+const SIBLING_SHARE: f64 = 0.75;
+/// A copy engine reaches 80 to 90% of a link. Half the lanes, or the generation before, gives 45%.
+const LINK_SHARE: f64 = 0.6;
+/// With fewer, one slow GPU cannot be told from the way that they are wired.
+const LEAST_PEERS: usize = 4;
+
+/// A one-way copy that had its link to itself. The ends are indices of the Record's GPUs, and the
+/// same where only one GPU took part.
+#[derive(Clone, Copy)]
+struct Rate {
+    ends: [usize; 2],
+    gb_s: f64,
+}
+
+#[derive(Default)]
+struct Verdict {
+    findings: Vec<Finding>,
+    suspects: Vec<Suspect>,
+    /// A fault shows in many cases, and is reported for the first.
+    reported: BTreeSet<(&'static str, [usize; 2])>,
+}
+
+pub fn judge(record: &Record) -> (Vec<Finding>, Vec<Suspect>) {
+    let (gpus, mut verdict) = (&record.gpus, Verdict::default());
+    let by_index: HashMap<_, _> = gpus
+        .iter()
+        .enumerate()
+        .rev()
+        .map(|(at, state)| ((&state.host, state.gpu.index), at))
+        .collect();
+    let by_uuid: HashMap<_, _> = gpus
+        .iter()
+        .enumerate()
+        .map(|(at, state)| ((&state.host, &state.gpu.uuid), at))
+        .collect();
+    for benchmark in record
+        .benchmarks
+        .iter()
+        .filter(|benchmark| is_unloaded(benchmark))
+    {
+        // By model for one GPU's own figures, and by host for those between GPUs.
+        let mut alone: BTreeMap<&String, Vec<Rate>> = BTreeMap::new();
+        let mut between: BTreeMap<Option<&String>, Vec<Rate>> = BTreeMap::new();
+        for row in benchmark.rows.iter().filter(|row| row.bytes >= LEAST_BYTES) {
+            let gpu = |end: &Option<End>| match end.as_ref()? {
+                &End::Rank(rank) => record
+                    .ranks
+                    .get(rank)
+                    .and_then(|rank| by_uuid.get(&(&rank.host, &rank.gpu.as_ref()?.uuid))),
+                part => by_index.get(&(row.host.as_ref()?, part.gpu_index()?)),
+            };
+            let (src, dst) = (gpu(&row.src), gpu(&row.dst));
+            let (Some(&a), Some(&b), Some(gb_s)) = (src.or(dst), dst.or(src), row.algbw_gb_s)
+            else {
+                continue;
+            };
+            let group = if a == b {
+                alone.entry(&gpus[a].name).or_default()
+            } else {
+                between.entry(row.host.as_ref()).or_default()
+            };
+            group.push(Rate { ends: [a, b], gb_s });
+        }
+        for rates in alone.values() {
+            verdict.against_siblings(&benchmark.name, rates, gpus);
+            if benchmark.name.ends_with("_ce") {
+                verdict.against_link(&benchmark.name, rates, gpus);
+            }
+        }
+        between
+            .values()
+            .for_each(|rates| verdict.among_peers(&benchmark.name, rates, gpus));
+    }
+    for (at, state) in gpus.iter().enumerate() {
+        if let Some(errors) = state
+            .health
+            .as_ref()
+            .and_then(|health| health.new_nvlink_errors)
+            .filter(|&errors| errors > 0)
+        {
+            let remedy = "A few are corrected at no cost. If they go with a low figure, have the links checked.";
+            verdict.report(
+                "nvlink_errors",
+                [at, at],
+                format!("had {errors} NVLink errors during the run"),
+                remedy,
+                false,
+                gpus,
+            );
+        }
+    }
+    (verdict.findings, verdict.suspects)
+}
+
+/// Under load, GPUs share links in ways that differ with their place.
+fn is_unloaded(benchmark: &Benchmark) -> bool {
+    benchmark.backend == Backend::Cuda
+        && !["all", "bidirectional", "bisect"]
+            .iter()
+            .any(|word| benchmark.name.split('_').any(|part| part == *word))
+}
+
+impl Verdict {
+    fn against_siblings(&mut self, case: &str, rates: &[Rate], gpus: &[GpuState]) {
+        // The upper median, so that of two GPUs the faster is the measure.
+        let mut sorted = Vec::from_iter(rates.iter().map(|rate| rate.gb_s));
+        sorted.sort_by(f64::total_cmp);
+        let usual = sorted[sorted.len() / 2];
+        for rate in rates
+            .iter()
+            .filter(|rate| rate.gb_s < SIBLING_SHARE * usual)
+        {
+            let (code, remedy) = match case.contains("local") {
+                true => (
+                    "slow_gpu_memory",
+                    "Look for throttling, remapped rows and other users with nvidia-smi -q.",
+                ),
+                false => (
+                    "slow_host_link",
+                    "Check its PCIe link with lspci -vv, and reseat it.",
+                ),
+            };
+            self.report(
+                code,
+                rate.ends,
+                shortfall(case, rate.gb_s, usual, "its siblings'"),
+                remedy,
+                true,
+                gpus,
+            );
+        }
+    }
+
+    fn against_link(&mut self, case: &str, rates: &[Rate], gpus: &[GpuState]) {
+        for rate in rates {
+            let Some(health) = &gpus[rate.ends[0]].health else {
+                continue;
+            };
+            let Some((best, limit)) = health.max_link.and_then(|link| Some((link, link.gb_s()?)))
+            else {
+                continue;
+            };
+            if rate.gb_s < LINK_SHARE * limit {
+                // Many hosts are built with a narrower way to the processor than the GPU's own link.
+                let is_degraded = health.link.is_some_and(|link| link != best);
+                let remedy = match is_degraded {
+                    true => {
+                        "Its link has trained below its best: check it with lspci -vv, and reseat it."
+                    }
+                    false => {
+                        "Its own link is whole: look at the switches above it, and at where the memory is pinned."
+                    }
+                };
+                self.report(
+                    "slow_host_link",
+                    rate.ends,
+                    shortfall(case, rate.gb_s, limit, &format!("PCIe {best}'s")),
+                    remedy,
+                    is_degraded,
+                    gpus,
+                );
+            }
+        }
+    }
+
+    fn among_peers(&mut self, case: &str, rates: &[Rate], gpus: &[GpuState]) {
+        let members = BTreeSet::from_iter(rates.iter().flat_map(|rate| rate.ends));
+        if members.len() < LEAST_PEERS {
+            return;
+        }
+        let middle = |chosen: &dyn Fn(&Rate) -> bool| {
+            median(
+                rates
+                    .iter()
+                    .filter(|rate| chosen(rate))
+                    .map(|rate| rate.gb_s),
+            )
+        };
+        let remedy = "Check nvidia-smi nvlink -s and nvidia-smi topo -m.";
+        let mut blamed = Vec::new();
+        for &gpu in &members {
+            let Some(usual) = middle(&|rate| !rate.ends.contains(&gpu)) else {
+                continue;
+            };
+            let own = [0, 1]
+                .into_iter()
+                .filter_map(|side| middle(&|rate| rate.ends[side] == gpu))
+                .fold(usual, f64::min);
+            if own < SIBLING_SHARE * usual {
+                blamed.push((gpu, own, usual));
+            }
+        }
+        // What most of the GPUs have in common is the design of the machine.
+        let is_exception = |count: usize| 2 * count <= members.len();
+        for &(gpu, own, usual) in blamed.iter().filter(|_| is_exception(blamed.len() + 1)) {
+            self.report(
+                "slow_peer_links",
+                [gpu, gpu],
+                shortfall(case, own, usual, "the other GPUs'"),
+                remedy,
+                true,
+                gpus,
+            );
+        }
+        let is_clear = |rate: &Rate| !blamed.iter().any(|(gpu, ..)| rate.ends.contains(gpu));
+        let usual = middle(&is_clear).unwrap_or(0.0);
+        let slow = Vec::from_iter(
+            rates
+                .iter()
+                .filter(|rate| is_clear(rate) && rate.gb_s < SIBLING_SHARE * usual),
+        );
+        if is_exception(BTreeSet::from_iter(slow.iter().flat_map(|rate| rate.ends)).len()) {
+            for Rate { ends: [a, b], gb_s } in slow {
+                self.report(
+                    "slow_peer_link",
+                    [*a.min(b), *a.max(b)],
+                    shortfall(case, *gb_s, usual, "the other links'"),
+                    remedy,
+                    true,
+                    gpus,
+                );
+            }
+        }
+    }
+
+    fn report(
+        &mut self,
+        code: &'static str,
+        ends: [usize; 2],
+        what: String,
+        remedy: &str,
+        is_to_blame: bool,
+        gpus: &[GpuState],
+    ) {
+        if !self.reported.insert((code, ends)) {
+            return;
+        }
+        let [a, b] = ends.map(|at| &gpus[at]);
+        let name = |state: &GpuState| {
+            format!(
+                "gpu{} ({}) of host {}",
+                state.gpu.index, state.gpu.pci, state.host
+            )
+        };
+        let is_link = ends[0] != ends[1];
+        let subject = if is_link {
+            format!("the link between {} and {}", name(a), name(b))
+        } else {
+            name(a)
+        };
+        let evidence = Vec::from_iter(
+            [a, b]
+                .into_iter()
+                .take(1 + usize::from(is_link))
+                .filter_map(evidence),
+        )
+        .join("; ");
+        let evidence = Some(evidence).filter(|evidence| !evidence.is_empty());
+        let reason = format!(
+            "{subject} {what}{}",
+            evidence
+                .as_ref()
+                .map(|text| format!(" [{text}]"))
+                .unwrap_or_default()
+        );
+        self.findings.push(
+            Finding::new(Severity::Warning, code, &reason, remedy)
+                .at(&a.host)
+                .with_evidence(evidence),
+        );
+        let endpoint = |state: &GpuState| Endpoint {
+            host: state.host.clone(),
+            device: Some(End::gpu(state.gpu.index).to_string()),
+        };
+        self.suspects.extend(is_to_blame.then(|| Suspect {
+            host: (a.host == b.host).then(|| a.host.clone()),
+            device: endpoint(a).device.filter(|_| !is_link),
+            path: is_link.then(|| [a, b].map(endpoint)),
+            reason,
+            ..Suspect::default()
+        }));
+    }
+}
+
+fn shortfall(case: &str, own: f64, usual: f64, whose: &str) -> String {
+    format!(
+        "reached {own:.1} GB/s in {case}, {:.0}% of {whose} {usual:.1}",
+        100.0 * own / usual
+    )
+}
+
+fn evidence(state: &GpuState) -> Option<String> {
+    let health = state.health.as_ref()?;
+    let link = health
+        .link
+        .zip(health.max_link)
+        .map(|(link, best)| format!("PCIe {link} of {best}"));
+    let throttling = match health.throttling.join(" and ") {
+        reasons if reasons.is_empty() => "not throttled".into(),
+        reasons => format!("throttled by {reasons}"),
+    };
+    let errors = health
+        .nvlink_errors
+        .map(|errors| format!("{errors} NVLink errors"));
+    Some(format!(
+        "gpu{}: {}",
+        state.gpu.index,
+        Vec::from_iter([link, Some(throttling), errors].into_iter().flatten()).join(", ")
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::record::{Gpu, Row};
+
+    /// The suspects of a square of peer copies with these rates.
+    fn suspects(count: usize, rate: impl Fn(usize, usize) -> f64) -> Vec<String> {
+        let gpu = |index| GpuState {
+            gpu: Gpu {
+                index,
+                ..Gpu::default()
+            },
+            ..GpuState::default()
+        };
+        let pairs = (0..count * count)
+            .map(|cell| (cell / count, cell % count))
+            .filter(|(a, b)| a != b);
+        let row = |(a, b)| Row {
+            bytes: LEAST_BYTES,
+            src: Some(End::gpu(a)),
+            dst: Some(End::gpu(b)),
+            host: Some(String::new()),
+            algbw_gb_s: Some(rate(a, b)),
+            ..Row::default()
+        };
+        let benchmark = Benchmark {
+            rows: pairs.map(row).collect(),
+            ..Benchmark::new("device_to_device_memcpy_read_ce", Backend::Cuda, 1)
+        };
+        let record = Record {
+            gpus: (0..count).map(gpu).collect(),
+            benchmarks: vec![benchmark],
+            ..Record::default()
+        };
+        let name = |suspect: Suspect| {
+            suspect
+                .device
+                .or(suspect
+                    .path
+                    .map(|path| path.map(|end| end.device.unwrap()).join("-")))
+                .unwrap()
+        };
+        judge(&record).1.into_iter().map(name).collect()
+    }
+
+    #[test]
+    fn a_gpu_or_a_link_is_blamed_and_a_regular_topology_is_not() {
+        let slow_if = |slow: bool| if slow { 200.0 } else { 370.0 };
+        assert_eq!(suspects(8, |a, b| slow_if(a == 5 || b == 5)), ["gpu5"]);
+        assert_eq!(suspects(4, |_, b| slow_if(b == 2)), ["gpu2"]);
+        assert_eq!(suspects(4, |a, b| slow_if(a + b == 1)), ["gpu0-gpu1"]);
+        let none: [&str; 0] = [];
+        assert_eq!(
+            suspects(8, |a, b| slow_if(a / 4 != b / 4)),
+            none,
+            "two sockets"
+        );
+        assert_eq!(
+            suspects(4, |a, b| slow_if(a / 2 != b / 2)),
+            none,
+            "bridged pairs"
+        );
+        assert_eq!(
+            suspects(8, |a, b| slow_if(a ^ b == 1)),
+            none,
+            "one thin link each"
+        );
+        assert_eq!(
+            suspects(3, |a, b| slow_if(a == 2 || b == 2)),
+            none,
+            "too few to tell"
+        );
+    }
+}
