@@ -2,7 +2,7 @@
 # Sourced by the scripts that install what they need.
 
 # shellcheck disable=SC2034
-BUILD_PACKAGES=(build-essential pkg-config libclang-dev libopenmpi-dev openmpi-bin)
+BUILD_PACKAGES=(build-essential cmake pkg-config libclang-dev libopenmpi-dev openmpi-bin)
 
 # Install those of the named Debian packages that are missing. Where that cannot be done, list
 # them and fail.

@@ -44,6 +44,11 @@ pub fn memcpy_main() -> std::process::ExitCode {
     cli::memcpy_main().into()
 }
 
+/// Run `p2p_perf` in the same way.
+pub fn p2p_main() -> std::process::ExitCode {
+    cli::p2p_main().into()
+}
+
 /// Run the `busbw` command with the process's arguments and environment.
 pub fn main() -> std::process::ExitCode {
     cli::main().into()

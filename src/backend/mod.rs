@@ -2,10 +2,12 @@
 //!
 //! Their objects are released by `close`, never by `Drop`. Releasing most of them waits for the
 //! GPU or for other ranks, which after an error may be for ever; the error path leaves them to the
-//! end of the process.
+//! end of the process. Only verbs objects, whose release waits for nobody, are simply dropped.
 
 pub mod affinity;
+pub mod channel;
 pub mod cuda;
+pub mod fabric;
 pub mod host;
 #[cfg_attr(not(feature = "mpi"), path = "solo.rs")]
 pub mod mpi;
@@ -13,3 +15,4 @@ pub mod nccl;
 pub mod nvml;
 pub mod process;
 pub mod step;
+pub mod verbs;

@@ -1,10 +1,11 @@
 //! What takes MPI's place in a build without it: a world of one process.
 
+use super::channel::{Boxes, Channel, Nic};
 use super::host::HostBuffers;
 use super::process::exit_now;
 use super::step::{Call, Frame, Place, Step};
-use crate::error::Result;
-use crate::record::{DataType, Op};
+use crate::error::{Error, Result};
+use crate::record::{DataType, Op, Queueing};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Comm;
@@ -42,6 +43,17 @@ impl Comm {
         Ok(())
     }
 
+    pub fn barrier_while(&self, _work: impl FnMut()) -> Result<()> {
+        Ok(())
+    }
+
+    pub fn swap(&self, messages: &[(usize, Vec<u8>)]) -> Result<Vec<Vec<u8>>> {
+        Ok(messages
+            .iter()
+            .map(|(_, message)| message.clone())
+            .collect())
+    }
+
     pub fn max(&self, value: f64) -> Result<f64> {
         Ok(value)
     }
@@ -70,6 +82,22 @@ impl Comm {
 
     pub fn abort(&self, code: u8) -> ! {
         exit_now(code)
+    }
+}
+
+#[expect(dead_code, reason = "one process has no peer")]
+pub struct MpiNic {
+    pub comm: Comm,
+    pub blocks: bool,
+}
+
+impl Nic for MpiNic {
+    unsafe fn channel(&mut self, _: Boxes, _: usize, _: Queueing) -> Result<Box<dyn Channel>> {
+        Err(Error::bug("one process has no peer"))
+    }
+
+    fn close(self: Box<Self>) -> Result<()> {
+        Ok(())
     }
 }
 

@@ -2,6 +2,7 @@
 
 pub mod collective;
 pub mod memcpy;
+pub mod p2p;
 
 use crate::error::{Error, Result};
 use crate::job::Job;

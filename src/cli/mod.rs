@@ -4,6 +4,7 @@ mod collective;
 mod flags;
 mod memcpy;
 mod output;
+mod p2p;
 mod tools;
 mod transport;
 mod values;
@@ -65,6 +66,20 @@ pub fn memcpy_main() -> u8 {
             run::benchmark(&program, Dialect::Nvbandwidth, launch, request)
         }
     }
+}
+
+pub fn p2p_main() -> u8 {
+    let program = started_as("p2p_perf");
+    let Some(flags) = parse::<p2p::Flags>(p2p::Flags::command(), &program) else {
+        return 0;
+    };
+    let request = flags.and_then(|flags| flags.request(Variables(&variable)));
+    run::benchmark(
+        &program,
+        Dialect::NcclTests,
+        Launch::detect(variable),
+        request,
+    )
 }
 
 pub fn main() -> u8 {

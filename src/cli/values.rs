@@ -59,6 +59,20 @@ pub fn named<T: Copy + Serialize>(
     }
 }
 
+pub fn one_of<T: Copy + Serialize>(values: &'static [T]) -> impl Fn(&str) -> Parsed<T> + Clone {
+    move |text| {
+        let found = values
+            .iter()
+            .find(|value| spelling(value).eq_ignore_ascii_case(text));
+        found.copied().ok_or_else(|| {
+            format!(
+                "expected one of {}",
+                Vec::from_iter(values.iter().map(spelling)).join(", ")
+            )
+        })
+    }
+}
+
 pub fn root(text: &str) -> Parsed<Choice<usize>> {
     if text == "-1" || text.eq_ignore_ascii_case("all") {
         return Ok(None);

@@ -60,6 +60,11 @@ impl Job {
         decode(&self.world.broadcast(encode(value)?)?)
     }
 
+    /// Rank 0's side of `broadcast`, when it has no use for a copy.
+    pub fn announce(&self, value: &impl Serialize) -> Result<()> {
+        self.world.broadcast(encode(value)?).map(drop)
+    }
+
     /// Every process's value, for rank 0.
     pub fn gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Option<Vec<T>>> {
         let all = self.world.gather(encode(value)?)?;

@@ -4,16 +4,19 @@
 
 mod counters;
 mod gpus;
+pub mod hostlist;
 mod memory;
 mod numa;
 mod pci;
 mod ports;
 mod software;
+mod switches;
 mod system;
 mod tree;
 
 pub use self::counters::Counters;
 pub use self::numa::NumaNode;
+pub use self::switches::Switches;
 pub use self::tree::Machine;
 use crate::record::Host;
 

@@ -4,8 +4,9 @@
 use std::hint::black_box;
 
 /// Buffers are aligned to a page, and a multiple of this long.
-pub const STRIDE: usize = 4 * PAGE;
-const PAGE: usize = 4096;
+pub const STRIDE: usize = 4 * RUN;
+/// Streams that are only a page apart gain nothing.
+const RUN: usize = 64 << 10;
 const LINE: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,7 +15,7 @@ pub enum Stores {
     Libc,
     /// These do not first read the line that they overwrite.
     NonTemporal,
-    /// The same, in four pages at once, each with a hardware prefetcher of its own.
+    /// The same, in four streams at once, each with a hardware prefetcher of its own.
     Interleaved,
 }
 
@@ -77,11 +78,11 @@ impl Stores {
 /// # Safety
 /// As for `Stores::stream`, whose assertion holds.
 #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2"))]
-unsafe fn each_line<const PAGES: usize>(to: &mut [u8], source: impl Fn(usize) -> *const u8) {
-    for start in (0..to.len()).step_by(PAGES * PAGE) {
-        for within in (0..PAGE).step_by(2 * LINE) {
-            for page in 0..PAGES {
-                let offset = start + page * PAGE + within;
+unsafe fn each_line<const RUNS: usize>(to: &mut [u8], source: impl Fn(usize) -> *const u8) {
+    for start in (0..to.len()).step_by(RUNS * RUN) {
+        for within in (0..RUN).step_by(2 * LINE) {
+            for run in 0..RUNS {
+                let offset = start + run * RUN + within;
                 for offset in [offset, offset + LINE] {
                     // SAFETY: the offset is that of a whole, aligned line of `to`.
                     unsafe { line::stream(source(offset), to.as_mut_ptr().add(offset)) };

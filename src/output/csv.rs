@@ -7,7 +7,7 @@ use crate::record::{Benchmark, Record, Row, spelling};
 
 type Column = (&'static str, fn(&Record, &Benchmark, &Row) -> String);
 
-const COLUMNS: [Column; 26] = [
+const COLUMNS: [Column; 30] = [
     ("benchmark", |_, benchmark, _| as_text(&benchmark.name)),
     ("backend", |_, benchmark, _| spelling(benchmark.backend)),
     ("status", |record, _, _| spelling(record.status)),
@@ -55,7 +55,25 @@ const COLUMNS: [Column; 26] = [
     ("stdev", |_, _, row| {
         number(row.spread.as_ref().map(|spread| spread.stdev))
     }),
+    ("src_port", |_, benchmark, row| port(benchmark, row, 0)),
+    ("dst_port", |_, benchmark, row| port(benchmark, row, 1)),
+    ("stage", |_, _, row| {
+        spelling(row.flow.as_ref().map(|flow| flow.stage))
+    }),
+    ("failure", |_, _, row| {
+        as_text(
+            row.flow
+                .as_ref()
+                .and_then(|flow| flow.failure.as_deref())
+                .unwrap_or_default(),
+        )
+    }),
 ];
+
+fn port(benchmark: &Benchmark, row: &Row, side: usize) -> String {
+    let flow = benchmark.pairs.as_ref().zip(row.flow.as_ref());
+    number(flow.and_then(|(pairs, flow)| pairs.ports.get(flow.ports[side])))
+}
 
 pub fn document(record: &Record) -> io::Result<Vec<u8>> {
     let mut writer = csv::Writer::from_writer(Vec::new());

@@ -6,6 +6,7 @@ pub mod file;
 pub mod nccl_json;
 pub mod notice;
 pub mod nvbandwidth;
+pub mod pairs;
 pub mod table;
 pub mod transport;
 mod view;

@@ -1,8 +1,8 @@
 //! What a benchmark reports as it goes. Measuring code sends these and never prints.
 
 use super::{
-    Benchmark, Finding, GpuMemory, GpuState, GpuVersions, PortActivity, Rank, Row, Suspect,
-    Transport,
+    Benchmark, Finding, GpuMemory, GpuState, GpuVersions, PairTotals, PortActivity, Rank, Row,
+    Suspect, Transport,
 };
 
 #[derive(Debug)]
@@ -25,6 +25,12 @@ pub enum Event {
     Transport(Box<Transport>, Vec<PortActivity>),
     Finding(Finding),
     Suspect(Suspect),
+    Totals(Box<PairTotals>),
+    /// Of long work that yields no rows as it goes.
+    Progress {
+        done: usize,
+        total: usize,
+    },
     Finished {
         gpu_memory: Option<GpuMemory>,
         library_warning: Option<String>,

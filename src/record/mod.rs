@@ -4,6 +4,7 @@ mod copies;
 mod element;
 mod event;
 mod host;
+mod pairs;
 mod row;
 mod sweep;
 mod transport;
@@ -17,6 +18,7 @@ pub use copies::{Cell, CopyCase, CopySettings, GpuHealth, GpuState, Matrix, Pcie
 pub use element::{DataType, Op};
 pub use event::Event;
 pub use host::*;
+pub use pairs::*;
 pub use row::{End, PerIteration, RankTraffic, Row, Spread};
 pub use sweep::{Average, Blocking, Registration, Split, SplitOp, Sweep, Traffic};
 pub use transport::{PortActivity, Transport, Wire};
@@ -129,6 +131,10 @@ pub enum Backend {
     Cuda,
     /// Copies that the processor makes.
     Cpu,
+    /// libibverbs.
+    Verbs,
+    /// libfabric.
+    Fabric,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -140,6 +146,8 @@ pub struct Benchmark {
     pub sweep: Option<Sweep>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub copy: Option<CopyCase>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pairs: Option<Pairs>,
     /// Why it could not run here.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub waived: Option<String>,
@@ -161,6 +169,7 @@ impl Benchmark {
             backend,
             sweep: None,
             copy: None,
+            pairs: None,
             waived: None,
             group_size,
             capped_max_bytes: None,

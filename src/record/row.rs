@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Cell, DataType, Op};
+use super::{Cell, DataType, Flow, Op};
 
 /// One size in one placement, or one cell of a table of copies. Times are for one operation.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -33,7 +33,7 @@ pub struct Row {
     pub slowest_rank: Option<usize>,
     /// How long rank 0 took to issue the operation: the time column of `-C 1`.
     pub cpu_time_us: Option<f64>,
-    /// With `-I 1`.
+    /// With `-I 1`, and without the samples for a latency of `p2p_perf`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub per_iteration: Option<PerIteration>,
     /// In an endless run, one row stands for all cycles of its size.
@@ -57,6 +57,8 @@ pub struct Row {
     /// How the processor moved the data, and with how many threads.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub method: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub flow: Option<Flow>,
 }
 
 /// A rank, or a part of one host: `host` (pinned memory), `gpu0`, `numa0`. Several are `all`.

@@ -7,28 +7,30 @@ use crate::job::Job;
 use crate::machine::Machine;
 use crate::record::{Backend, Finding, Severity};
 
-/// The same for every process, with a note if it is host memory.
-pub fn backend(
-    request: &Request,
-    machine: &Machine,
-    job: &Job,
-) -> Result<(Backend, Option<Finding>)> {
-    let backend = if has_gpus(request, machine, job)? {
-        Backend::Nccl
+/// For a run that measures host memory. `how` ends the sentence.
+pub fn note(request: &Request, has_gpus: bool, how: &str) -> Option<Finding> {
+    let reason = request
+        .backend
+        .map_or("no NVIDIA GPU was found".into(), |backend| {
+            format!("{} was given", flag(backend))
+        });
+    let message = format!("{reason}, so this run measures host memory{how}");
+    (!has_gpus).then(|| {
+        Finding::new(
+            Severity::Info,
+            "host_memory",
+            message,
+            "Set BUSBW_REQUIRE_GPU=1 to make that an error.",
+        )
+    })
+}
+
+fn flag(host_backend: Backend) -> &'static str {
+    if host_backend == Backend::Mpi {
+        "--backend mpi"
     } else {
-        Backend::Mpi
-    };
-    let reason = match request.backend {
-        Some(_) => "--backend mpi was given",
-        None => "no NVIDIA GPU was found",
-    };
-    let note = Finding::new(
-        Severity::Info,
-        "host_memory",
-        format!("{reason}, so this run measures host memory through MPI"),
-        "Set BUSBW_REQUIRE_GPU=1 to make that an error.",
-    );
-    Ok((backend, (backend == Backend::Mpi).then_some(note)))
+        "--buffers host"
+    }
 }
 
 /// Whether the run is to use GPUs. It is the same for every process.
@@ -60,8 +62,8 @@ fn choose(request: &Request, machine: &Machine) -> Result<Backend> {
         Some(Backend::Nccl) => return Ok(Backend::Nccl),
         None if machine.has_gpu() || driver_has_gpus() => return Ok(Backend::Nccl),
         _ if !request.require_gpu => return Ok(Backend::Mpi),
-        None => "no NVIDIA GPU was found in /dev or the PCI bus",
-        Some(_) => "--backend mpi measures host memory",
+        None => "no NVIDIA GPU was found in /dev or the PCI bus".into(),
+        Some(backend) => format!("{} measures host memory", flag(backend)),
     };
     Err(ErrorKind::Unsupported.error(
         format!("BUSBW_REQUIRE_GPU is set, but {cause}"),

@@ -16,7 +16,7 @@ pub enum Dialect {
 }
 
 pub struct Console {
-    program: String,
+    pub program: String,
     dialect: Dialect,
     json: bool,
     stdout: io::Result<File>,

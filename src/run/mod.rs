@@ -3,6 +3,7 @@
 mod choice;
 mod console;
 mod doctor;
+mod progress;
 mod proof;
 mod provenance;
 mod recorder;
@@ -23,13 +24,14 @@ use self::setup::{Setup, UserSettings};
 pub use self::tools::{Tool, ToolRequest, tool};
 use crate::backend::cuda::Driver;
 use crate::backend::{mpi, process};
-use crate::bench::{Sink, Venue, collective, memcpy};
+use crate::bench::{Sink, Venue, collective, memcpy, p2p};
 use crate::error::{ErrorKind, Result};
 use crate::job::{DEFER, Job, Launch};
 use crate::machine::Machine;
 
-use crate::record::{Backend, Event};
+use crate::record::{Backend, Buffers, Event, Host};
 
+use crate::transport::Ask;
 use crate::transport::logging::LogWish;
 use crate::transport::settings::Mover;
 
@@ -85,12 +87,7 @@ fn prepare(request: Request) -> Prepared {
     let machine = Machine::new(request.sysroot.as_deref());
     let user = UserSettings::read(&machine);
     let host = setup::survey(&machine, &user);
-    let mover = match request.backend {
-        Some(Backend::Mpi) => Mover::Mpi,
-        None if host.gpus.is_empty() && Driver::is_installed() => Mover::Either,
-        None if host.gpus.is_empty() => Mover::Mpi,
-        _ => Mover::NcclUnderMpi,
-    };
+    let mover = mover(&request, &host);
     let setup = Setup::new(host, &request.wish, mover, &user, &machine);
     let setup = setup.and_then(|setup| setup.apply(&user).map(|log| (setup, log)));
     Prepared {
@@ -98,6 +95,30 @@ fn prepare(request: Request) -> Prepared {
         machine,
         user,
         setup,
+    }
+}
+
+fn mover(request: &Request, host: &Host) -> Mover {
+    let by_memory = match request.backend {
+        None if host.gpus.is_empty() && Driver::is_installed() => Mover::Either,
+        None if host.gpus.is_empty() => Mover::Mpi,
+        None | Some(Backend::Nccl) => Mover::NcclUnderMpi,
+        Some(_) => Mover::Mpi,
+    };
+    let wire = match request.wish.ask {
+        Ask::Named(wire) => Some(wire),
+        _ => host.selected,
+    };
+    match (&request.work, wire) {
+        (Work::Pairs(plan), Some(wire))
+            if matches!(
+                plan.backend_for(wire, Buffers::Host),
+                Backend::Verbs | Backend::Fabric
+            ) =>
+        {
+            Mover::Direct
+        }
+        _ => by_memory,
     }
 }
 
@@ -135,12 +156,28 @@ fn measure(prepared: Prepared, job: &Job, session: &mut Session) -> Result<()> {
     }
     match &request.work {
         Work::Collective(plan) => {
-            let (backend, note) = choice::backend(request, &machine, job)?;
-            note.into_iter()
+            let has_gpus = choice::has_gpus(request, &machine, job)?;
+            let backend = if has_gpus {
+                Backend::Nccl
+            } else {
+                Backend::Mpi
+            };
+            choice::note(request, has_gpus, " through MPI")
+                .into_iter()
                 .for_each(|note| session.send(Event::Finding(note)));
-            let proof = Proof::begin(&setup, &request.wish, &plan.sweep, venue)?;
+            let proof = Proof::begin(&setup, &request.wish, Some(&plan.sweep), venue)?;
             collective::run(plan, backend, venue)?;
-            proof.finish(backend)
+            proof.finish(backend, None)
+        }
+        Work::Pairs(plan) => {
+            let has_gpus = choice::has_gpus(request, &machine, job)?;
+            choice::note(request, has_gpus, "")
+                .into_iter()
+                .for_each(|note| session.send(Event::Finding(note)));
+            let proof = Proof::begin(&setup, &request.wish, None, venue)?;
+            let means = plan.means(setup.choice.wire, has_gpus, venue)?;
+            let witnessed = p2p::run(plan, &means, &setup.host, venue)?;
+            proof.finish(means.backend, Some(witnessed))
         }
         Work::Copies(plan) => {
             // No copy crosses the network, so there is nothing to prove.

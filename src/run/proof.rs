@@ -13,7 +13,7 @@ use crate::record::{Backend, Event, Finding, PortActivity, Severity, Sweep, Tran
 use crate::transport::Wish;
 use crate::transport::log::{Fact, Facts, Reading};
 use crate::verdict::fleet::Census;
-use crate::verdict::wire::{self, Circumstances};
+use crate::verdict::wire::{self, Circumstances, Witnessed};
 use crate::{output, verdict};
 
 /// Drivers answer from a cache of this age.
@@ -48,13 +48,18 @@ struct Outcome {
 }
 
 impl<'a> Proof<'a> {
-    /// Every process calls this.
-    pub fn begin(setup: &Setup, wish: &'a Wish, sweep: &Sweep, venue: Venue<'a>) -> Result<Self> {
+    /// Every process calls this. Without a collective's sweep, all ranks are one group.
+    pub fn begin(
+        setup: &Setup,
+        wish: &'a Wish,
+        sweep: Option<&Sweep>,
+        venue: Venue<'a>,
+    ) -> Result<Self> {
         let Venue { job, sink, machine } = venue;
         let speaks_for_host = job.local_rank == 0;
         let outset = Outset {
             host: job.host.clone(),
-            group: sweep.group_of(job.rank()),
+            group: sweep.map_or(0, |sweep| sweep.group_of(job.rank())),
             wire: setup.choice.wire.to_string(),
             has_fabric: setup.choice.has_fabric,
             is_makeshift: setup.choice.is_makeshift,
@@ -70,8 +75,9 @@ impl<'a> Proof<'a> {
         let spans_hosts = all
             .iter()
             .any(|own| *first_hosts.entry(own.group).or_insert(&own.host) != &own.host);
-        let needs_network =
-            spans_hosts || (wish.network_only && job.world.size() * sweep.ranks_per_process() > 1);
+        let needs_network = spans_hosts
+            || (wish.network_only
+                && job.world.size() * sweep.map_or(1, Sweep::ranks_per_process) > 1);
         let circumstances = Circumstances {
             needs_network,
             has_fabric: all.iter().any(|own| own.has_fabric),
@@ -108,7 +114,7 @@ impl<'a> Proof<'a> {
     }
 
     /// Every process calls this, after its last collective: NCCL connects at first use.
-    pub fn finish(mut self, backend: Backend) -> Result<()> {
+    pub fn finish(mut self, backend: Backend, witnessed: Option<Witnessed>) -> Result<()> {
         let Venue { job, sink, machine } = self.venue;
         let since = |before: Counters| {
             std::thread::sleep(COUNTER_LIFESPAN);
@@ -153,8 +159,19 @@ impl<'a> Proof<'a> {
                 ));
                 findings
             }
-            _ => wire::of_mpi(&self.transport, &activity, self.wish, &self.job),
+            Backend::Mpi => wire::of_mpi(&self.transport, &activity, self.wish, &self.job),
+            _ => Vec::new(),
         };
+        if let Some(witnessed) = witnessed.filter(|_| backend != Backend::Nccl) {
+            witnessed.describe(&mut self.transport);
+            findings.extend(wire::of_pairs(
+                &self.transport,
+                &witnessed,
+                backend == Backend::Mpi,
+                self.wish,
+                &self.job,
+            ));
+        }
         findings.extend(wire::of_counters(&activity));
         if self.job.needs_network {
             let summary = output::transport::summary(&self.transport);

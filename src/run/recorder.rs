@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::console::Console;
+use super::progress::Progress;
 use super::{FileFormat, Outputs, provenance};
 use crate::error::{Error, ErrorKind, Result};
 use crate::output::{self, View, csv, file, nccl_json};
@@ -21,6 +22,7 @@ pub struct Recorder {
     outputs: Outputs,
     console: Arc<Console>,
     min_busbw_gb_s: Option<f64>,
+    progress: Progress,
     view: Box<dyn View>,
     /// When the latest event came, unless it has been saved.
     unsaved_since_event: Option<Instant>,
@@ -55,6 +57,7 @@ impl Recorder {
             console,
             min_busbw_gb_s,
             view,
+            progress: Progress::new(),
             unsaved_since_event: None,
             next_save: Instant::now(),
         };
@@ -113,6 +116,13 @@ impl Recorder {
                     .into_iter()
                     .for_each(|finding| self.add_finding(finding));
                 return Ok(text);
+            }
+            Event::Totals(totals) => current(record)?
+                .pairs
+                .iter_mut()
+                .for_each(|pairs| pairs.totals = (*totals).clone()),
+            Event::Progress { done, total } => {
+                self.progress.show(&self.console.program, done, total)
             }
             Event::Gpus(gpus) => record.gpus = gpus,
             Event::Transport(transport, counters) => {

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use crate::bench::{collective, memcpy};
-use crate::output::{Style, View, nvbandwidth, table};
+use crate::bench::{collective, memcpy, p2p};
+use crate::output::{Style, View, nvbandwidth, pairs, table};
 use crate::record::{Backend, Finding};
 use crate::transport::Wish;
 
@@ -13,12 +13,13 @@ use crate::transport::Wish;
 pub enum Work {
     Collective(Box<collective::Plan>),
     Copies(memcpy::Plan),
+    Pairs(Box<p2p::Plan>),
 }
 
 #[derive(Clone, Debug)]
 pub struct Request {
     pub work: Work,
-    /// `None` leaves the choice to the machine.
+    /// `Nccl` for GPU memory, another for host memory. `None` leaves the choice to the machine.
     pub backend: Option<Backend>,
     pub require_gpu: bool,
     pub wish: Wish,
@@ -53,6 +54,7 @@ impl Request {
                 plan.sweep.clone(),
             )),
             Work::Copies(_) => self.outputs.copy_style.view(),
+            Work::Pairs(_) => Box::new(pairs::Table),
         }
     }
 
@@ -69,11 +71,16 @@ impl Request {
                 settings["collective"] = plan.collective.name.into();
                 settings
             }
+            Work::Pairs(plan) => json!(plan),
             Work::Copies(plan) => {
                 json!({"copies": plan.settings, "cases": plan.selection, "as_nvbandwidth": plan.as_nvbandwidth})
             }
         };
-        settings["backend"] = json!(self.backend);
+        settings[if matches!(self.work, Work::Pairs(_)) {
+            "memory"
+        } else {
+            "backend"
+        }] = json!(self.backend);
         settings["transport"] = json!(self.wish);
         settings["json_output"] = self.outputs.is_document().into();
         settings["busbw_version"] = env!("CARGO_PKG_VERSION").into();

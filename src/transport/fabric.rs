@@ -1,6 +1,6 @@
 //! Which of a host's ports are the GPUs' fabric, and which serve its front end or storage.
 
-use crate::record::{Host, Nearness, Pci, Port, Wire};
+use crate::record::{Host, HostGpu, Nearness, Pci, Port, Wire};
 
 const KINDS: [Wire; 3] = [Wire::Roce, Wire::Infiniband, Wire::Efa];
 
@@ -10,10 +10,8 @@ const RATE_WHEN_DOWN: f64 = 100.0;
 /// Fill in each port's nearest GPU, and whether it is in the fabric.
 pub fn mark(host: &mut Host) {
     for port in &mut host.ports {
-        let gpus = host.gpus.iter().map(|gpu| &gpu.pci);
-        let distances = gpus.filter_map(|gpu| Some((nearness(port.pci.as_ref()?, gpu)?, gpu)));
-        if let Some(((nearness, _), gpu)) = distances.rev().max_by_key(|&(distance, _)| distance) {
-            (port.nearness, port.nearest_gpu) = (Some(nearness), Some(gpu.address.clone()));
+        if let Some((nearness, gpus)) = nearest_gpus(port, &host.gpus) {
+            (port.nearness, port.nearest_gpu) = (Some(nearness), gpus.into_iter().next());
         }
     }
     let best = best_kind(host, |_| true);
@@ -25,6 +23,14 @@ pub fn mark(host: &mut Host) {
     for port in &mut host.ports {
         port.in_fabric = names.contains(&port.name());
     }
+}
+
+/// The addresses of all that are equally near.
+pub fn nearest_gpus(port: &Port, gpus: &[HostGpu]) -> Option<(Nearness, Vec<String>)> {
+    let distance = |gpu: &HostGpu| nearness(port.pci.as_ref()?, &gpu.pci);
+    let best = gpus.iter().filter_map(distance).max()?;
+    let nearest = gpus.iter().filter(|gpu| distance(gpu) == Some(best));
+    Some((best.0, nearest.map(|gpu| gpu.pci.address.clone()).collect()))
 }
 
 /// With the number of bridges that the two share.

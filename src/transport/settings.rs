@@ -40,6 +40,8 @@ pub enum Mover {
     /// NCCL, in some other program.
     Nccl,
     Mpi,
+    /// Verbs or libfabric, in this program.
+    Direct,
     /// The machine shows no GPU, but has a driver that may yet find one.
     Either,
 }
@@ -59,12 +61,14 @@ pub fn derive(
         wire: choice.wire,
     };
     let is_socket = wish.ask == Ask::Named(Wire::Socket);
-    if mover == Mover::NcclUnderMpi || (mover != Mover::Nccl && is_socket) {
+    if matches!(mover, Mover::NcclUnderMpi | Mover::Direct) || (mover != Mover::Nccl && is_socket) {
         MPI_FOR_BOOTSTRAP
             .into_iter()
             .for_each(|(name, value)| draft.offer(name, value));
     }
-    if mover != Mover::Mpi {
+    if mover == Mover::Direct {
+        draft.direct(host, machine)?;
+    } else if mover != Mover::Mpi {
         match choice.wire {
             Wire::Efa | Wire::EfaGda => draft.efa(host),
             Wire::Infiniband | Wire::Roce => draft.verbs(host, choice),
@@ -160,6 +164,31 @@ impl Draft<'_> {
         }
     }
 
+    fn direct(&mut self, host: &Host, machine: &Machine) -> Result<()> {
+        // Otherwise some builds of libfabric take over the signal handlers when they are loaded.
+        self.offer("IPATH_NO_BACKTRACE", "1");
+        if self.wire == Wire::Efa {
+            // Two ranks of one host would bypass their NICs.
+            self.need("FI_EFA_ENABLE_SHM_TRANSFER", "0");
+            self.libfabric(host);
+        }
+        // Its script knows the traffic class.
+        self.google(
+            host.plugin(PluginKind::Gib)
+                .filter(|_| self.wire == Wire::Gib),
+            host,
+            machine,
+        )
+    }
+
+    fn libfabric(&mut self, host: &Host) {
+        let folder = host.software.libfabric_folder.as_ref();
+        folder
+            .filter(|folder| folder.starts_with("/opt/"))
+            .into_iter()
+            .for_each(|folder| self.search(folder));
+    }
+
     fn efa(&mut self, host: &Host) {
         self.need("FI_PROVIDER", "efa");
         if let Some(plugin) = host.plugin(PluginKind::Ofi) {
@@ -174,14 +203,7 @@ impl Draft<'_> {
                 );
             }
         }
-        if let Some(folder) = host
-            .software
-            .libfabric_folder
-            .as_ref()
-            .filter(|folder| folder.starts_with("/opt/"))
-        {
-            self.search(folder);
-        }
+        self.libfabric(host);
         if self.wire == Wire::EfaGda {
             self.need("NCCL_GIN_TYPE", "5");
             self.need("NCCL_SYM_GIN_KERNELS_ENABLE", "0");

@@ -1,6 +1,7 @@
 //! Judging results: pure functions of the Record.
 
 pub mod copies;
+pub mod culprit;
 pub mod fleet;
 pub mod host;
 pub mod wire;

@@ -1,5 +1,7 @@
 //! Whether the traffic took the wire that it should have.
 
+use serde::{Deserialize, Serialize};
+
 use crate::record::{Finding, PortActivity, Severity, Transport, Wire};
 use crate::transport::log::{Fact, MAX_HOSTS, Reading, Sighting, TROUBLES, is_kin};
 use crate::transport::{Ask, Feature, Wish};
@@ -15,6 +17,27 @@ pub struct Circumstances {
     pub makeshift: Option<String>,
     /// Hosts with a process whose log held nothing of NCCL's.
     pub unread: Vec<String>,
+}
+
+/// What a benchmark that opens its own connections knows of them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Witnessed {
+    pub wire: Option<Wire>,
+    pub provider: Option<String>,
+    /// Some data has arrived intact.
+    pub has_carried: bool,
+    pub gpu_memory: bool,
+    /// The user named the provider or the devices.
+    pub was_chosen: bool,
+}
+
+impl Witnessed {
+    pub fn describe(&self, transport: &mut Transport) {
+        (transport.observed, transport.provider) = (self.wire, self.provider.clone());
+        transport.proven = self.has_carried && self.wire.is_some();
+        let is_rdma = self.wire.is_some_and(|wire| wire.port_kind().is_some());
+        transport.gpudirect = (transport.proven && self.gpu_memory).then_some(is_rdma);
+    }
 }
 
 const DOCTOR: &str =
@@ -285,6 +308,53 @@ pub fn of_mpi(
                 "The Record has each port's counters.",
             )
         },
+    );
+    findings
+}
+
+/// `transport` has been filled in from `witnessed`. With `is_mpi`, `of_mpi` has had its say.
+pub fn of_pairs(
+    transport: &Transport,
+    witnessed: &Witnessed,
+    is_mpi: bool,
+    wish: &Wish,
+    job: &Circumstances,
+) -> Vec<Finding> {
+    let unseen = Circumstances {
+        needs_network: true,
+        ..Circumstances::default()
+    };
+    let mut findings = if is_mpi {
+        Vec::new()
+    } else {
+        unmet(transport, wish, &unseen, false)
+    };
+    let is_lesser =
+        job.makeshift.is_some() || (job.has_fabric && transport.selected == Some(Wire::Socket));
+    let message = match wish.ask {
+        Ask::Named(named)
+            if !is_mpi && witnessed.wire.map(Wire::port_kind) != Some(named.port_kind()) =>
+        {
+            let used = witnessed
+                .wire
+                .map(|wire| wire.to_string())
+                .or(witnessed.provider.clone())
+                .unwrap_or_default();
+            Some((
+                "wrong_transport",
+                format!("traffic went over {used}, though {named} was asked for"),
+            ))
+        }
+        Ask::Named(_) => None,
+        _ => (is_lesser && job.needs_network && !witnessed.was_chosen).then(|| {
+            (
+                "fabric_unused",
+                "the fabric cannot be used, and traffic went over a lesser network".into(),
+            )
+        }),
+    };
+    findings.extend(
+        message.map(|(code, message)| Finding::new(Severity::Error, code, message, DOCTOR)),
     );
     findings
 }

@@ -233,6 +233,7 @@ CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev) 
         {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, sim::number("SIM_MULTIPROCESSORS", 1)},
         {CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED,
          sim::number("SIM_GPU_GENERATION", 9) / 9},
+        {CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, 1},
         {CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED, sim::number("SIM_MULTICAST", 1)},
     };
     *pi = int(attributes.at(attrib));

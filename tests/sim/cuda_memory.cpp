@@ -198,6 +198,17 @@ CUresult cuMemHostAlloc(void **pp, size_t bytesize, unsigned int Flags) {
 
 CUresult cuMemFreeHost(void *p) { return release(reinterpret_cast<CUdeviceptr>(p), PINNED); }
 
+// No NIC takes this file, so a program has to go on to peer memory.
+CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr dptr, size_t size,
+                                       CUmemRangeHandleType handleType, unsigned long long flags) {
+    sim::memory(sim::current_device(), dptr, size);
+    require(handleType == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD && flags == 0 && dptr % 4096 == 0 &&
+                size % 65536 == 0,
+            "a DMA-BUF is whole pages");
+    *static_cast<int *>(handle) = memfd_create("dma-buf", 0);
+    return CUDA_SUCCESS;
+}
+
 // GPUs have peer access within islands of SIM_PEERS.
 CUresult cuDeviceCanAccessPeer(int *canAccessPeer, CUdevice dev, CUdevice peerDev) {
     const long island = sim::number("SIM_PEERS", 16);

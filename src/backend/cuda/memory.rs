@@ -1,6 +1,7 @@
 //! Memory that GPUs use.
 
 use std::marker::PhantomData;
+use std::os::fd::{FromRawFd, OwnedFd};
 
 use cudarc::driver::sys::{self, CUdeviceptr};
 
@@ -30,6 +31,34 @@ impl DeviceBuffer {
     pub fn span(&self) -> Span<'_> {
         // SAFETY: the allocation lasts until `close`, which the borrow holds off.
         unsafe { Span::new(self.address, self.bytes) }
+    }
+
+    /// A file through which a NIC can reach the buffer, if the driver makes those. The buffer is a
+    /// whole number of the host's pages.
+    pub fn dma_buf(&self) -> Option<OwnedFd> {
+        let supported = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED;
+        self.context
+            .device
+            .attribute(supported)
+            .ok()
+            .filter(|&has| has != 0)?;
+        self.context.make_current().ok()?;
+        let (kind, mut file) = (
+            sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD,
+            -1,
+        );
+        // SAFETY: the handle of this kind is a descriptor, which on success is open and ours.
+        unsafe {
+            call!(cuMemGetHandleForAddressRange(
+                (&raw mut file).cast(),
+                self.address,
+                self.bytes,
+                kind,
+                0
+            ))
+            .ok()?;
+            Some(OwnedFd::from_raw_fd(file))
+        }
     }
 
     /// It waits for the work that uses the buffer.

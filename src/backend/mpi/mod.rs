@@ -8,6 +8,7 @@ macro_rules! call {
 }
 
 mod arithmetic;
+mod channel;
 mod runner;
 
 use std::ffi::{CStr, c_int};
@@ -16,11 +17,14 @@ use std::time::Duration;
 
 use mpi::ffi;
 
+pub use self::channel::MpiNic;
 pub use self::runner::Runner;
 use super::process::exit_now;
 use crate::error::{Error, ErrorKind, Result};
 
 /// Data messages have tag 0.
+const NOTE_TAG: c_int = 1;
+const SWAP_TAG: c_int = 2;
 const FIRST_SIGNAL_TAG: c_int = 1000;
 
 /// A communicator. Copies of it must not outlive `close`.
@@ -157,21 +161,69 @@ impl Comm {
 
     /// A barrier at which the early ones sleep, and leave the processor to those who measure.
     pub fn rest(&self) -> Result<()> {
-        let (mut done, mut nap) = (0, Duration::from_micros(20));
+        let mut nap = Duration::from_micros(20);
+        self.barrier_while(|| {
+            std::thread::sleep(nap);
+            nap = (2 * nap).min(Duration::from_millis(1));
+        })
+    }
+
+    /// A barrier at which the early ones keep doing something.
+    pub fn barrier_while(&self, mut work: impl FnMut()) -> Result<()> {
         // SAFETY: the communicator is live, and the request is tested until it has ended.
         unsafe {
-            let mut request = ffi::RSMPI_REQUEST_NULL;
+            let (mut request, mut done) = (ffi::RSMPI_REQUEST_NULL, 0);
             call!(MPI_Ibarrier(self.handle, &mut request))?;
-            while done == 0 {
-                std::thread::sleep(nap);
-                nap = (2 * nap).min(Duration::from_millis(2));
-                // Open MPI looks at some transports only every few calls.
-                for _ in 0..16 {
-                    call!(MPI_Test(&mut request, &mut done, ffi::RSMPI_STATUS_IGNORE))?;
+            loop {
+                call!(MPI_Test(&mut request, &mut done, ffi::RSMPI_STATUS_IGNORE))?;
+                if done != 0 {
+                    return Ok(());
                 }
+                work();
             }
         }
-        Ok(())
+    }
+
+    /// Trade a message with each of these ranks. Two ranks list their trades in the same order.
+    pub fn swap(&self, messages: &[(usize, Vec<u8>)]) -> Result<Vec<Vec<u8>>> {
+        let (mut requests, mut answers) = (Vec::new(), Vec::new());
+        // SAFETY: each message outlasts its request, and each answer has the length that was probed.
+        unsafe {
+            let byte = ffi::RSMPI_UINT8_T;
+            for (peer, message) in messages {
+                let mut request = ffi::RSMPI_REQUEST_NULL;
+                call!(MPI_Isend(
+                    message.as_ptr().cast(),
+                    int(message.len())?,
+                    byte,
+                    int(*peer)?,
+                    SWAP_TAG,
+                    self.handle,
+                    &mut request
+                ))?;
+                requests.push(request);
+            }
+            for (peer, _) in messages {
+                let (mut status, mut length) = (std::mem::zeroed(), 0);
+                call!(MPI_Probe(int(*peer)?, SWAP_TAG, self.handle, &mut status))?;
+                call!(MPI_Get_count(&status, byte, &mut length))?;
+                let mut answer = vec![0u8; length as usize];
+                call!(MPI_Recv(
+                    answer.as_mut_ptr().cast(),
+                    length,
+                    byte,
+                    int(*peer)?,
+                    SWAP_TAG,
+                    self.handle,
+                    &mut status
+                ))?;
+                answers.push(answer);
+            }
+            for request in &mut requests {
+                call!(MPI_Wait(request, ffi::RSMPI_STATUS_IGNORE))?;
+            }
+        }
+        Ok(answers)
     }
 
     pub fn max(&self, value: f64) -> Result<f64> {

@@ -9,7 +9,7 @@ use nccl_sys::{
 };
 
 use super::{GpuBuffers, Nccl, UniqueId};
-use crate::backend::cuda::{Context, Stream};
+use crate::backend::cuda::{Context, Span, Stream};
 use crate::backend::step::{Call, Frame, Primitive, Side, Step};
 use crate::error::Result;
 use crate::measure::number;
@@ -224,6 +224,23 @@ impl Comm {
                 buffers.span(frame, from, count),
                 buffers.span(frame, to, count),
             ),
+        }
+    }
+
+    /// Call it in a group. The span must stay allocated until the stream has finished with it.
+    pub fn transfer(&self, span: Span, peer: usize, is_send: bool, stream: &Stream) -> Result<()> {
+        let (data, bytes, peer) = (span.address() as *mut c_void, span.bytes(), peer as c_int);
+        let (kind, comm, queue) = (
+            ncclDataType_t::ncclUint8,
+            self.handles.comm,
+            stream.current()?.cast(),
+        );
+        // SAFETY: the span is live, and freeing it waits for the stream.
+        unsafe {
+            match is_send {
+                true => call!(self.nccl, ncclSend(data, bytes, kind, peer, comm, queue)),
+                false => call!(self.nccl, ncclRecv(data, bytes, kind, peer, comm, queue)),
+            }
         }
     }
 

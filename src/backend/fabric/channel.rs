@@ -1,0 +1,526 @@
+//! A libfabric endpoint with one peer. Each connection has its own, so that what a dead peer has
+//! left unfinished ends with it. Nothing here assumes an order of messages or of completions.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::ptr::{null, null_mut};
+
+use libfabric_sys::*;
+use serde::{Deserialize, Serialize};
+
+use super::{FabricNic, Library, close, text};
+use crate::backend::channel::{Boxes, Channel, Counts, Work, decode, encode};
+use crate::error::{Error, ErrorKind, Result};
+use crate::record::Queueing;
+
+/// Data goes untagged, so the two are never matched with each other's buffers.
+const NOTE_TAG: u64 = 1;
+const NOTES: usize = 4;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Address {
+    name: Vec<u8>,
+    /// As the provider wants them in a remote access.
+    outbox: u64,
+    inbox: u64,
+    key: u64,
+}
+
+#[derive(Clone, Copy)]
+enum Queue {
+    Sending,
+    Receiving,
+    Notes,
+}
+
+/// A provider may use the start of an operation's context until it completes.
+#[repr(C)]
+struct Context {
+    providers: fi_context2,
+    queue: Queue,
+}
+
+/// Room for the fields that later releases have added to a struct.
+#[repr(C)]
+#[derive(Default)]
+struct Padded<T>(T, [u64; 8]);
+
+pub struct FabricChannel {
+    library: Library,
+    endpoint: *mut fid_ep,
+    completions: *mut fid_cq,
+    addresses: *mut fid_av,
+    region: *mut fid_mr,
+    descriptor: *mut c_void,
+    outbox: *mut c_void,
+    inbox: *mut c_void,
+    inline_bytes: usize,
+    own: Address,
+    peer: Address,
+    destination: fi_addr_t,
+    contexts: Vec<Context>,
+    /// By queue. Their numbers are its depth.
+    free: [Vec<*mut Context>; 3],
+    /// Sends that need no completion, since the last poll.
+    injected: usize,
+}
+
+impl FabricChannel {
+    /// # Safety
+    /// As for `Nic::channel`.
+    pub unsafe fn open(nic: &FabricNic, boxes: Boxes, queueing: Queueing) -> Result<Self> {
+        // SAFETY: the description lasts as long as the NIC.
+        let (sending, receiving) = unsafe { (*(*nic.info).tx_attr, *(*nic.info).rx_attr) };
+        let depths = [
+            (
+                Queue::Sending,
+                queueing
+                    .depth
+                    .min(sending.size.saturating_sub(NOTES))
+                    .max(1),
+            ),
+            (
+                Queue::Receiving,
+                (2 * queueing.depth)
+                    .min(receiving.size.saturating_sub(NOTES))
+                    .max(1),
+            ),
+            (Queue::Notes, NOTES),
+        ];
+        let context = |queue| Context {
+            providers: fi_context2::default(),
+            queue,
+        };
+        let mut channel = Self {
+            library: nic.library,
+            endpoint: null_mut(),
+            completions: null_mut(),
+            addresses: null_mut(),
+            region: null_mut(),
+            descriptor: null_mut(),
+            outbox: boxes.address as *mut c_void,
+            inbox: (boxes.address + boxes.bytes as u64) as *mut c_void,
+            inline_bytes: if boxes.gpu.is_some() {
+                0
+            } else {
+                queueing.inline_bytes.min(sending.inject_size)
+            },
+            own: Address::default(),
+            peer: Address::default(),
+            destination: FI_ADDR_UNSPEC,
+            contexts: depths
+                .iter()
+                .flat_map(|&(queue, depth)| (0..depth).map(move |_| context(queue)))
+                .collect(),
+            free: Default::default(),
+            injected: 0,
+        };
+        for context in &mut channel.contexts {
+            channel.free[context.queue as usize].push(context);
+        }
+        // SAFETY: the caller vouches for the memory.
+        match unsafe {
+            channel
+                .open_endpoint(nic)
+                .and_then(|()| channel.register(nic, boxes))
+        } {
+            Ok(()) => Ok(channel),
+            Err(error) => Box::new(channel).close().and(Err(error)),
+        }
+    }
+
+    /// # Safety
+    /// It is called once.
+    unsafe fn open_endpoint(&mut self, nic: &FabricNic) -> Result<()> {
+        let (library, domain) = (self.library, nic.domain);
+        let mut queue = fi_cq_attr {
+            size: 2 * self.contexts.len().max(512),
+            format: FI_CQ_FORMAT_DATA,
+            ..Default::default()
+        };
+        let mut name = vec![0u8; 512];
+        let mut length = name.len();
+        // SAFETY: each object is used once it is open, and the name has the room that is stated.
+        unsafe {
+            let mut table = fi_av_attr {
+                type_: (*(*nic.info).domain_attr).av_type,
+                count: 2,
+                ..Default::default()
+            };
+            library.check(
+                "fi_cq_open",
+                op!(
+                    domain,
+                    ops.cq_open(domain, &mut queue, &mut self.completions, null_mut())
+                ),
+            )?;
+            library.check(
+                "fi_av_open",
+                op!(
+                    domain,
+                    ops.av_open(domain, &mut table, &mut self.addresses, null_mut())
+                ),
+            )?;
+            library.check(
+                "fi_endpoint",
+                op!(
+                    domain,
+                    ops.endpoint(domain, nic.info, &mut self.endpoint, null_mut())
+                ),
+            )?;
+            let endpoint = self.endpoint.cast::<fid>();
+            library.check(
+                "fi_ep_bind",
+                op!(endpoint, ops.bind(endpoint, self.addresses.cast(), 0)),
+            )?;
+            library.check(
+                "fi_ep_bind",
+                op!(
+                    endpoint,
+                    ops.bind(
+                        endpoint,
+                        self.completions.cast(),
+                        (FI_TRANSMIT | FI_RECV).into()
+                    )
+                ),
+            )?;
+            library.check(
+                "fi_enable",
+                op!(
+                    endpoint,
+                    ops.control(endpoint, FI_ENABLE as i32, null_mut())
+                ),
+            )?;
+            library.check(
+                "fi_getname",
+                op!(
+                    self.endpoint,
+                    cm.getname(endpoint, name.as_mut_ptr().cast(), &mut length)
+                ),
+            )?;
+        }
+        name.truncate(length);
+        self.own.name = name;
+        Ok(())
+    }
+
+    /// Always, and with its descriptor in every call: some providers demand it, and none minds.
+    ///
+    /// # Safety
+    /// As for `Nic::channel`, and the endpoint is open.
+    unsafe fn register(&mut self, nic: &FabricNic, boxes: Boxes) -> Result<()> {
+        let (library, domain) = (self.library, nic.domain);
+        let whole = iovec {
+            iov_base: self.outbox,
+            iov_len: 2 * boxes.bytes,
+        };
+        let access = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
+        let mut request = Padded(
+            fi_mr_attr {
+                mr_iov: &whole,
+                iov_count: 1,
+                access: access.into(),
+                requested_key: nic.keys,
+                ..Default::default()
+            },
+            [0; 8],
+        );
+        if let Some(gpu) = boxes.gpu {
+            // The provider then takes DMA-BUF or peer memory, whichever the machine has.
+            (request.0.iface, request.0.device.cuda) = (FI_HMEM_CUDA, gpu as i32);
+        }
+        // SAFETY: the caller vouches for the memory, and the region is used once it is open.
+        unsafe {
+            let mode = (*(*nic.info).domain_attr).mr_mode as u32;
+            library.check(
+                "fi_mr_regattr",
+                op!(
+                    domain,
+                    mr.regattr(
+                        domain.cast(),
+                        (&raw const request).cast(),
+                        0,
+                        &mut self.region
+                    )
+                ),
+            )?;
+            let region = self.region.cast::<fid>();
+            if mode & FI_MR_ENDPOINT != 0 {
+                library.check(
+                    "fi_mr_bind",
+                    op!(region, ops.bind(region, self.endpoint.cast(), 0)),
+                )?;
+                library.check(
+                    "fi_mr_enable",
+                    op!(region, ops.control(region, FI_ENABLE as i32, null_mut())),
+                )?;
+            }
+            (self.descriptor, self.own.key) = ((*self.region).mem_desc, (*self.region).key);
+            self.own.outbox = if mode & FI_MR_VIRT_ADDR != 0 {
+                boxes.address
+            } else {
+                0
+            };
+        }
+        self.own.inbox = self.own.outbox + boxes.bytes as u64;
+        Ok(())
+    }
+
+    /// Make a call with a free context of this queue, which it keeps if the call takes the work.
+    #[inline]
+    fn queue(
+        &mut self,
+        queue: Queue,
+        function: &str,
+        call: impl FnOnce(&Self, *mut c_void) -> isize,
+    ) -> Result<bool> {
+        let Some(&context) = self.free[queue as usize].last() else {
+            return Ok(false);
+        };
+        let is_taken = self.taken(function, call(self, context.cast()))?;
+        if is_taken {
+            self.free[queue as usize].pop();
+        }
+        Ok(is_taken)
+    }
+
+    #[inline]
+    fn taken(&self, function: &str, status: isize) -> Result<bool> {
+        if status == -(FI_EAGAIN as isize) {
+            return Ok(false);
+        }
+        self.library.check(function, status).map(|()| true)
+    }
+
+    #[cold]
+    fn bad_completion(&self) -> Error {
+        let (queue, mut entry) = (self.completions, Padded::<fi_cq_err_entry>::default());
+        let mut room = [0u8; 256];
+        // SAFETY: the queue is live, and each buffer has at least the room that the call is told of.
+        let detail = unsafe {
+            op!(queue, ops.readerr(queue, (&raw mut entry).cast(), 0));
+            let explain = (*(*queue).ops).strerror;
+            text(explain.map_or(null(), |explain| {
+                explain(
+                    queue,
+                    entry.0.prov_errno,
+                    entry.0.err_data,
+                    room.as_mut_ptr().cast(),
+                    room.len() - 1,
+                )
+            }))
+        };
+        ErrorKind::Internal.error(
+            format!("a completion had {}, and the provider says '{detail}'", self.library.describe(entry.0.err)),
+            "Check that both ports are up, and that no firewall or security group lies between them.",
+        )
+    }
+}
+
+impl Channel for FabricChannel {
+    fn address(&self) -> Vec<u8> {
+        encode(&self.own)
+    }
+
+    fn connect(&mut self, peer: &[u8]) -> Result<()> {
+        self.peer = decode(peer)?;
+        // The provider reads as much as its own addresses have.
+        self.peer.name.resize(512, 0);
+        let table = self.addresses;
+        // SAFETY: the table is live, and there is one address and room for one answer.
+        let inserted = unsafe {
+            op!(
+                table,
+                ops.insert(
+                    table,
+                    self.peer.name.as_ptr().cast(),
+                    1,
+                    &mut self.destination,
+                    0,
+                    null_mut()
+                )
+            )
+        };
+        self.library.check(
+            "fi_av_insert",
+            if inserted == 0 {
+                -(libc::EINVAL as isize)
+            } else {
+                inserted
+            },
+        )
+    }
+
+    fn post(&mut self, work: Work, bytes: usize, _following: usize) -> Result<bool> {
+        let (endpoint, to) = (self.endpoint, self.destination);
+        // SAFETY: the endpoint is live, and the bytes lie in the boxes of both ends. The calls copy
+        // their descriptions, and a context is not used again before its completion.
+        unsafe {
+            match work {
+                Work::Note => self.taken(
+                    "fi_tinject",
+                    op!(endpoint, tagged.inject(endpoint, null(), 0, to, NOTE_TAG)),
+                ),
+                Work::Send if bytes <= self.inline_bytes => {
+                    let is_taken = self.taken(
+                        "fi_inject",
+                        op!(endpoint, msg.inject(endpoint, self.outbox, bytes, to)),
+                    )?;
+                    self.injected += usize::from(is_taken);
+                    Ok(is_taken)
+                }
+                Work::Send => self.queue(Queue::Sending, "fi_send", |own, context| {
+                    op!(
+                        endpoint,
+                        msg.send(endpoint, own.outbox, bytes, own.descriptor, to, context)
+                    )
+                }),
+                Work::Read => self.queue(Queue::Sending, "fi_read", |own, context| {
+                    op!(
+                        endpoint,
+                        rma.read(
+                            endpoint,
+                            own.inbox,
+                            bytes,
+                            own.descriptor,
+                            to,
+                            own.peer.outbox,
+                            own.peer.key,
+                            context
+                        )
+                    )
+                }),
+                Work::Write | Work::Knock => {
+                    self.queue(Queue::Sending, "fi_writemsg", |own, context| {
+                        let (local, mut descriptor) = (
+                            iovec {
+                                iov_base: own.outbox,
+                                iov_len: bytes,
+                            },
+                            own.descriptor,
+                        );
+                        let remote = fi_rma_iov {
+                            addr: own.peer.inbox,
+                            len: bytes,
+                            key: own.peer.key,
+                        };
+                        let message = fi_msg_rma {
+                            msg_iov: &local,
+                            desc: &mut descriptor,
+                            iov_count: 1,
+                            addr: to,
+                            rma_iov: &remote,
+                            rma_iov_count: 1,
+                            context,
+                            data: 0,
+                        };
+                        // Otherwise a write is complete once it has left, which may be into a buffer.
+                        let flags = FI_COMPLETION
+                            | if work == Work::Knock {
+                                FI_REMOTE_CQ_DATA
+                            } else {
+                                FI_DELIVERY_COMPLETE
+                            };
+                        op!(endpoint, rma.writemsg(endpoint, &message, flags.into()))
+                    })
+                }
+            }
+        }
+    }
+
+    fn expect(&mut self, work: Work, bytes: usize) -> Result<bool> {
+        let endpoint = self.endpoint;
+        // SAFETY: as in `post`.
+        unsafe {
+            match work {
+                Work::Note => self.queue(Queue::Notes, "fi_trecv", |_, context| {
+                    op!(
+                        endpoint,
+                        tagged.recv(
+                            endpoint,
+                            null_mut(),
+                            0,
+                            null_mut(),
+                            FI_ADDR_UNSPEC,
+                            NOTE_TAG,
+                            0,
+                            context
+                        )
+                    )
+                }),
+                Work::Send => self.queue(Queue::Receiving, "fi_recv", |own, context| {
+                    op!(
+                        endpoint,
+                        msg.recv(
+                            endpoint,
+                            own.inbox,
+                            bytes,
+                            own.descriptor,
+                            FI_ADDR_UNSPEC,
+                            context
+                        )
+                    )
+                }),
+                _ => Ok(true),
+            }
+        }
+    }
+
+    fn poll(&mut self, counts: &mut Counts) -> Result<()> {
+        counts.done += std::mem::take(&mut self.injected);
+        let (queue, mut entries) = (
+            self.completions,
+            [const { MaybeUninit::<fi_cq_data_entry>::uninit() }; 16],
+        );
+        // SAFETY: the queue is live, and there is room for this many entries of its format.
+        let count = match unsafe {
+            op!(
+                queue,
+                ops.read(queue, entries.as_mut_ptr().cast(), entries.len())
+            )
+        } {
+            status if status == -(FI_EAGAIN as isize) => return Ok(()),
+            status if status == -(FI_EAVAIL as isize) => return Err(self.bad_completion()),
+            count => self
+                .library
+                .check("fi_cq_read", count)
+                .map(|()| count as usize)?,
+        };
+        for entry in &entries[..count] {
+            let entry = entry.as_ptr();
+            // SAFETY: the call has written the entry. Unless it tells of the peer's write, its
+            // context is one of ours.
+            unsafe {
+                if (*entry).flags & u64::from(FI_REMOTE_WRITE) != 0 {
+                    counts.arrived += 1;
+                    continue;
+                }
+                let context = (*entry).op_context.cast::<Context>();
+                let queue = (*context).queue;
+                self.free[queue as usize].push(context);
+                match queue {
+                    Queue::Sending => counts.done += 1,
+                    Queue::Notes => counts.notes += 1,
+                    Queue::Receiving => {
+                        (counts.arrived, counts.arrived_bytes) =
+                            (counts.arrived + 1, counts.arrived_bytes + (*entry).len)
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn close(self: Box<Self>) -> Result<()> {
+        let objects = [
+            self.endpoint.cast(),
+            self.region.cast(),
+            self.addresses.cast(),
+            self.completions.cast(),
+        ];
+        // SAFETY: the endpoint goes first, and the others depend only on the domain.
+        objects
+            .into_iter()
+            .try_for_each(|object| unsafe { close(self.library, object) })
+    }
+}

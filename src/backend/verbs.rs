@@ -1,0 +1,495 @@
+//! Reliable connections over libibverbs. sideway sets them up; posting and polling use its raw
+//! handles, since its own calls allocate.
+
+use std::mem::{MaybeUninit, zeroed};
+use std::net::Ipv6Addr;
+use std::os::fd::AsRawFd;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use rdma_mummy_sys::{self as sys, ibv_send_flags, ibv_wr_opcode};
+use serde::{Deserialize, Serialize};
+use sideway::ibverbs::AccessFlags;
+use sideway::ibverbs::address::AddressHandleAttribute;
+use sideway::ibverbs::completion::{BasicCompletionQueue, CompletionQueue};
+use sideway::ibverbs::device::{DeviceInfo, DeviceList};
+use sideway::ibverbs::device_context::{DeviceContext, Mtu};
+use sideway::ibverbs::memory_region::MemoryRegion;
+use sideway::ibverbs::protection_domain::ProtectionDomain;
+use sideway::ibverbs::queue_pair::{BasicQueuePair, QueuePair, QueuePairAttribute, QueuePairState};
+
+use super::channel::{Boxes, Channel, Counts, Nic, Work, decode, encode};
+use crate::error::{Error, ErrorKind, Result};
+use crate::record::Queueing;
+
+/// 4.096 µs × 2^16 for each of eight tries: a dead peer shows in about two seconds.
+const ACK_TIMEOUT: u8 = 16;
+const RETRIES: u8 = 7;
+/// For a receiver that is not ready, 7 means for ever.
+const FOR_EVER: u8 = 7;
+/// Slow links show progress too, if a completion is asked for this often.
+const SIGNAL_BYTES: usize = 1 << 20;
+const NOTES: usize = 4;
+/// In a request's id, below the lane and the number of requests that it completes.
+const RECEIVE: u64 = 1;
+
+/// What a site has to say about its packets.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Route {
+    pub gid_index: Option<u8>,
+    pub traffic_class: Option<u8>,
+    pub service_level: u8,
+}
+
+#[derive(Clone)]
+pub struct VerbsNic {
+    context: Arc<DeviceContext>,
+    domain: Arc<ProtectionDomain>,
+    port: u8,
+    route: Route,
+    end: End,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct End {
+    lid: u16,
+    /// InfiniBand within a subnet needs none.
+    gid: Option<Ipv6Addr>,
+    mtu: Mtu,
+    reads: u8,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Address {
+    end: End,
+    queue_pairs: Vec<u32>,
+    outbox: u64,
+    inbox: u64,
+    key: u32,
+}
+
+struct Lane {
+    queue_pair: BasicQueuePair,
+    sending: usize,
+    unsignalled: usize,
+    receiving: usize,
+}
+
+struct VerbsChannel {
+    /// The last one is for notes. They come first, so as to be dropped before their memory region.
+    lanes: Vec<Lane>,
+    completions: Arc<BasicCompletionQueue>,
+    region: Arc<MemoryRegion>,
+    nic: VerbsNic,
+    queueing: Queueing,
+    own: Address,
+    peer: Address,
+    /// Both ends take the lanes in turn.
+    next_send: usize,
+    next_receive: usize,
+}
+
+/// sideway's own message names the step, and its source the cause.
+fn failed<E: std::error::Error>(remedy: &'static str) -> impl Fn(E) -> Error {
+    move |error| {
+        let cause = error
+            .source()
+            .map(|cause| format!(": {cause}"))
+            .unwrap_or_default();
+        ErrorKind::Unsupported.error(format!("{error}{cause}"), remedy)
+    }
+}
+
+const DOCTOR: &str = "Run busbw doctor there.";
+const LIMITS: &str =
+    "Lower --depth, --queue-pairs or --inline, and check the limit that `ulimit -l` shows.";
+
+impl VerbsNic {
+    pub fn open(device: &str, port: u8, route: Route) -> Result<Self> {
+        let devices = DeviceList::new()
+            .map_err(failed("Install libibverbs and its provider for this NIC."))?;
+        let found = devices.iter().find(|found| found.name() == device);
+        let found = found.ok_or_else(|| {
+            ErrorKind::Unsupported.error(format!("libibverbs does not list {device}"), DOCTOR)
+        })?;
+        let context = found.open().map_err(failed(DOCTOR))?;
+        let (state, limits) = (
+            context.query_port(port).map_err(failed(DOCTOR))?,
+            context.query_device().map_err(failed(DOCTOR))?,
+        );
+        let route = Route {
+            gid_index: route.gid_index.or((state.lid() == 0).then_some(0)),
+            ..route
+        };
+        let gid = route
+            .gid_index
+            .map(|index| context.query_gid(port, index.into()))
+            .transpose()
+            .map_err(failed("Leave --gid-index out."))?;
+        if gid.is_some_and(|gid| gid.is_zero()) {
+            return Err(ErrorKind::Unsupported.error(
+                "the GID that was asked for is empty",
+                "Leave --gid-index and NCCL_IB_GID_INDEX out.",
+            ));
+        }
+        let reads = limits
+            .max_qp_rd_atom()
+            .min(limits.max_qp_init_rd_atom())
+            .clamp(1, 16) as u8;
+        let end = End {
+            lid: state.lid(),
+            gid: gid.map(Into::into),
+            mtu: state.active_mtu(),
+            reads,
+        };
+        Ok(Self {
+            domain: context.alloc_pd().map_err(failed(DOCTOR))?,
+            context,
+            port,
+            route,
+            end,
+        })
+    }
+
+    /// # Safety
+    /// As for `Nic::channel`.
+    unsafe fn register(&self, boxes: Boxes) -> Result<Arc<MemoryRegion>> {
+        let (access, bytes) = (
+            remote_access() | AccessFlags::RelaxedOrdering,
+            2 * boxes.bytes,
+        );
+        // SAFETY: the caller vouches for the memory, and the file stands for all of it.
+        let by_file = boxes.dma_buf.map(|file| unsafe {
+            self.domain
+                .reg_dmabuf_mr(0, bytes, boxes.address, file.as_raw_fd(), access)
+        });
+        if let Some(Ok(region)) = by_file {
+            return Ok(region);
+        }
+        // SAFETY: as above. GPU memory then takes a peer-memory module.
+        unsafe { self.domain.reg_mr(boxes.address as usize, bytes, access) }.map_err(failed(match boxes.gpu {
+            Some(_) => "GPU memory needs DMA-BUF (NVIDIA's open module) or nvidia-peermem. --buffers host needs neither.",
+            None => "Raise the limit that `ulimit -l` shows, or give the container IPC_LOCK.",
+        }))
+    }
+}
+
+fn remote_access() -> AccessFlags {
+    AccessFlags::LocalWrite | AccessFlags::RemoteWrite | AccessFlags::RemoteRead
+}
+
+/// More than the sender's depth, so that it does not catch up while receives are being replaced.
+fn receive_depth(queueing: Queueing) -> usize {
+    2 * queueing.depth + NOTES
+}
+
+impl Nic for VerbsNic {
+    unsafe fn channel(
+        &mut self,
+        boxes: Boxes,
+        _peer_rank: usize,
+        mut queueing: Queueing,
+    ) -> Result<Box<dyn Channel>> {
+        // SAFETY: the caller vouches for the memory.
+        let region = unsafe { self.register(boxes)? };
+        if boxes.gpu.is_some() {
+            // Inlining is a copy by the processor.
+            queueing.inline_bytes = 0;
+        }
+        let entries = queueing.queue_pairs * (queueing.depth + receive_depth(queueing)) + 2 * NOTES;
+        let completions = self
+            .context
+            .create_cq_builder()
+            .setup_cqe(entries as u32)
+            .build()
+            .map_err(failed(LIMITS))?;
+        let mut builder = self.domain.create_qp_builder();
+        builder
+            .setup_send_cq(completions.clone())
+            .setup_recv_cq(completions.clone())
+            .setup_max_send_wr(queueing.depth.max(NOTES) as u32)
+            .setup_max_recv_wr(receive_depth(queueing) as u32)
+            .setup_max_inline_data(queueing.inline_bytes as u32);
+        let lane = |_| {
+            let mut queue_pair = builder.build().map_err(failed(LIMITS))?;
+            let mut first = QueuePairAttribute::new();
+            first
+                .setup_state(QueuePairState::Init)
+                .setup_pkey_index(0)
+                .setup_port(self.port)
+                .setup_access_flags(remote_access());
+            queue_pair.modify(&first).map_err(failed(DOCTOR))?;
+            Ok(Lane {
+                queue_pair,
+                sending: 0,
+                unsignalled: 0,
+                receiving: 0,
+            })
+        };
+        let lanes: Vec<Lane> = (0..=queueing.queue_pairs)
+            .map(lane)
+            .collect::<Result<_>>()?;
+        let own = Address {
+            end: self.end.clone(),
+            queue_pairs: lanes
+                .iter()
+                .map(|lane| lane.queue_pair.qp_number())
+                .collect(),
+            outbox: boxes.address,
+            inbox: boxes.address + boxes.bytes as u64,
+            key: region.rkey(),
+        };
+        Ok(Box::new(VerbsChannel {
+            lanes,
+            completions,
+            region,
+            nic: self.clone(),
+            queueing,
+            peer: own.clone(),
+            own,
+            next_send: 0,
+            next_receive: 0,
+        }))
+    }
+
+    fn close(self: Box<Self>) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Channel for VerbsChannel {
+    fn address(&self) -> Vec<u8> {
+        encode(&self.own)
+    }
+
+    fn connect(&mut self, peer: &[u8]) -> Result<()> {
+        self.peer = decode(peer)?;
+        let (own, peer, route) = (&self.own.end, &self.peer.end, self.nic.route);
+        let mut path = AddressHandleAttribute::new();
+        path.setup_port(self.nic.port)
+            .setup_dest_lid(peer.lid)
+            .setup_service_level(route.service_level);
+        if let Some((gid, index)) = peer.gid.zip(route.gid_index) {
+            path.setup_grh(
+                &gid.into(),
+                0,
+                index,
+                u8::MAX,
+                route.traffic_class.unwrap_or(0),
+            );
+        }
+        let reads = own.reads.min(peer.reads);
+        for (lane, &number) in self.lanes.iter_mut().zip(&self.peer.queue_pairs) {
+            let (mut receive, mut send) = (QueuePairAttribute::new(), QueuePairAttribute::new());
+            receive
+                .setup_state(QueuePairState::ReadyToReceive)
+                .setup_path_mtu(own.mtu.min(peer.mtu))
+                .setup_dest_qp_num(number)
+                .setup_rq_psn(0)
+                .setup_max_dest_read_atomic(reads)
+                .setup_min_rnr_timer(12)
+                .setup_address_vector(&path);
+            send.setup_state(QueuePairState::ReadyToSend)
+                .setup_sq_psn(0)
+                .setup_timeout(ACK_TIMEOUT)
+                .setup_retry_cnt(RETRIES)
+                .setup_rnr_retry(FOR_EVER)
+                .setup_max_read_atomic(reads);
+            let remedy =
+                "Check that the two ports' addresses can reach each other, and their GID tables.";
+            [receive, send]
+                .iter()
+                .try_for_each(|step| lane.queue_pair.modify(step))
+                .map_err(failed(remedy))?;
+        }
+        Ok(())
+    }
+
+    fn post(&mut self, work: Work, bytes: usize, following: usize) -> Result<bool> {
+        let Queueing {
+            depth,
+            queue_pairs,
+            inline_bytes,
+            signal_every,
+        } = self.queueing;
+        let (index, depth) = if work == Work::Note {
+            (queue_pairs, NOTES)
+        } else {
+            (self.next_send, depth)
+        };
+        let lane = &mut self.lanes[index];
+        if lane.sending == depth {
+            return Ok(false);
+        }
+        let (opcode, local, remote) = match work {
+            Work::Send | Work::Note => (ibv_wr_opcode::IBV_WR_SEND, self.own.outbox, 0),
+            Work::Write => (
+                ibv_wr_opcode::IBV_WR_RDMA_WRITE,
+                self.own.outbox,
+                self.peer.inbox,
+            ),
+            Work::Knock => (
+                ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM,
+                self.own.outbox,
+                self.peer.inbox,
+            ),
+            Work::Read => (
+                ibv_wr_opcode::IBV_WR_RDMA_READ,
+                self.own.inbox,
+                self.peer.outbox,
+            ),
+        };
+        let covered = lane.unsignalled + 1;
+        // At half the depth, the queue is refilled before it has run dry.
+        let signals = following < queue_pairs
+            || covered >= signal_every.min(depth / 2)
+            || covered * bytes >= SIGNAL_BYTES;
+        let is_inline = work != Work::Read && (1..=inline_bytes).contains(&bytes);
+        let mut part = sys::ibv_sge {
+            addr: local,
+            length: bytes as u32,
+            lkey: self.region.lkey(),
+        };
+        // SAFETY: zeros are a valid request. The call copies it, and its part lies in the region.
+        let status = unsafe {
+            let mut request: sys::ibv_send_wr = zeroed();
+            request.wr_id = (covered as u64) << 32 | (index as u64) << 1;
+            (request.sg_list, request.num_sge) = (&raw mut part, i32::from(bytes > 0));
+            request.opcode = opcode;
+            request.send_flags = (u32::from(signals) * ibv_send_flags::IBV_SEND_SIGNALED.0)
+                | (u32::from(is_inline) * ibv_send_flags::IBV_SEND_INLINE.0);
+            (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (remote, self.peer.key);
+            sys::ibv_post_send(lane.queue_pair.qp().as_ptr(), &mut request, &mut null_mut())
+        };
+        check("ibv_post_send", status)?;
+        lane.sending += 1;
+        lane.unsignalled = if signals { 0 } else { covered };
+        if work != Work::Note {
+            self.next_send = if index + 1 == queue_pairs {
+                0
+            } else {
+                index + 1
+            };
+        }
+        Ok(true)
+    }
+
+    fn expect(&mut self, work: Work, bytes: usize) -> Result<bool> {
+        let queue_pairs = self.queueing.queue_pairs;
+        let index = if work == Work::Note {
+            queue_pairs
+        } else {
+            self.next_receive
+        };
+        let lane = &mut self.lanes[index];
+        if lane.receiving == receive_depth(self.queueing) {
+            return Ok(false);
+        }
+        let mut part = sys::ibv_sge {
+            addr: self.own.inbox,
+            length: bytes as u32,
+            lkey: self.region.lkey(),
+        };
+        let mut request = sys::ibv_recv_wr {
+            wr_id: (index as u64) << 1 | RECEIVE,
+            next: null_mut(),
+            sg_list: &raw mut part,
+            num_sge: i32::from(work == Work::Send),
+        };
+        // SAFETY: as in `post`.
+        check("ibv_post_recv", unsafe {
+            sys::ibv_post_recv(lane.queue_pair.qp().as_ptr(), &mut request, &mut null_mut())
+        })?;
+        lane.receiving += 1;
+        if work != Work::Note {
+            self.next_receive = if index + 1 == queue_pairs {
+                0
+            } else {
+                index + 1
+            };
+        }
+        Ok(true)
+    }
+
+    fn poll(&mut self, counts: &mut Counts) -> Result<()> {
+        let mut entries = [const { MaybeUninit::<sys::ibv_wc>::uninit() }; 16];
+        // SAFETY: the queue is live, and there is room for this many entries.
+        let count = unsafe {
+            sys::ibv_poll_cq(
+                self.completions.cq().as_ptr(),
+                16,
+                entries.as_mut_ptr().cast(),
+            )
+        };
+        check("ibv_poll_cq", -count.min(0))?;
+        for entry in &entries[..count as usize] {
+            let entry = entry.as_ptr();
+            // SAFETY: the call has set these in every entry, and the length in a receive that succeeded.
+            let (id, status) = unsafe { ((*entry).wr_id, (*entry).status) };
+            if status != sys::ibv_wc_status::IBV_WC_SUCCESS {
+                // SAFETY: as above.
+                return Err(bad_completion(status, unsafe { (*entry).vendor_err }));
+            }
+            let index = (id as u32 >> 1) as usize;
+            let (lane, is_note) = (&mut self.lanes[index], index == self.queueing.queue_pairs);
+            if id & RECEIVE == 0 {
+                lane.sending -= (id >> 32) as usize;
+                counts.done += if is_note { 0 } else { (id >> 32) as usize };
+            } else if is_note {
+                lane.receiving -= 1;
+                counts.notes += 1;
+            } else {
+                lane.receiving -= 1;
+                counts.arrived += 1;
+                // SAFETY: as above.
+                counts.arrived_bytes += unsafe { (*entry).byte_len } as usize;
+            }
+        }
+        Ok(())
+    }
+
+    fn close(self: Box<Self>) -> Result<()> {
+        Ok(())
+    }
+}
+
+fn check(function: &str, status: i32) -> Result<()> {
+    match status {
+        0 => Ok(()),
+        _ => Err(ErrorKind::Internal.error(
+            format!(
+                "{function} failed: {}",
+                std::io::Error::from_raw_os_error(status)
+            ),
+            DOCTOR,
+        )),
+    }
+}
+
+#[cold]
+fn bad_completion(status: u32, vendor: u32) -> Error {
+    use sys::ibv_wc_status::*;
+    let (name, remedy) = match status {
+        IBV_WC_RETRY_EXC_ERR => (
+            "retries exceeded",
+            "The peer does not answer: check both ports, their cables and routes, and that the MTU fits the whole path.",
+        ),
+        IBV_WC_LOC_PROT_ERR | IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_OP_ERR => (
+            "a NIC could not reach its memory",
+            "For GPU memory, look at ACS and the IOMMU with busbw doctor.",
+        ),
+        IBV_WC_LOC_LEN_ERR | IBV_WC_REM_INV_REQ_ERR => (
+            "invalid length or request",
+            "Lower -e, and compare the two ports' MTUs.",
+        ),
+        IBV_WC_WR_FLUSH_ERR => (
+            "flushed",
+            "The connection had broken before: look in the kernel's log of both hosts.",
+        ),
+        _ => ("unusual", "Look in the kernel's log of both hosts."),
+    };
+    ErrorKind::Internal.error(
+        format!("a completion had status {status} ({name}), vendor error {vendor:#x}"),
+        remedy,
+    )
+}

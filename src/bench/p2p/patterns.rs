@@ -1,0 +1,121 @@
+//! One pair over a range of sizes, and the two patterns that load the fabric.
+
+use super::conductor::Conductor;
+use super::report::{self, Reporter};
+use super::station::Flow;
+use crate::error::Result;
+use crate::record::{Event, PairTotals, Severity, Stage};
+
+/// Into one port. Each has an endpoint there, and EFA has 256.
+const MAX_SENDERS: usize = 128;
+
+/// The inner error is the pair's, after which the job can still end in good order.
+pub fn pair(conductor: &mut Conductor, reporter: &Reporter) -> Result<Result<()>> {
+    const FLOW: Flow = [0, 1];
+    reporter.start("p2p_pair");
+    conductor.connect(&[FLOW])?;
+    for &bytes in &reporter.plan.sizes {
+        let reading = conductor.measure(bytes)?.remove(0);
+        reporter.row(FLOW, bytes, &reading, Stage::First);
+        if let Some(error) = &reading.failure {
+            return Ok(Err(report::between(reporter.layout, FLOW, error)));
+        }
+        reporter.trouble(FLOW, bytes, &reading);
+    }
+    reporter.finish();
+    Ok(Ok(()))
+}
+
+/// Every port sends to the node half-way round the job: along its rail, then across to another.
+pub fn bisection(conductor: &mut Conductor, reporter: &Reporter) -> Result<()> {
+    let layout = reporter.layout;
+    let (nodes, rails) = (layout.nodes.len(), layout.rails);
+    let flows = |shift: usize| {
+        let flows = layout.ports.iter().enumerate();
+        Vec::from_iter(flows.filter_map(|(from, port)| {
+            Some([
+                from,
+                layout.port((port.node + nodes / 2) % nodes, (port.rail + shift) % rails)?,
+            ])
+        }))
+    };
+    load("p2p_bisection", &flows(0), false, conductor, reporter)?;
+    if rails > 1 {
+        load(
+            "p2p_bisection_across_rails",
+            &flows(rails / 2),
+            true,
+            conductor,
+            reporter,
+        )?;
+    }
+    Ok(())
+}
+
+/// The other nodes all send to the first, along every rail.
+pub fn incast(conductor: &mut Conductor, reporter: &Reporter) -> Result<()> {
+    let layout = reporter.layout;
+    let others = layout.nodes.len() - 1;
+    let senders = Vec::from_iter(
+        (0..others.min(MAX_SENDERS)).map(|turn| 1 + turn * others / others.min(MAX_SENDERS)),
+    );
+    if senders.len() < others {
+        reporter.finding(
+            Severity::Info,
+            "incast_sampled",
+            format!("{MAX_SENDERS} of the {others} other hosts send"),
+            "They are spread evenly over the job.",
+        );
+    }
+    let flows = senders.iter().flat_map(|&node| {
+        (0..layout.rails)
+            .filter_map(move |rail| Some([layout.port(node, rail)?, layout.port(0, rail)?]))
+    });
+    load(
+        "p2p_incast",
+        &Vec::from_iter(flows),
+        false,
+        conductor,
+        reporter,
+    )
+}
+
+fn load(
+    name: &str,
+    flows: &[Flow],
+    crosses_rails: bool,
+    conductor: &mut Conductor,
+    reporter: &Reporter,
+) -> Result<()> {
+    let (bytes, readings) = (reporter.plan.largest_size(), conductor.measure_anew(flows)?);
+    let live = || readings.iter().filter(|reading| reading.failure.is_none());
+    if crosses_rails && live().next().is_none() {
+        let remedy = "Some fabrics are built so. NCCL then needs NCCL_CROSS_NIC=0.";
+        reporter.finding(
+            Severity::Warning,
+            "rails_apart",
+            "no port can reach another rail".into(),
+            remedy,
+        );
+        return Ok(());
+    }
+    reporter.start(name);
+    for (&flow, reading) in flows.iter().zip(&readings) {
+        reporter.row(flow, bytes, reading, Stage::First);
+        reporter.trouble(flow, bytes, reading);
+    }
+    // A sum of rates would flatter: a flow runs faster once others have ended.
+    let moved = live()
+        .map(|reading| (reading.count * bytes) as f64)
+        .sum::<f64>();
+    let total_gb_s = live()
+        .map(|reading| reading.seconds)
+        .reduce(f64::max)
+        .map(|longest| moved / longest / 1e9);
+    (reporter.send)(Event::Totals(Box::new(PairTotals {
+        total_gb_s,
+        scan: None,
+    })));
+    reporter.finish();
+    Ok(())
+}

@@ -1,0 +1,148 @@
+//! From readings to rows and findings.
+
+use std::collections::HashSet;
+
+use super::conductor::Reading;
+use super::layout::Layout;
+use super::memory::Mismatch;
+use super::station::Flow;
+use super::{Means, Plan};
+use crate::error::Error;
+use crate::record::{
+    self, Benchmark, End, Event, Finding, Mode, PairTotals, Pairs, Row, Severity, Stage,
+};
+
+pub struct Reporter<'a> {
+    pub plan: &'a Plan,
+    pub means: &'a Means,
+    pub layout: &'a Layout,
+    pub send: &'a dyn Fn(Event),
+}
+
+/// An error that names both ends.
+pub fn between(layout: &Layout, flow: Flow, error: &Error) -> Error {
+    Error {
+        cause: format!("{}: {}", describe(layout, flow), error.cause),
+        ..error.clone()
+    }
+}
+
+fn describe(layout: &Layout, flow: Flow) -> String {
+    let [from, to] = flow.map(|port| layout.ports[port].to_string());
+    format!("from {from} to {to}")
+}
+
+impl Reporter<'_> {
+    pub fn start(&self, name: &str) {
+        let Self {
+            plan,
+            means,
+            layout,
+            ..
+        } = self;
+        let pairs = Pairs {
+            pattern: plan.pattern,
+            op: means.verb,
+            mode: plan.mode,
+            buffers: means.buffers,
+            queueing: plan.queueing,
+            ports: layout.ports.clone(),
+            totals: PairTotals::default(),
+        };
+        let ranks = HashSet::<usize>::from_iter(layout.ports.iter().map(|port| port.rank));
+        (self.send)(Event::Started(Box::new(Benchmark {
+            pairs: Some(pairs),
+            ..Benchmark::new(name, means.backend, ranks.len())
+        })));
+    }
+
+    pub fn finish(&self) {
+        (self.send)(Event::Finished {
+            gpu_memory: None,
+            library_warning: None,
+        });
+    }
+
+    pub fn finding(&self, severity: Severity, code: &str, message: String, remedy: &str) {
+        (self.send)(Event::Finding(Finding::new(
+            severity, code, message, remedy,
+        )));
+    }
+
+    /// The time of one message, which for a latency is half of its round trip.
+    fn seconds(&self, reading: &Reading) -> Option<f64> {
+        let messages = reading.count
+            * if self.plan.mode == Mode::Bandwidth {
+                1
+            } else {
+                2
+            };
+        reading
+            .failure
+            .is_none()
+            .then(|| reading.seconds / messages as f64)
+    }
+
+    pub fn gb_s(&self, bytes: usize, reading: &Reading) -> Option<f64> {
+        Some(bytes as f64 / self.seconds(reading)? / 1e9)
+    }
+
+    pub fn row(&self, flow: Flow, bytes: usize, reading: &Reading, stage: Stage) {
+        let (seconds, gb_s) = (self.seconds(reading), self.gb_s(bytes, reading));
+        let wrong = seconds.map(|_| reading.mismatch.map_or(0, |mismatch| mismatch.wrong));
+        let [src, dst] = flow.map(|port| Some(End::Rank(self.layout.ports[port].rank)));
+        (self.send)(Event::Row(Box::new(Row {
+            bytes,
+            count: bytes,
+            iterations: reading.count,
+            time_us: seconds.map(|seconds| seconds * 1e6),
+            algbw_gb_s: gb_s,
+            busbw_gb_s: gb_s,
+            wrong,
+            failed_checks: wrong.unwrap_or(0).min(1),
+            per_iteration: reading
+                .latency
+                .as_deref()
+                .filter(|_| seconds.is_some())
+                .cloned(),
+            src,
+            dst,
+            flow: Some(record::Flow {
+                ports: flow,
+                messages_per_s: seconds.map(f64::recip),
+                stage,
+                failure: reading.failure.as_ref().map(|error| error.cause.clone()),
+            }),
+            ..Row::default()
+        })));
+    }
+
+    /// Of a flow that failed, or brought wrong data.
+    pub fn trouble(&self, flow: Flow, bytes: usize, reading: &Reading) {
+        if let Some(error) = &reading.failure {
+            self.finding(
+                Severity::Error,
+                "dead_flow",
+                between(self.layout, flow, error).cause,
+                &error.remedy,
+            );
+        } else if let Some(Mismatch {
+            wrong,
+            offset,
+            expected,
+            found,
+        }) = reading.mismatch
+        {
+            let message = format!(
+                "wrong data {}: {wrong} word(s) of {bytes} bytes; the first, at offset {offset}, is {found:#x} where {expected:#x} was expected",
+                describe(self.layout, flow)
+            );
+            self.finding(
+                Severity::Error,
+                "wrong_data",
+                message,
+                "Try --buffers host to tell the GPUs' side from the network's.",
+            );
+        }
+    }
+}

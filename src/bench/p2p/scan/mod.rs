@@ -1,0 +1,204 @@
+//! Every pair of nodes, in both directions and along every rail.
+
+mod accuse;
+mod summary;
+#[cfg(test)]
+mod tests;
+
+use std::time::{Duration, Instant};
+
+use super::conductor::Reading;
+use super::report::Reporter;
+use super::station::Flow;
+use crate::error::Result;
+use crate::record::{Event, Severity, Stage};
+use crate::verdict::culprit::{self, Grid, Path, SLOW, Switch};
+
+/// Up to this many flows all have rows. Beyond, only outliers and retests do, up to the second limit.
+const SMALL_SCAN: usize = 2048;
+const MAX_ROWS: usize = 10_000;
+/// A port that has never worked is left out after failing this often with peers that do work.
+const STRIKES: u8 = 4;
+const SUMMARY_INTERVAL: Duration = Duration::from_secs(60);
+
+pub type Measure<'a> = dyn FnMut(&[Flow]) -> Result<Vec<Reading>> + 'a;
+
+/// In a round each node has one partner, or with an odd number of nodes one rests.
+pub fn rounds(nodes: usize) -> usize {
+    nodes.next_multiple_of(2) - 1
+}
+
+/// The circle method: the last seat stays, and the others move round it.
+pub fn pairs(nodes: usize, round: usize) -> impl Iterator<Item = (usize, usize)> {
+    let circle = rounds(nodes);
+    let seats = (0..circle.div_ceil(2)).map(move |seat| {
+        (
+            (round + seat) % circle,
+            if seat == 0 {
+                circle
+            } else {
+                (round + circle - seat) % circle
+            },
+        )
+    });
+    seats.filter(move |&(_, partner)| partner < nodes)
+}
+
+struct Scanner<'a, 'b> {
+    measure: &'a mut Measure<'b>,
+    reporter: &'a Reporter<'a>,
+    /// By node, then rail.
+    ports: Vec<Vec<Option<usize>>>,
+    has_all_rows: bool,
+    rows: usize,
+}
+
+pub fn run(measure: &mut Measure, switches: &[Switch], reporter: &Reporter) -> Result<()> {
+    let (layout, send) = (reporter.layout, reporter.send);
+    let nodes = layout.nodes.len();
+    let count = reporter
+        .plan
+        .rounds
+        .unwrap_or(usize::MAX)
+        .min(rounds(nodes));
+    let ports = (0..nodes)
+        .map(|node| {
+            (0..layout.rails)
+                .map(|rail| layout.port(node, rail))
+                .collect()
+        })
+        .collect();
+    let mut scanner = Scanner {
+        measure,
+        reporter,
+        ports,
+        has_all_rows: count * layout.ports.len() <= SMALL_SCAN,
+        rows: 0,
+    };
+    reporter.start("p2p_scan");
+
+    let (grid, done) = scanner.play(count)?;
+    let inquiry = culprit::investigate(&grid, switches, &mut |paths, stage| {
+        scanner.probe(paths, stage)
+    })?;
+    send(summary::event(&grid, done, inquiry.usual_gb_s, layout));
+    scanner.outliers(&grid, inquiry.usual_gb_s.unwrap_or(0.0));
+    accuse::all(&inquiry, switches, reporter);
+    if let Some((usual, path)) = inquiry.usual_gb_s.zip(inquiry.typical) {
+        accuse::against_link(usual, reporter, || {
+            Ok(scanner.probe(&[path], Stage::Control)?[0])
+        })?;
+    }
+    if count < rounds(nodes) {
+        let message = format!(
+            "{count} of {} rounds were run, so most single paths are untested",
+            rounds(nodes)
+        );
+        reporter.finding(
+            Severity::Info,
+            "scan_sampled",
+            message,
+            "Leave --rounds out for all of them.",
+        );
+    }
+    reporter.finish();
+    Ok(())
+}
+
+impl Scanner<'_, '_> {
+    fn flow(&self, Path { rail, from, to }: Path) -> Option<Flow> {
+        Some([self.ports[from][rail]?, self.ports[to][rail]?])
+    }
+
+    /// Returns how many rounds it has played.
+    fn play(&mut self, count: usize) -> Result<(Grid, usize)> {
+        let (layout, send) = (self.reporter.layout, self.reporter.send);
+        let (nodes, mut summarised) = (layout.nodes.len(), Instant::now());
+        let mut grid = Grid::new(nodes, layout.rails);
+        let (mut has_worked, mut strikes) = (
+            vec![false; layout.ports.len()],
+            vec![0u8; layout.ports.len()],
+        );
+        for turn in 0..count {
+            let round = turn * rounds(nodes) / count;
+            for is_outward in [true, false] {
+                let all = pairs(nodes, round).flat_map(|(a, b)| {
+                    (0..layout.rails).map(move |rail| Path::between(rail, a, b, is_outward))
+                });
+                let is_in = |port: usize| has_worked[port] || strikes[port] < STRIKES;
+                let paths = Vec::from_iter(all.filter(|&path| {
+                    self.flow(path)
+                        .is_some_and(|flow| flow.into_iter().all(is_in))
+                }));
+                for (&path, rate) in paths.iter().zip(self.probe(&paths, Stage::First)?) {
+                    grid.set(path, rate);
+                    let [from, to] = self.flow(path).unwrap_or_default();
+                    for (port, peer) in [(from, to), (to, from)] {
+                        has_worked[port] |= rate > 0.0;
+                        strikes[port] =
+                            strikes[port].saturating_add(u8::from(rate == 0.0 && has_worked[peer]));
+                    }
+                }
+            }
+            send(Event::Progress {
+                done: turn + 1,
+                total: count,
+            });
+            if turn >= 2 && !has_worked.contains(&true) {
+                return Ok((grid, turn + 1));
+            } else if summarised.elapsed() > SUMMARY_INTERVAL {
+                // A scan that is cut short keeps this much.
+                send(summary::event(&grid, turn + 1, None, layout));
+                summarised = Instant::now();
+            }
+        }
+        Ok((grid, count))
+    }
+
+    /// A flow that brings wrong data counts as dead, so that the part at fault is found.
+    fn probe(&mut self, paths: &[Path], stage: Stage) -> Result<Vec<f64>> {
+        let (reporter, bytes) = (self.reporter, self.reporter.plan.largest_size());
+        let flows = Vec::from_iter(paths.iter().filter_map(|&path| self.flow(path)));
+        let readings = (self.measure)(&flows)?;
+        let rate = |(&flow, reading): (&Flow, &Reading)| {
+            let is_bad = reading.failure.is_some() || reading.mismatch.is_some();
+            let is_wanted = is_bad || stage != Stage::First;
+            if self.has_all_rows || (is_wanted && self.rows < MAX_ROWS) {
+                self.rows += 1;
+                reporter.row(flow, bytes, reading, stage);
+            }
+            // A retest of what is dead says nothing new.
+            if is_bad && (stage != Stage::Retest || reading.failure.is_none()) {
+                reporter.trouble(flow, bytes, reading);
+            }
+            reporter
+                .gb_s(bytes, reading)
+                .filter(|_| !is_bad)
+                .unwrap_or(0.0)
+        };
+        Ok(flows.iter().zip(&readings).map(rate).collect())
+    }
+
+    /// Of these only the rate has been kept.
+    fn outliers(&self, grid: &Grid, usual: f64) {
+        let all = (0..grid.rails)
+            .filter(|_| !self.has_all_rows)
+            .flat_map(|rail| grid.flows(rail));
+        let mut slow = Vec::from_iter(all.filter(|&(_, rate)| rate > 0.0 && rate < SLOW * usual));
+        slow.sort_by(|a, b| a.1.total_cmp(&b.1));
+        let bytes = self.reporter.plan.largest_size();
+        for (path, rate) in slow.into_iter().take(MAX_ROWS) {
+            let reading = Reading {
+                count: 1,
+                seconds: bytes as f64 / rate / 1e9,
+                ..Reading::default()
+            };
+            self.reporter.row(
+                self.flow(path).unwrap_or_default(),
+                bytes,
+                &reading,
+                Stage::First,
+            );
+        }
+    }
+}

@@ -1,0 +1,343 @@
+//! Scans of simulated fabrics, with faults planted in them.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::bench::p2p::layout::Layout;
+use crate::bench::p2p::{Means, Plan};
+use crate::error::ErrorKind;
+use crate::measure::pattern::mix;
+use crate::record::{Backend, Buffers, Mode, PairPort, Pairing, Queueing, Record, Verb, Wire};
+
+const BYTES: usize = 1 << 20;
+const LINK_GB_S: f64 = 50.0;
+
+#[derive(Clone)]
+struct Fabric {
+    nodes: usize,
+    rails: usize,
+    /// Nodes to a leaf switch, and eight leaves to a spine.
+    leaf: usize,
+    rounds: Option<usize>,
+    seed: u32,
+}
+
+impl Fabric {
+    const SMALL: Self = Self {
+        nodes: 16,
+        rails: 4,
+        leaf: 4,
+        rounds: None,
+        seed: 1,
+    };
+
+    /// `share` gives a path's share of the sound rate, from it and the number of flows beside it.
+    /// Each reading then has Gaussian noise of 5%. Also returns how many steps it took.
+    fn scan(&self, share: impl Fn(Path, usize) -> f64) -> (Record, usize) {
+        let port = |index: usize| {
+            let (node, rail) = (index / self.rails, index % self.rails);
+            PairPort {
+                rank: node,
+                host: format!("n{node}"),
+                device: Some(format!("nic{rail}")),
+                gpu: None,
+                link_gb_s: Some(LINK_GB_S),
+                node,
+                rail,
+            }
+        };
+        let layout = Layout {
+            ports: (0..self.nodes * self.rails).map(port).collect(),
+            nodes: (0..self.nodes).map(|node| format!("n{node}")).collect(),
+            rails: self.rails,
+            nodes_are_ranks: false,
+        };
+        let tier = |name: &'static str, size: usize| {
+            (0..self.nodes / size).map(move |index| Switch {
+                name: format!("{name}{index}"),
+                nodes: (index * size..(index + 1) * size).collect(),
+            })
+        };
+        let switches = Vec::from_iter(tier("leaf", self.leaf).chain(tier("spine", 8 * self.leaf)));
+        let plan = Plan {
+            pattern: Pairing::Scan,
+            verb: None,
+            mode: Mode::Bandwidth,
+            backend: None,
+            buffers: None,
+            sizes: vec![BYTES],
+            iterations: None,
+            warmups: None,
+            duration: Duration::ZERO,
+            queueing: Queueing {
+                depth: 1,
+                queue_pairs: 1,
+                inline_bytes: 0,
+                signal_every: 1,
+            },
+            devices: Vec::new(),
+            provider: None,
+            route: Default::default(),
+            rounds: self.rounds,
+            topology: None,
+            topology_address: None,
+            pair_patience: Duration::MAX,
+            patience: Duration::MAX,
+            is_srun: true,
+            command: vec!["p2p_perf".into(), "a;b".into()],
+        };
+        let means = Means {
+            backend: Backend::Verbs,
+            buffers: Buffers::Host,
+            verb: Verb::Write,
+            provider: None,
+            wire: Wire::Infiniband,
+        };
+
+        let (mut dice, mut steps) = (mix(self.seed), 0);
+        let mut measure = |flows: &[Flow]| {
+            steps += 1;
+            let reading = |&[from, to]: &Flow| {
+                dice = dice.wrapping_add(2);
+                let [a, b] =
+                    [dice, dice + 1].map(|dice| (f64::from(mix(dice)) + 0.5) / 2f64.powi(32));
+                let noise = 1.0 + 0.05 * (-2.0 * a.ln()).sqrt() * (std::f64::consts::TAU * b).cos();
+                let gb_s = 0.96
+                    * LINK_GB_S
+                    * noise
+                    * share(
+                        Path {
+                            rail: from % self.rails,
+                            from: from / self.rails,
+                            to: to / self.rails,
+                        },
+                        flows.len(),
+                    );
+                let failure =
+                    (gb_s == 0.0).then(|| Box::new(ErrorKind::Timeout.error("nothing moved", "")));
+                Reading {
+                    count: 1,
+                    seconds: BYTES as f64 / gb_s / 1e9,
+                    failure,
+                    ..Reading::default()
+                }
+            };
+            Ok(flows.iter().map(reading).collect())
+        };
+        let record = RefCell::new(Record::default());
+        let send = |event| {
+            let record = &mut *record.borrow_mut();
+            match event {
+                Event::Started(benchmark) => record.benchmarks.push(*benchmark),
+                Event::Row(row) => record.benchmarks[0].rows.push(*row),
+                Event::Totals(totals) => {
+                    record.benchmarks[0].pairs.as_mut().unwrap().totals = *totals
+                }
+                Event::Finding(finding) => record.findings.push(finding),
+                Event::Suspect(suspect) => record.suspects.push(suspect),
+                _ => {}
+            }
+        };
+        run(
+            &mut measure,
+            &switches,
+            &Reporter {
+                plan: &plan,
+                means: &means,
+                layout: &layout,
+                send: &send,
+            },
+        )
+        .unwrap();
+        (record.into_inner(), steps)
+    }
+
+    fn suspects(&self, share: impl Fn(Path) -> f64) -> String {
+        suspects(&self.scan(|path, _| share(path)).0)
+    }
+}
+
+fn suspects(record: &Record) -> String {
+    let name = |suspect: &crate::record::Suspect| {
+        let path = suspect
+            .path
+            .as_ref()
+            .map(|[a, b]| format!("{}-{}", a.host, b.host));
+        Vec::from_iter(
+            [&suspect.host, &suspect.switch, &path, &suspect.device]
+                .into_iter()
+                .flatten()
+                .cloned(),
+        )
+        .join("/")
+    };
+    Vec::from_iter(BTreeSet::from_iter(record.suspects.iter().map(name))).join(" ")
+}
+
+fn codes(record: &Record) -> String {
+    Vec::from_iter(BTreeSet::from_iter(
+        record.findings.iter().map(|finding| &*finding.code),
+    ))
+    .join(" ")
+}
+
+fn slow_if(is_slow: bool) -> f64 {
+    if is_slow { 0.7 } else { 1.0 }
+}
+
+fn touches(path: Path, node: usize) -> bool {
+    path.from == node || path.to == node
+}
+
+#[test]
+fn every_fault_among_1024_hosts_is_found_and_nothing_else() {
+    let fabric = Fabric {
+        nodes: 1024,
+        rails: 8,
+        leaf: 16,
+        ..Fabric::SMALL
+    };
+    let (record, _) = fabric.scan(|path @ Path { rail, from, to }, _| {
+        let joins = |a, b| touches(path, a) && touches(path, b);
+        let crosses = |size: usize, index| (from / size == index) != (to / size == index);
+        slow_if(
+            touches(path, 7)
+                || from == 900
+                || (touches(path, 333) && rail == 2)
+                || (to == 1023 && rail == 7)
+                || (joins(1, 600) && rail == 5)
+                || joins(64, 65)
+                || (from, to, rail) == (1000, 3, 0)
+                || from / 16 == 3
+                || to / 16 == 3
+                || (crosses(16, 50) && rail == 1)
+                || crosses(128, 3),
+        )
+    });
+    assert_eq!(
+        suspects(&record),
+        "leaf3 leaf50/nic1 n1-n600/nic5 n1023/nic7 n3-n1000/nic0 n333/nic2 n64-n65 n7 n900 spine3"
+    );
+    assert_eq!(codes(&record), "slow_host slow_nic slow_path slow_switch");
+    let scan = record.benchmarks[0]
+        .pairs
+        .as_ref()
+        .unwrap()
+        .totals
+        .scan
+        .as_ref()
+        .unwrap();
+    assert_eq!(
+        (scan.rounds, scan.flows, scan.heatmap.len()),
+        (1023, 1024 * 1023 * 8, 128)
+    );
+    assert!(serde_json::to_vec_pretty(&record).unwrap().len() < 25_000_000);
+}
+
+#[test]
+fn a_dead_port_is_left_out_after_a_few_tries_and_blamed() {
+    let (record, _) =
+        Fabric::SMALL.scan(|path, _| f64::from(!(touches(path, 5) && path.rail == 1)));
+    assert_eq!(suspects(&record), "n5/nic1");
+    let first = record.benchmarks[0]
+        .rows
+        .iter()
+        .filter_map(|row| row.flow.as_ref())
+        .filter(|flow| flow.stage == Stage::First);
+    assert!(first.filter(|flow| flow.failure.is_some()).count() <= 2 + usize::from(STRIKES));
+    let command = record.suspects[0].reproduce.as_ref().unwrap();
+    assert!(
+        command.starts_with("srun --mpi=pmix -N 3 --ntasks-per-node 1 -w 'n[")
+            && command.ends_with("]' p2p_perf 'a;b'"),
+        "{command}"
+    );
+
+    let (record, steps) = Fabric::SMALL.scan(|_, _| 0.0);
+    assert_eq!(
+        (&*suspects(&record), &*codes(&record), steps),
+        ("", "dead_flow", 6)
+    );
+}
+
+#[test]
+fn a_fleet_that_is_slow_as_a_whole_is_noticed_and_nobody_is_blamed() {
+    let (record, _) = Fabric::SMALL.scan(|_, _| 0.7);
+    assert_eq!(
+        (&*suspects(&record), &*codes(&record)),
+        ("", "uniformly_slow")
+    );
+    let (record, _) = Fabric::SMALL.scan(|_, flows| slow_if(flows > 4));
+    assert_eq!(
+        (&*suspects(&record), &*codes(&record)),
+        ("", "slow_under_load")
+    );
+    let (record, _) = Fabric::SMALL.scan(|path, flows| slow_if(flows > 4 && touches(path, 2)));
+    assert_eq!(
+        (&*suspects(&record), &*codes(&record)),
+        ("", "slow_under_load")
+    );
+}
+
+#[test]
+fn the_largest_part_that_explains_it_is_blamed() {
+    let small = Fabric::SMALL;
+    assert_eq!(small.suspects(|path| slow_if(path.rail == 2)), "nic2");
+    assert_eq!(small.suspects(|path| f64::from(path.rail != 2)), "nic2");
+    assert_eq!(
+        small.suspects(|path| slow_if((4..7).any(|node| touches(path, node)))),
+        "n4 n5 n6"
+    );
+    assert_eq!(
+        small.suspects(|path| slow_if(touches(path, 4) && path.rail < 2)),
+        "n4/nic0 n4/nic1"
+    );
+    let shared_link =
+        small.scan(|path, flows| slow_if(touches(path, 4) && path.rail < 2 && flows > 1));
+    assert_eq!(suspects(&shared_link.0), "n4/nic0,nic1");
+    let halves = Fabric {
+        nodes: 8,
+        ..small.clone()
+    };
+    assert_eq!(
+        halves.suspects(|path| slow_if(path.from.max(path.to) >= 4)),
+        "leaf1"
+    );
+    assert_eq!(
+        halves.suspects(|path| slow_if(path.from / 4 != path.to / 4)),
+        "leaf1 or leaf0"
+    );
+
+    let (two, _) = Fabric { nodes: 2, ..small }.scan(|path, _| slow_if(path.rail == 3));
+    assert_eq!(suspects(&two), "n0-n1/nic3");
+    assert!(
+        two.suspects[0]
+            .reason
+            .ends_with("cannot tell which end is at fault")
+    );
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(60))]
+    #[test]
+    fn every_pair_meets_once_and_no_node_twice_in_a_round(nodes in 2..70usize) {
+        let mut met = BTreeSet::new();
+        for round in 0..rounds(nodes) {
+            let mut busy = BTreeSet::new();
+            for (a, b) in pairs(nodes, round) {
+                prop_assert!(a.max(b) < nodes && busy.insert(a) && busy.insert(b) && met.insert((a.min(b), a.max(b))));
+            }
+        }
+        prop_assert_eq!((met.len(), rounds(nodes)), (nodes * (nodes - 1) / 2, nodes - 1 + nodes % 2));
+    }
+
+    #[test]
+    fn one_slow_host_is_the_only_suspect_and_a_sound_fleet_has_none(nodes in 3..40usize, rails in 1..4usize, is_sampled: bool, seed: u32) {
+        let fabric = Fabric { nodes, rails, leaf: 64, rounds: (is_sampled && nodes > 8).then_some(3), seed };
+        prop_assert_eq!(fabric.suspects(|_| 1.0), "");
+        let slow = seed as usize % nodes;
+        prop_assert_eq!(fabric.suspects(|path| slow_if(touches(path, slow))), format!("n{slow}{}", if rails == 1 { "/nic0" } else { "" }));
+    }
+}

@@ -1,0 +1,382 @@
+//! A rank's part: it opens its ports, and carries out rank 0's orders.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use serde::{Deserialize, Serialize};
+
+use super::layout::Layout;
+use super::memory::{Gpu, Memory, Mismatch, Side};
+use super::nccl::NcclMover;
+use super::queued::Queued;
+use super::survey::port_named;
+use super::task::Part;
+use super::{Means, Plan, report};
+use crate::backend::affinity;
+use crate::backend::channel::Nic;
+use crate::backend::cuda::Driver;
+use crate::backend::fabric::{FabricNic, Needs};
+use crate::backend::mpi::MpiNic;
+use crate::backend::verbs::{Route, VerbsNic};
+use crate::bench::Venue;
+use crate::error::{Error, Result};
+use crate::measure::pattern::Pattern;
+use crate::measure::stats;
+use crate::record::{Backend, Buffers, Host, Mode, PairPort, Pairing, PerIteration, Verb, Wire};
+use crate::verdict::wire::Witnessed;
+
+/// The ports of a flow's sender and receiver.
+pub type Flow = [usize; 2];
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// In place of the last ones.
+    Connect(Vec<Flow>),
+    /// With a count for each flow: 0 leaves it out.
+    Run {
+        bytes: usize,
+        counts: Vec<usize>,
+    },
+    Stop,
+}
+
+/// What one end of a flow has to say.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Report {
+    pub flow: usize,
+    pub seconds: Option<f64>,
+    pub latency: Option<PerIteration>,
+    pub mismatch: Option<Mismatch>,
+    pub failure: Option<Error>,
+}
+
+pub struct End {
+    flow: usize,
+    ports: Flow,
+    pub port: usize,
+    pub peer_rank: usize,
+    pub memory: Memory,
+}
+
+#[derive(Clone)]
+pub enum Timed {
+    No,
+    Seconds(f64),
+    /// Of round trips, in microseconds.
+    Halves(Vec<f64>),
+}
+
+/// A backend. Every process makes each call. The outer error ends the job, and an inner one is an
+/// end's own.
+pub trait Mover {
+    fn connect(&mut self, ends: &mut [End]) -> Result<Vec<Result<()>>>;
+
+    /// It starts when all ranks are ready, and returns when all have finished.
+    fn run(&mut self, ends: &[End], parts: &[Option<Part>]) -> Result<Vec<Result<Timed>>>;
+
+    fn disconnect(&mut self) -> Result<()>;
+
+    fn close(self: Box<Self>) -> Result<()>;
+}
+
+pub struct Station<'a> {
+    plan: &'a Plan,
+    means: &'a Means,
+    layout: &'a Layout,
+    venue: Venue<'a>,
+    mover: Box<dyn Mover + 'a>,
+    gpus: HashMap<usize, Rc<Gpu>>,
+    ends: Vec<End>,
+    /// By port: buffers that are not in use, and the CPUs near it.
+    spare: HashMap<usize, (Vec<Memory>, Vec<usize>)>,
+    runs: u32,
+    witnessed: Witnessed,
+}
+
+impl<'a> Station<'a> {
+    /// Every process calls this.
+    pub fn open(
+        plan: &'a Plan,
+        means: &'a Means,
+        layout: &'a Layout,
+        host: &Host,
+        venue: Venue<'a>,
+    ) -> Result<Self> {
+        let job = venue.job;
+        let own = Vec::from_iter(
+            layout
+                .ports
+                .iter()
+                .enumerate()
+                .filter(|(_, port)| port.rank == job.rank()),
+        );
+        let mut indices = Vec::from_iter(own.iter().filter_map(|(_, port)| port.gpu));
+        if means.backend == Backend::Nccl {
+            indices = vec![job.local_rank % Driver::load()?.device_count()?];
+        }
+        indices.sort_unstable();
+        indices.dedup();
+        let gpus = indices
+            .iter()
+            .map(|&index| Ok((index, Rc::new(Gpu::open(index)?))));
+        let gpus: HashMap<_, _> = job.agree(gpus.collect())?;
+        let near = |port: &PairPort| {
+            Some(
+                venue.machine.cpus_near(
+                    &port_named(host, port.device.as_ref()?)?
+                        .pci
+                        .as_ref()?
+                        .address,
+                ),
+            )
+        };
+        let spare = own
+            .iter()
+            .map(|&(index, port)| (index, (Vec::new(), near(port).unwrap_or_default())))
+            .collect();
+
+        let mut witnessed = Witnessed::default();
+        let mover: Box<dyn Mover> = if means.backend == Backend::Nccl {
+            Box::new(NcclMover::open(plan, gpus[&indices[0]].clone(), job)?)
+        } else {
+            let nics = HashMap::from_iter(own.iter().map(|&(index, port)| {
+                (
+                    index,
+                    open_nic(plan, means, port, host, venue, &mut witnessed),
+                )
+            }));
+            // A port that cannot be opened is one more thing for a scan to find, unless none can.
+            let has_any =
+                job.decide(&nics.values().any(Result::is_ok), |all| all.contains(&true))?;
+            let first_error = nics
+                .values()
+                .find_map(|nic| nic.as_ref().err())
+                .filter(|_| !has_any || plan.pattern == Pairing::Pair);
+            job.agree(first_error.cloned().map_or(Ok(()), Err))?;
+            Box::new(Queued::new(
+                plan,
+                job.world,
+                nics,
+                means.backend == Backend::Mpi,
+            ))
+        };
+        Ok(Self {
+            plan,
+            means,
+            layout,
+            venue,
+            mover,
+            gpus,
+            ends: Vec::new(),
+            spare,
+            runs: 0,
+            witnessed,
+        })
+    }
+
+    pub fn obey(&mut self, order: &Order) -> Result<Vec<Report>> {
+        let reports = match order {
+            Order::Connect(flows) => self.connect(flows)?,
+            Order::Run { bytes, counts } => self.run(*bytes, counts)?,
+            Order::Stop => self.connect(&[])?,
+        };
+        let failure = self
+            .ends
+            .iter()
+            .zip(&reports)
+            .find_map(|(end, report)| Some((end.ports, report.failure.as_ref()?)));
+        match failure {
+            // These libraries cannot give one pair up and go on.
+            Some((ports, error)) if matches!(self.means.backend, Backend::Mpi | Backend::Nccl) => {
+                Err(report::between(self.layout, ports, error))
+            }
+            _ => Ok(reports),
+        }
+    }
+
+    fn connect(&mut self, flows: &[Flow]) -> Result<Vec<Report>> {
+        self.mover.disconnect()?;
+        for end in self.ends.drain(..) {
+            self.spare.entry(end.port).or_default().0.push(end.memory);
+        }
+        for (flow, &ports) in flows.iter().enumerate() {
+            for [port, peer] in [ports, [ports[1], ports[0]]] {
+                let Some((spare, near)) = self.spare.get_mut(&port) else {
+                    continue;
+                };
+                // The thread stays near its last port, which is its only one where latency counts.
+                affinity::run_on(near.iter().copied());
+                let gpu = self.layout.ports[port]
+                    .gpu
+                    .map(|index| self.gpus[&index].clone());
+                let memory = spare
+                    .pop()
+                    .map_or_else(|| Memory::new(self.plan.largest_size(), gpu), Ok)?;
+                self.ends.push(End {
+                    flow,
+                    ports,
+                    port,
+                    peer_rank: self.layout.ports[peer].rank,
+                    memory,
+                });
+            }
+        }
+        let outcomes = self.mover.connect(&mut self.ends)?;
+        Ok(self
+            .ends
+            .iter()
+            .zip(outcomes)
+            .map(|(end, outcome)| Report {
+                flow: end.flow,
+                failure: outcome.err(),
+                ..Report::default()
+            })
+            .collect())
+    }
+
+    fn run(&mut self, bytes: usize, counts: &[usize]) -> Result<Vec<Report>> {
+        self.runs += 1;
+        let (plan, verb, runs) = (self.plan, self.means.verb, self.runs);
+        // Each run and sender has data of its own, so that stale or stray bytes cannot pass.
+        let data = |port: usize| Pattern {
+            width: if bytes.is_multiple_of(8) { 8 } else { 1 },
+            ..Pattern::noise(runs << 16 ^ port as u32)
+        };
+        let peer = |end: &End| end.ports[0] + end.ports[1] - end.port;
+        let is_two_way =
+            plan.mode == Mode::Bidirectional || (plan.mode == Mode::Latency && verb != Verb::Read);
+        let receives = |end: &End| is_two_way || end.port == end.ports[1];
+        let part = |end: &End| {
+            let (count, both) = (counts[end.flow], plan.mode == Mode::Bidirectional);
+            let leads = (end.port == end.ports[0]) != (verb == Verb::Read);
+            let warmups = plan.warmups.unwrap_or((count / 10).min(1000)).max(1);
+            (count > 0).then_some(Part {
+                verb,
+                leads: leads || both,
+                peer_leads: !leads || both,
+                bytes,
+                warmups,
+                count,
+            })
+        };
+        let parts = Vec::from_iter(self.ends.iter().map(part));
+        for end in self.ends.iter_mut().filter(|end| counts[end.flow] > 0) {
+            end.memory.fill(Side::Outbox, bytes, data(end.port))?;
+            end.memory
+                .fill(Side::Inbox, bytes, data(peer(end)).inverted())?;
+        }
+
+        let outcomes = self.mover.run(&self.ends, &parts)?;
+        let report = |(end, outcome): (&End, Result<Timed>)| {
+            let mut report = Report {
+                flow: end.flow,
+                ..Report::default()
+            };
+            match outcome {
+                Err(error) => {
+                    return Ok(Report {
+                        failure: Some(error),
+                        ..report
+                    });
+                }
+                Ok(Timed::No) => {}
+                Ok(Timed::Seconds(seconds)) => report.seconds = Some(seconds),
+                Ok(Timed::Halves(halves)) => {
+                    report.seconds = Some(2e-6 * halves.iter().sum::<f64>());
+                    report.latency = Some(PerIteration {
+                        times_us: Vec::new(),
+                        ..stats::per_iteration(vec![halves], 0)
+                    });
+                }
+            }
+            if counts[end.flow] > 0 && receives(end) {
+                report.mismatch = end.memory.verify_inbox(bytes, data(peer(end)))?;
+                self.witnessed.has_carried |= report.mismatch.is_none();
+            }
+            Ok(report)
+        };
+        self.ends.iter().zip(outcomes).map(report).collect()
+    }
+
+    /// Every process calls this, after `Order::Stop`. Rank 0 gets what all have witnessed.
+    pub fn close(self) -> Result<Witnessed> {
+        let all = self.venue.job.gather(&self.witnessed)?.unwrap_or_default();
+        self.mover.close()?;
+        self.spare
+            .into_values()
+            .flat_map(|(spare, _)| spare)
+            .try_for_each(Memory::close)?;
+        self.gpus
+            .into_values()
+            .filter_map(Rc::into_inner)
+            .try_for_each(Gpu::close)?;
+        Ok(Witnessed {
+            has_carried: all.iter().any(|own| own.has_carried),
+            gpu_memory: self.means.buffers == Buffers::Gpu,
+            provider: all.iter().find_map(|own| own.provider.clone()),
+            // The least of them, as with NCCL's connections.
+            wire: all.iter().filter_map(|own| own.wire).min(),
+            was_chosen: self.plan.provider.is_some() || !self.plan.devices.is_empty(),
+        })
+    }
+}
+
+fn open_nic(
+    plan: &Plan,
+    means: &Means,
+    port: &PairPort,
+    host: &Host,
+    venue: Venue,
+    witnessed: &mut Witnessed,
+) -> Result<Box<dyn Nic>> {
+    let rdma = port
+        .device
+        .as_ref()
+        .filter(|_| means.has_ports())
+        .and_then(|name| port_named(host, name));
+    witnessed.wire = rdma.and_then(|rdma| rdma.kind);
+    match (&means.provider, rdma) {
+        (Some(provider), _) => {
+            let is_loopback =
+                provider.starts_with("tcp") && venue.job.local_size == venue.job.world.size();
+            let nic = FabricNic::open(Needs {
+                provider,
+                device: rdma
+                    .map(|rdma| &*rdma.device)
+                    .or(port.device.as_deref())
+                    .or(is_loopback.then_some("lo")),
+                verb: means.verb,
+                knocks: plan.mode == Mode::Latency && means.verb == Verb::Write,
+                gpu_memory: means.buffers == Buffers::Gpu,
+            })?;
+            let is_socket = ["tcp", "net", "udp", "sockets"]
+                .iter()
+                .any(|name| nic.provider.starts_with(name));
+            witnessed.wire = witnessed.wire.or(is_socket.then_some(Wire::Socket));
+            witnessed.provider = Some(nic.provider.clone());
+            Ok(Box::new(nic))
+        }
+        (None, Some(rdma)) => {
+            let best = rdma.gids.iter().flatten().next().map(|gid| gid.index as u8);
+            // NCCL's variable is for RoCE, and is often set for every job of a site.
+            let gid_index = best.and(plan.route.gid_index).or(best);
+            // The class is read only now, since gIB's script sets it.
+            Ok(Box::new(VerbsNic::open(
+                &rdma.device,
+                rdma.number as u8,
+                Route {
+                    gid_index,
+                    traffic_class: plan
+                        .route
+                        .traffic_class
+                        .or_else(|| std::env::var("NCCL_IB_TC").ok()?.parse().ok()),
+                    ..plan.route
+                },
+            )?))
+        }
+        (None, None) => Ok(Box::new(MpiNic {
+            comm: venue.job.world,
+            blocks: plan.mode == Mode::Latency,
+        })),
+    }
+}

@@ -1,0 +1,267 @@
+//! What each rank has to offer, settled into a layout before anything is opened.
+
+use std::collections::HashMap;
+use std::io::Read;
+use std::path::Path;
+
+use super::layout::{Layout, NicOffer, Offer, Shape};
+use super::{Means, Plan};
+use crate::backend::cuda::Driver;
+use crate::backend::nccl::Nccl;
+use crate::backend::nvml;
+use crate::bench::Venue;
+use crate::error::{ErrorKind, Result};
+use crate::machine::Switches;
+use crate::record::{
+    Backend, Buffers, Event, Finding, GpuVersions, Host, Pairing, Port, Rank, Severity,
+};
+use crate::transport::{choice, fabric};
+use crate::verdict::culprit::Switch;
+
+const MAX_TOPOLOGY_BYTES: u64 = 16 << 20;
+
+/// Every process calls this. Only rank 0 gets the switches.
+pub fn take(
+    plan: &Plan,
+    means: &Means,
+    host: &Host,
+    venue: Venue,
+) -> Result<(Layout, Vec<Switch>)> {
+    let Venue { job, sink, .. } = venue;
+    let file = plan.topology.as_deref().filter(|_| job.rank() == 0);
+    let file = job.agree(file.map(read_topology).transpose())?;
+    let (mut ranks, versions) = job.agree(gpus(means, venue))?;
+    let offer = Offer {
+        host: job.host.clone(),
+        gpus: ranks
+            .iter()
+            .filter_map(|rank| Some(format!("{}.0", rank.gpu.as_ref()?.pci)))
+            .collect(),
+        nics: job.agree(nics(plan, means, host))?,
+    };
+    let shape = Shape {
+        is_pair: plan.pattern == Pairing::Pair,
+        rank_is_rail: means.backend == Backend::Nccl,
+        names_two: plan.devices.len() == 2,
+    };
+    let mut layout = job.decide(&offer, |offers| {
+        let (layout, remarks) = Layout::new(&offers, shape);
+        remarks
+            .findings
+            .into_iter()
+            .for_each(|finding| sink.send(Event::Finding(finding)));
+        remarks
+            .suspects
+            .into_iter()
+            .for_each(|suspect| sink.send(Event::Suspect(suspect)));
+        layout
+    })?;
+    // The layout numbers a rank's GPUs as they were offered.
+    let own = layout
+        .ports
+        .iter()
+        .find(|port| port.rank == job.rank())
+        .and_then(|port| port.gpu);
+    let own = ranks.swap_remove(own.unwrap_or(0));
+    let all = job.share(&own.gpu.as_ref().map(|gpu| gpu.index))?;
+    if means.backend == Backend::Nccl {
+        layout
+            .ports
+            .iter_mut()
+            .for_each(|port| port.gpu = all[port.rank]);
+    }
+    let Some(all) = job.gather(&(own, plan.topology_address.clone()))? else {
+        return Ok((layout, Vec::new()));
+    };
+    let above = |node: usize| {
+        let address = all
+            .iter()
+            .find(|(rank, _)| rank.host == layout.nodes[node])
+            .and_then(|(_, address)| address.as_ref());
+        file.as_ref()
+            .map(|file| file.above(&layout.nodes[node]))
+            .or(address.map(|address| Switches::in_address(address)))
+            .unwrap_or_default()
+    };
+    let above = Vec::from_iter((0..layout.nodes.len()).map(above));
+    if let Some(node) = above
+        .iter()
+        .position(Vec::is_empty)
+        .filter(|_| file.is_some())
+    {
+        let count = above.iter().filter(|above| above.is_empty()).count();
+        let message = format!(
+            "the topology file has no switch for {count} of the hosts, the first {}",
+            layout.nodes[node]
+        );
+        sink.send(Event::Finding(Finding::new(
+            Severity::Warning,
+            "topology_incomplete",
+            message,
+            "No switch can be blamed for them.",
+        )));
+    }
+    sink.send(Event::Placed {
+        ranks: all.into_iter().map(|(rank, _)| rank).collect(),
+        versions,
+    });
+    Ok((layout, switches(&above)))
+}
+
+/// Lower tiers first.
+fn switches(above: &[Vec<String>]) -> Vec<Switch> {
+    let (mut switches, mut places) = (Vec::<Switch>::new(), HashMap::new());
+    for tier in 0..above.iter().map(Vec::len).max().unwrap_or(0) {
+        for (node, name) in above
+            .iter()
+            .enumerate()
+            .filter_map(|(node, names)| Some((node, names.get(tier)?)))
+        {
+            let place = *places.entry(name).or_insert(switches.len());
+            switches.extend((place == switches.len()).then(|| Switch {
+                name: name.clone(),
+                nodes: Vec::new(),
+            }));
+            switches[place].nodes.push(node);
+        }
+    }
+    for switch in &mut switches {
+        switch.nodes.sort_unstable();
+        switch.nodes.dedup();
+    }
+    switches
+}
+
+fn read_topology(path: &Path) -> Result<Switches> {
+    let mut text = String::new();
+    let read = std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_TOPOLOGY_BYTES + 1).read_to_string(&mut text));
+    let switches = match read {
+        Ok(bytes) if bytes as u64 > MAX_TOPOLOGY_BYTES => Err("it is over 16 MiB".into()),
+        Ok(_) => Switches::parse(&text),
+        Err(cause) => Err(cause.to_string()),
+    };
+    switches.map_err(|cause| {
+        let remedy =
+            "Give Slurm's topology.conf, or lines like 'node[1-4] leaf1 spine1', in UTF-8.";
+        ErrorKind::Usage.error(
+            format!("cannot read the topology file {}: {cause}", path.display()),
+            remedy,
+        )
+    })
+}
+
+/// This rank, once for each GPU that it may use.
+fn gpus(means: &Means, venue: Venue) -> Result<(Vec<Rank>, GpuVersions)> {
+    let job = venue.job;
+    let plain = Rank {
+        rank: job.rank(),
+        host: job.host.clone(),
+        device: "host memory".into(),
+        process: job.rank(),
+        pid: std::process::id(),
+        ..Rank::default()
+    };
+    if means.buffers == Buffers::Host {
+        return Ok((vec![plain], GpuVersions::default()));
+    }
+    let driver = Driver::load()?;
+    let count = driver.device_count()?.max(1);
+    let is_nccl = means.backend == Backend::Nccl;
+    let indices = (0..count).filter(|&index| !is_nccl || index == job.local_rank % count);
+    let rank = |index| {
+        let device = driver.device(index)?;
+        Ok(Rank {
+            device: device.name()?,
+            gpu: Some(device.describe()?),
+            ..plain.clone()
+        })
+    };
+    let versions = GpuVersions {
+        nccl: is_nccl
+            .then(Nccl::load)
+            .transpose()?
+            .map(|nccl| nccl.version),
+        cuda: Some(driver.cuda_version),
+        driver: (job.rank() == 0).then(nvml::driver_version).flatten(),
+    };
+    Ok((indices.map(rank).collect::<Result<_>>()?, versions))
+}
+
+/// A device's first port goes by the device's name alone.
+pub fn port_named<'a>(host: &'a Host, name: &str) -> Option<&'a Port> {
+    host.ports
+        .iter()
+        .find(|port| port.device == name || port.name() == name)
+}
+
+fn nics(plan: &Plan, means: &Means, host: &Host) -> Result<Vec<NicOffer>> {
+    if !means.has_ports() {
+        return Ok(plan
+            .devices
+            .iter()
+            .map(|device| NicOffer {
+                device: device.clone(),
+                ..NicOffer::default()
+            })
+            .collect());
+    }
+    let mut ports = match means.wire.port_kind() {
+        Some(kind) if plan.devices.is_empty() => fabric::members(host, kind),
+        _ => plan
+            .devices
+            .iter()
+            .filter_map(|name| port_named(host, name))
+            .collect(),
+    };
+    ports.dedup_by_key(|port| port.name());
+    let offer = |port: &Port| NicOffer {
+        device: if port.number == 1 {
+            port.device.clone()
+        } else {
+            port.name()
+        },
+        // A device that is only software reports a rate too.
+        link_gb_s: port
+            .rate_gbit_s
+            .filter(|_| port.pci.is_some())
+            .map(|rate| rate / 8.0),
+        nearest_gpus: fabric::nearest_gpus(port, &host.gpus)
+            .map(|(_, gpus)| gpus)
+            .unwrap_or_default(),
+        fault: match &port.state {
+            Some(state) if !port.is_up() => Some(format!("it is {state}")),
+            _ => (!choice::is_usable(host, port))
+                .then(|| "it cannot be opened, or has no address or library".into()),
+        },
+    };
+    let offers = Vec::from_iter(ports.into_iter().map(offer));
+    let is_pair = plan.pattern == Pairing::Pair;
+    let is_short = is_pair
+        && !plan.devices.is_empty()
+        && (offers.iter().any(|nic| nic.fault.is_some())
+            || plan
+                .devices
+                .iter()
+                .any(|name| port_named(host, name).is_none()));
+    if offers.is_empty() || is_short || (is_pair && offers.iter().all(|nic| nic.fault.is_some())) {
+        let all = Vec::from_iter(
+            host.ports
+                .iter()
+                .filter(|port| choice::is_usable(host, port))
+                .map(Port::name),
+        );
+        let cause = match (plan.devices.join(", "), all.join(", ")) {
+            (_, usable) if usable.is_empty() => "this host has no usable RDMA port".into(),
+            (asked, usable) if asked.is_empty() => {
+                format!("none of this host's RDMA ports ({usable}) is of the selected transport")
+            }
+            (asked, usable) => {
+                format!("--device asks for {asked}, but this host's usable RDMA ports are {usable}")
+            }
+        };
+        return Err(ErrorKind::Unsupported
+            .error(cause, "Run busbw doctor there, or use another --backend."));
+    }
+    Ok(offers)
+}

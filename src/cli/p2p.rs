@@ -1,0 +1,300 @@
+//! The flags of `p2p_perf`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Parser;
+
+use super::output::{OutputFlags, StallFlag, seconds};
+use super::transport::{self, RequireFlag, TransportFlags};
+use super::values::{self, at_least, between, one_of};
+use super::variables::Variables;
+use crate::backend::verbs::Route;
+use crate::bench::p2p::Plan;
+use crate::error::{ErrorKind, Result};
+use crate::measure::sizes;
+use crate::record::{Backend, Buffers, Mode, Pairing, Queueing, Verb, Wire};
+use crate::run::{Request, Work};
+use crate::transport::{Ask, Wish};
+
+const WHAT: &str = "What is measured";
+const SIZES: &str = "Sizes and timing";
+const QUEUES: &str = "Queues and ports";
+const SCAN: &str = "Scan";
+
+/// No verbs message is larger.
+const MAX_BYTES: usize = 1 << 30;
+const MAX_SAMPLES: usize = 10_000_000;
+
+const AFTER_HELP: &str = "\
+Variables:
+  BUSBW_REQUIRE_GPU=1      Never measure host memory
+  SLURM_TOPOLOGY_ADDR      The switches above each host, in place of --topology
+
+Examples:
+  mpirun -N 1 -H a,b p2p_perf --mode latency
+  srun -N 64 --ntasks-per-node 1 --mpi=pmix p2p_perf --pattern scan --save scan.json";
+
+/// Time and check transfers between NICs, and find the host, NIC, path or switch that is slow.
+#[derive(Debug, Parser)]
+#[command(version, after_help = AFTER_HELP, args_override_self = true)]
+pub struct Flags {
+    /// pair: the first two hosts; scan: every pair; bisection or incast: all at once
+    #[arg(long, default_value = "pair", value_parser = one_of(&[Pairing::Pair, Pairing::Scan, Pairing::Bisection, Pairing::Incast]), help_heading = WHAT)]
+    pattern: Pairing,
+    /// auto (by the transport), verbs, fabric, nccl or mpi
+    #[arg(long, default_value = "auto", value_parser = backend, help_heading = WHAT)]
+    backend: values::Choice<Backend>,
+    /// write, read or send [default: write, but send for a latency, nccl and mpi]
+    #[arg(long, value_parser = one_of(&[Verb::Write, Verb::Read, Verb::Send]), help_heading = WHAT)]
+    op: Option<Verb>,
+    /// bandwidth, or for a pair also bidirectional or latency
+    #[arg(long, default_value = "bandwidth", value_parser = one_of(&[Mode::Bandwidth, Mode::Bidirectional, Mode::Latency]), help_heading = WHAT)]
+    mode: Mode,
+    /// host or gpu [default: gpu where there is one]
+    #[arg(long, value_parser = one_of(&[Buffers::Host, Buffers::Gpu]), help_heading = WHAT)]
+    buffers: Option<Buffers>,
+
+    /// First size; K, M and G are powers of 1024 [default: 8]
+    #[arg(short = 'b', long, value_name = "SIZE", allow_hyphen_values = true, help_heading = SIZES)]
+    minbytes: Option<String>,
+    /// Largest size, and the only one of the other patterns [default: 8M for a pair, otherwise 1M]
+    #[arg(short = 'e', long, value_name = "SIZE", allow_hyphen_values = true, help_heading = SIZES)]
+    maxbytes: Option<String>,
+    /// Multiply by this to get the next size
+    #[arg(short = 'f', long, value_name = "N", default_value = "2", value_parser = at_least(2), help_heading = SIZES)]
+    stepfactor: usize,
+    /// Timed messages [default: as many as fill --duration]
+    #[arg(short = 'n', long, value_name = "N", value_parser = at_least(1), help_heading = SIZES)]
+    iters: Option<usize>,
+    /// Untimed messages before them, at least one [default: a tenth as many]
+    #[arg(short = 'w', long, alias = "warmup_iters", value_name = "N", value_parser = between(0, MAX_SAMPLES), help_heading = SIZES)]
+    warmup_iters: Option<usize>,
+    /// Of each measurement [default: 0.2 for a pair, 0.05 in a scan, 1 for a load]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, conflicts_with = "iters", help_heading = SIZES)]
+    duration: Option<Duration>,
+    /// Give a verbs or fabric pair up as dead after this long without progress, and 1 s for each MB of a message
+    #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds, help_heading = SIZES)]
+    pair_timeout: Duration,
+    #[command(flatten)]
+    stall: StallFlag,
+
+    /// RDMA devices or network interfaces [default: the fabric's]. For a pair, SENDER,RECEIVER
+    #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = QUEUES)]
+    device: Vec<String>,
+    /// libfabric's: efa, "verbs;ofi_rxm", tcp or shm [default: by the transport]
+    #[arg(long, value_name = "NAME", help_heading = QUEUES)]
+    provider: Option<String>,
+    /// Messages under way, for each queue pair
+    #[arg(long, value_name = "N", default_value = "64", value_parser = between(1, 4096), help_heading = QUEUES)]
+    depth: usize,
+    /// Of each verbs connection
+    #[arg(long, value_name = "N", default_value = "1", value_parser = between(1, 64), help_heading = QUEUES)]
+    queue_pairs: usize,
+    /// Host messages up to this size are copied into the request
+    #[arg(long, value_name = "BYTES", default_value = "128", value_parser = between(0, 1 << 20), help_heading = QUEUES)]
+    inline: usize,
+    /// Ask verbs for a completion after this many messages, half the depth, or 1 MiB
+    #[arg(long, value_name = "N", default_value = "16", value_parser = at_least(1), help_heading = QUEUES)]
+    signal_every: usize,
+    /// For RoCE [default: NCCL_IB_GID_INDEX, or the port's version 2 address]
+    #[arg(long, value_name = "N", help_heading = QUEUES)]
+    gid_index: Option<u8>,
+    /// For RoCE [default: NCCL_IB_TC, or 0]
+    #[arg(long, value_name = "N", help_heading = QUEUES)]
+    traffic_class: Option<u8>,
+
+    /// Run only this many rounds, spread evenly: each host meets as many peers
+    #[arg(long, value_name = "K", value_parser = at_least(1), help_heading = SCAN)]
+    rounds: Option<usize>,
+    /// Slurm's topology.conf, or lines like "node[1-4] leaf1 spine1"
+    #[arg(long, value_name = "FILE", help_heading = SCAN)]
+    topology: Option<PathBuf>,
+
+    #[command(flatten)]
+    transport: TransportFlags,
+    #[command(flatten)]
+    require: RequireFlag,
+    #[command(flatten)]
+    output: OutputFlags,
+}
+
+fn backend(name: &str) -> std::result::Result<Option<Backend>, String> {
+    match name.eq_ignore_ascii_case("auto") {
+        true => Ok(None),
+        false => {
+            one_of(&[Backend::Verbs, Backend::Fabric, Backend::Nccl, Backend::Mpi])(name).map(Some)
+        }
+    }
+}
+
+impl Flags {
+    pub fn request(self, variables: Variables) -> Result<Request> {
+        let wish = Wish {
+            required: self.require.require.clone(),
+            ..self.transport.wish(variables)?
+        };
+        self.check(&wish)?;
+        let byte = |name| {
+            Result::Ok(
+                variables
+                    .parsed(name, "a number", |text| text.parse::<i32>().ok())?
+                    .and_then(|number| u8::try_from(number).ok()),
+            )
+        };
+        let plan = Plan {
+            pattern: self.pattern,
+            verb: self.op,
+            mode: self.mode,
+            backend: self.backend,
+            buffers: self.buffers,
+            sizes: self.sizes()?,
+            iterations: self.iters,
+            warmups: self.warmup_iters,
+            duration: self
+                .duration
+                .unwrap_or(Duration::from_millis(match self.pattern {
+                    Pairing::Pair => 200,
+                    Pairing::Scan => 50,
+                    _ => 1000,
+                })),
+            queueing: Queueing {
+                depth: self.depth,
+                queue_pairs: self.queue_pairs,
+                inline_bytes: self.inline,
+                signal_every: self.signal_every,
+            },
+            devices: self.device,
+            provider: self.provider,
+            route: Route {
+                gid_index: self.gid_index.or(byte("NCCL_IB_GID_INDEX")?),
+                traffic_class: self.traffic_class,
+                service_level: byte("NCCL_IB_SL")?.unwrap_or(0),
+            },
+            rounds: self.rounds,
+            topology: self.topology,
+            topology_address: variables.text("SLURM_TOPOLOGY_ADDR"),
+            pair_patience: self.pair_timeout,
+            patience: self.stall.stall_timeout,
+            is_srun: variables.text("SLURM_STEP_NUM_TASKS").is_some()
+                && variables.text("OMPI_COMM_WORLD_SIZE").is_none(),
+            command: command(std::env::args_os().map(|word| word.to_string_lossy().into())),
+        };
+        Ok(Request {
+            backend: match (self.backend, self.buffers) {
+                (Some(Backend::Mpi), _) => Some(Backend::Mpi),
+                (Some(Backend::Nccl), _) | (_, Some(Buffers::Gpu)) => Some(Backend::Nccl),
+                (_, buffers) => buffers.map(|_| Backend::Cpu),
+            },
+            work: Work::Pairs(Box::new(plan)),
+            require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
+            wish,
+            sysroot: transport::sysroot(None, variables)?,
+            min_busbw_gb_s: None,
+            outputs: self.output.outputs()?,
+            notices: Vec::new(),
+        })
+    }
+
+    fn check(&self, wish: &Wish) -> Result<()> {
+        let is = |backend| self.backend == Some(backend);
+        let chooses_itself = is(Backend::Mpi) || is(Backend::Nccl);
+        let (cause, remedy) = if self.mode != Mode::Bandwidth && self.pattern != Pairing::Pair {
+            (
+                "only a pair has another --mode",
+                "The other patterns measure both directions anyway: leave it out.",
+            )
+        } else if self.pattern != Pairing::Scan
+            && (self.rounds.is_some() || self.topology.is_some())
+        {
+            (
+                "--rounds and --topology are for a scan",
+                "Add --pattern scan.",
+            )
+        } else if self.provider.is_some() && self.backend.is_some() && !is(Backend::Fabric) {
+            ("--provider is libfabric's", "Use --backend fabric.")
+        } else if !self.device.is_empty() && chooses_itself {
+            (
+                "nccl and mpi choose their devices themselves",
+                "Leave --device out, or use --backend verbs or fabric.",
+            )
+        } else if self.device.len() > 2 && self.pattern == Pairing::Pair {
+            (
+                "a pair has two devices at most",
+                "Use --pattern scan for more.",
+            )
+        } else if is(Backend::Mpi) && self.buffers == Some(Buffers::Gpu) {
+            (
+                "the mpi backend moves only host memory",
+                "Use --backend nccl, verbs or fabric.",
+            )
+        } else if is(Backend::Nccl) && self.buffers == Some(Buffers::Host) {
+            (
+                "the nccl backend moves only GPU memory",
+                "Use --backend mpi, verbs or fabric.",
+            )
+        } else if self.mode == Mode::Latency && self.iters > Some(MAX_SAMPLES) {
+            ("a latency takes at most 10000000 samples", "Lower -n.")
+        } else if self.duration > Some(Duration::from_secs(3600)) {
+            (
+                "--duration must be above 0, and at most an hour",
+                "Give it a number of seconds.",
+            )
+        } else if wish.ask == Ask::Named(Wire::EfaGda) {
+            (
+                "efa-gda is for work that GPUs start themselves, and here the processor does",
+                "Use --transport efa.",
+            )
+        } else {
+            return Ok(());
+        };
+        Err(ErrorKind::Usage.error(cause, remedy))
+    }
+
+    fn sizes(&self) -> Result<Vec<usize>> {
+        let size = |text: &String| {
+            let size = values::size(text).filter(|size| (1..=MAX_BYTES).contains(size));
+            size.ok_or_else(|| {
+                ErrorKind::Argument.error(
+                    format!("invalid size '{text}'"),
+                    "Write a number of bytes from 1 to 1G.",
+                )
+            })
+        };
+        let (min, max) = (
+            self.minbytes.as_ref().map(size).transpose()?,
+            self.maxbytes.as_ref().map(size).transpose()?,
+        );
+        let is_pair = self.pattern == Pairing::Pair;
+        let max = max.unwrap_or(if is_pair {
+            min.unwrap_or(0).max(8 << 20)
+        } else {
+            min.unwrap_or(1 << 20)
+        });
+        let min = min.unwrap_or(max.min(8));
+        if min > max {
+            return Err(ErrorKind::Argument.error(
+                format!("invalid sizes: -b {min} is above -e {max}"),
+                "Swap them.",
+            ));
+        }
+        Ok(if is_pair {
+            sizes::sweep(min, max, 0, self.stepfactor).collect()
+        } else {
+            vec![max]
+        })
+    }
+}
+
+/// Without the flags that a second, smaller scan should not repeat.
+fn command(mut words: impl Iterator<Item = String>) -> Vec<String> {
+    let mut kept = Vec::new();
+    while let Some(word) = words.next() {
+        match word.split_once('=') {
+            None if ["--save", "--format", "--rounds"].contains(&&*word) => drop(words.next()),
+            Some(("--save" | "--format" | "--rounds", _)) => {}
+            _ => kept.push(word),
+        }
+    }
+    kept
+}

@@ -1,0 +1,91 @@
+//! The rate of every flow of a scan.
+
+use crate::measure::stats::median;
+
+/// Below this share of the usual rate, a flow is slow. It lies 3.4 standard deviations of 5% from
+/// both a sound part and one at 70%.
+pub const SLOW: f64 = 0.83;
+
+/// One direction between the same rail's ports of two nodes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Path {
+    pub rail: usize,
+    pub from: usize,
+    pub to: usize,
+}
+
+impl Path {
+    pub fn between(rail: usize, node: usize, peer: usize, is_outward: bool) -> Self {
+        let (from, to) = if is_outward {
+            (node, peer)
+        } else {
+            (peer, node)
+        };
+        Self { rail, from, to }
+    }
+}
+
+pub struct Grid {
+    pub nodes: usize,
+    pub rails: usize,
+    /// NaN if it was not measured, and 0 if it was dead.
+    rates: Vec<f32>,
+}
+
+impl Grid {
+    pub fn new(nodes: usize, rails: usize) -> Self {
+        Self {
+            nodes,
+            rails,
+            rates: vec![f32::NAN; rails * nodes * nodes],
+        }
+    }
+
+    pub fn set(&mut self, path: Path, gb_s: f64) {
+        self.rates[(path.rail * self.nodes + path.from) * self.nodes + path.to] = gb_s as f32;
+    }
+
+    pub fn get(&self, path: Path) -> Option<f64> {
+        let rate = self.rates[(path.rail * self.nodes + path.from) * self.nodes + path.to];
+        (!rate.is_nan()).then_some(rate.into())
+    }
+
+    pub fn flows(&self, rail: usize) -> impl Iterator<Item = (Path, f64)> {
+        let paths = (0..self.nodes)
+            .flat_map(move |from| (0..self.nodes).map(move |to| Path { rail, from, to }));
+        paths.filter_map(|path| Some((path, self.get(path)?)))
+    }
+
+    /// A port's rates in one direction, with the peers that count.
+    pub fn of_port(
+        &self,
+        rail: usize,
+        node: usize,
+        is_outward: bool,
+        counts: impl Fn(usize) -> bool,
+    ) -> Vec<f64> {
+        let peers = (0..self.nodes).filter(|&peer| counts(peer));
+        peers
+            .filter_map(|peer| self.get(Path::between(rail, node, peer, is_outward)))
+            .collect()
+    }
+
+    /// The median of a rail's sound flows. The plain median will not do: with one slow host of
+    /// three, most flows are slow.
+    pub fn usual(&self, rail: usize) -> Option<f64> {
+        let at_best = (0..self.nodes)
+            .filter_map(|node| quantile(self.of_port(rail, node, true, |_| true), 0.75));
+        let rough = quantile(at_best.filter(|&rate| rate > 0.0).collect(), 0.5)?;
+        median(
+            self.flows(rail)
+                .map(|(_, rate)| rate)
+                .filter(|&rate| rate >= SLOW * rough),
+        )
+    }
+}
+
+/// Between two values, the higher.
+pub fn quantile(mut values: Vec<f64>, share: f64) -> Option<f64> {
+    let place = (values.len() as f64 * share) as usize;
+    (!values.is_empty()).then(|| *values.select_nth_unstable_by(place, f64::total_cmp).1)
+}
