@@ -5,12 +5,13 @@ NVIDIA := $(TOOLS)/nvidia
 
 INCLUDES = -isystem $(NVIDIA)/nccl/include -isystem ../crates/nccl-sys/include \
 	-isystem $(NVIDIA)/cuda_runtime/include $(patsubst -I%,-isystem %,$(filter -I%,$(shell mpicc -show)))
-FLAGS = -std=c++20 -O2 -Wall -Wextra -Werror -Wno-unknown-pragmas -fno-strict-aliasing $(INCLUDES)
+FLAGS = -std=c++20 -O2 -Wall -Wextra -Werror -Wno-unknown-pragmas -fno-strict-aliasing $(INCLUDES) \
+	-DSIM_REAL_LIBFABRIC=\"$(realpath $(shell $(CXX) -print-file-name=libfabric.so.1))\"
 LIBRARY = $(CXX) $(FLAGS) -fPIC -shared -Wl,-soname,$(@F) -o $@ $(filter %.cpp,$^)
 HEADERS := $(wildcard sim/*.h) $(TOOLS)/installed Makefile
 DRIVER := $(OUT)/driver/libcuda.so.1
 
-all: $(DRIVER) $(OUT)/driver/libnvidia-ml.so.1 $(OUT)/libmpi_faults.so \
+all: $(DRIVER) $(OUT)/driver/libnvidia-ml.so.1 $(OUT)/libmpi_faults.so $(OUT)/fabric/libfabric.so.1 \
 	$(OUT)/nccl-23207/libnccl.so.2 $(OUT)/nccl-22105/libnccl.so.2 $(OUT)/nccl-21803/libnccl.so.2
 
 # Unpacked, not installed: pip would leave out MPICH's library.
@@ -33,6 +34,10 @@ $(OUT)/driver/libnvidia-ml.so.1: sim/nvml.cpp $(DRIVER)
 $(OUT)/nccl-%/libnccl.so.2: $(wildcard sim/nccl*.cpp) $(DRIVER)
 	mkdir -p $(@D)
 	$(LIBRARY) -DSIM_NCCL_VERSION=$* $(DRIVER)
+
+$(OUT)/fabric/libfabric.so.1: sim/fabric.cpp $(DRIVER)
+	mkdir -p $(@D)
+	$(LIBRARY) $(DRIVER)
 
 $(OUT)/libmpi_faults.so: sim/mpi_faults.cpp $(HEADERS)
 	$(LIBRARY)

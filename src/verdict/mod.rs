@@ -11,6 +11,9 @@ use crate::record::{Benchmark, Finding, Record, Row, Severity, Status, Summary};
 /// nccl-tests lets the average fall this far short of `NCCL_TESTS_MIN_BW`.
 const FLOOR_SHARE: f64 = 0.9;
 
+/// The code of a finding that makes a run inconclusive.
+pub const UNJUDGED: &str = "unjudged";
+
 pub fn summarise(rows: &[Row], min_busbw_gb_s: Option<f64>) -> Summary {
     let rates: Vec<f64> = rows.iter().filter_map(|row| row.busbw_gb_s).collect();
     let average = (!rates.is_empty()).then(|| rates.iter().sum::<f64>() / rates.len() as f64);
@@ -67,7 +70,13 @@ pub fn status(record: &Record) -> Status {
         || status_of_findings(&record.findings) == Status::Failed
     {
         Status::Failed
-    } else if run().next().is_none() || run().any(unmeasured) {
+    } else if run().next().is_none()
+        || run().any(unmeasured)
+        || record
+            .findings
+            .iter()
+            .any(|finding| finding.code == UNJUDGED)
+    {
         Status::Inconclusive
     } else {
         Status::Passed

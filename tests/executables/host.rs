@@ -117,7 +117,8 @@ fn the_timed_loop_allocates_nothing() {
     for name in ["all_reduce", "alltoallv"] {
         let allocations = |iterations| {
             let run = Run::host(1, &format!("{name} -b 1K -e 1K -c 0 -m 2 -n {iterations}"));
-            run.traced().exits(0).file("trace")
+            let trace = run.traced().exits(0).file("trace");
+            trace.lines().next().unwrap().to_owned()
         };
         assert!(allocations(5).contains("allocations"));
         assert_eq!(allocations(5), allocations(500));

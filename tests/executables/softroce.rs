@@ -1,9 +1,9 @@
 //! Real RDMA devices, in a guest's kernel.
 
 use crate::harness::{Run, codes, executables};
+use crate::p2p::{allocations, assert_sound};
 
 const SCRIPT: &str = r#"
-cd "$RIG_OUT"
 busbw doctor --format json --capture saved >healthy.json
 busbw doctor --format json --sysroot saved >saved.json
 (ulimit -l 64; setpriv --bounding-set -ipc_lock busbw doctor --format json >memlock.json)
@@ -14,21 +14,26 @@ ip link set net1 down
 busbw doctor --format json >down.json
 "#;
 
-#[test]
-#[cfg_attr(not(target_arch = "x86_64"), ignore = "the rig's guest is x86-64")]
-fn soft_roce_is_found_diagnosed_and_counted() {
+/// The script runs in the folder `out`.
+fn in_guest(script: &str) -> Run {
     let rig = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/rigs/softroce.sh");
-    let run = Run::shell_below("/tmp", &format!("RIG_OUT=$PWD/out exec {rig} bash script"))
+    let (programs, fixtures) = (executables().display(), crate::fixtures::folder().display());
+    Run::shell_below("/tmp", &format!("RIG_OUT=$PWD/out exec {rig} bash script"))
         .file(
             "script",
-            format!("PATH=$PATH:{}{SCRIPT}", executables().display()),
+            format!("PATH=$PATH:{programs} FIXTURES={fixtures}; cd \"$RIG_OUT\"{script}"),
         )
         .file("out/.keep", "")
         .env("PATH", std::env::var("PATH").unwrap() + ":/usr/sbin:/sbin")
-        .env("RIG_SHARE", executables())
+        .env("RIG_SHARE", format!("{programs}:{fixtures}"))
         .env("RIG_KERNEL", crate::fixtures::folder().join("kernel"))
-        .env("RIG_NODES", "2");
-    let outcome = run.exits(1);
+        .env("RIG_NODES", "2")
+}
+
+#[test]
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "the rig's guest is x86-64")]
+fn soft_roce_is_found_diagnosed_and_counted() {
+    let outcome = in_guest(SCRIPT).exits(1);
     let record = |name| outcome.record(&format!("out/{name}.json"));
     let faults = |name| {
         codes(&record(name))
@@ -66,4 +71,78 @@ fn soft_roce_is_found_diagnosed_and_counted() {
             .iter()
             .any(|port| port["counters"]["sent_pkts"].as_u64() > Some(100))
     );
+}
+
+const TRANSFERS: &str = r#"
+run() {
+    mpirun $LAUNCH --mca btl_tcp_if_include lo -x FI_UNIVERSE_SIZE env $WITH p2p_perf --save "$1.json" "${@:2}" 2>"$1.err"
+    echo "$1 $?"
+}
+LAUNCH='-np 2 -N 1' pair='--device rxe0,rxe1 -b 7 -e 28K -f 64 -n 21 --depth 8'
+for backend in verbs fabric; do
+    run $backend-write $pair --backend $backend --op write --mode bidirectional --queue-pairs 3
+    run $backend-read $pair --backend $backend --op read
+    run $backend-send $pair --backend $backend --op send --queue-pairs 2 --signal-every 3
+    run $backend-latency $pair --backend $backend --op write --mode latency
+done
+WITH="LD_LIBRARY_PATH=$FIXTURES/driver SIM_GPUS=1" run gpu $pair --op send --mode latency --require gpudirect
+for count in 10 2000; do
+    WITH="LD_PRELOAD=$FIXTURES/libmpi_faults.so SIM_TRACE=$count" run count -b 8 -e 8 -n $count
+done
+WITH='prlimit --memlock=65536 setpriv --bounding-set -ipc_lock' run memlock $pair
+
+tc qdisc add dev net1 root tbf rate 1mbit burst 16kb limit 16mb
+LAUNCH='-N 1' run throttled --pattern scan -e 16K --duration 0.02 --depth 4
+tc qdisc replace dev net1 root netem loss 100%
+run dead $pair --pair-timeout 60
+"#;
+
+#[test]
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "the rig's guest is x86-64")]
+fn verbs_and_libfabric_move_data_and_find_a_throttled_device() {
+    let outcome = in_guest(TRANSFERS).env("RIG_NODES", "3").exits(0);
+    let record = |name: &str| outcome.record(&format!("out/{name}.json"));
+    let says = |name: &str, text: &str| {
+        assert!(
+            outcome.file(&format!("out/{name}.err")).contains(text),
+            "{name}: {}",
+            outcome.file(&format!("out/{name}.err"))
+        )
+    };
+    for backend in ["verbs", "fabric"] {
+        for work in ["write", "read", "send", "latency"] {
+            let record = record(&format!("{backend}-{work}"));
+            assert_sound(&record, 3);
+            assert!(
+                record["transport"]["observed"] == "roce" && record["transport"]["proven"] == true
+            );
+            let counted = record["counters"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .filter(|port| port["counters"]["rcvd_pkts"].as_u64() > Some(60));
+            assert!(counted.count() >= 2, "{}", record["counters"]);
+        }
+    }
+    let gpu = record("gpu");
+    assert_sound(&gpu, 3);
+    assert!(gpu["benchmarks"][0]["backend"] == "verbs" && gpu["transport"]["gpudirect"] == true);
+    let [few, many] =
+        ["10", "2000"].map(|count| allocations(&outcome.file(&format!("out/{count}"))));
+    assert!(few > 0 && many < few + 1000, "{few} {many}");
+    says("memlock", "ulimit -l");
+
+    let suspects = record("throttled")["suspects"].clone();
+    assert!(
+        suspects.as_array().unwrap().len() == 1 && suspects[0]["device"] == "rxe1",
+        "{suspects}"
+    );
+    says(
+        "dead",
+        "from rank 0 (node1, rxe0) to rank 1 (node2, rxe1): a completion had status 12 (retries exceeded)",
+    );
+    outcome
+        .says_once("\nmemlock 5\n")
+        .says_once("\nthrottled 7\n")
+        .says_once("\ndead 1\n");
 }

@@ -1,10 +1,13 @@
 // Preloaded in front of a real MPI. It plants faults in what collectives on floats receive, and
-// counts the program's allocations. busbw's own messages are never floats.
+// in p2p_perf's data, and counts the program's allocations. busbw's own messages are never floats.
 
 #define OMPI_SKIP_MPICXX
 #define MPICH_SKIP_MPICXX
 #include <mpi.h>
 #include <unistd.h>
+
+#include <atomic>
+#include <vector>
 
 #include "settings.h"
 
@@ -13,8 +16,22 @@ namespace {
 // From the end of a collective on floats to the next call into MPI.
 thread_local bool counting = false;
 long allocations = 0;
+std::atomic<long> all_allocations = 0;
 void *first_receive = nullptr;
 int first_receive_count = 0;
+
+void count_allocation() {
+    allocations += long(counting);
+    all_allocations++;
+}
+
+// For a message of p2p_perf's data.
+bool has_fault(const char *name, MPI_Datatype type, int tag) {
+    static const std::string fault = sim::text("SIM_FAULT");
+    int rank = 0;
+    return fault == name && type == MPI_UINT8_T && tag == 0 &&
+           PMPI_Comm_rank(MPI_COMM_WORLD, &rank) == 0 && sim::fault(name, rank);
+}
 
 // Runs `call`, which leaves `count` elements at `output`.
 template <typename Call> int intercept(MPI_Datatype type, void *output, int count, Call call) {
@@ -53,22 +70,23 @@ void *__libc_realloc(void *ptr, size_t size);
 // NOLINTEND(bugprone-reserved-identifier)
 
 void *malloc(size_t size) noexcept {
-    allocations += long(counting);
+    count_allocation();
     return __libc_malloc(size);
 }
 
 void *calloc(size_t nmemb, size_t size) noexcept {
-    allocations += long(counting);
+    count_allocation();
     return __libc_calloc(nmemb, size);
 }
 
 void *realloc(void *ptr, size_t size) noexcept {
-    allocations += long(counting);
+    count_allocation();
     return __libc_realloc(ptr, size);
 }
 
 int MPI_Finalize() {
     sim::trace("allocations " + std::to_string(allocations));
+    sim::trace("all allocations " + std::to_string(all_allocations));
     return PMPI_Finalize();
 }
 
@@ -115,8 +133,28 @@ BLOCKS(MPI_Alltoall, , )
 BLOCKS(MPI_Gather, ROOT(int), ROOT())
 BLOCKS(MPI_Scatter, ROOT(int), ROOT())
 
+int MPI_Send(const void *buf, int count, MPI_Datatype datatype, int dest, int tag, MPI_Comm comm) {
+    if (has_fault("slow-send", datatype, tag)) {
+        usleep(sim::number("SIM_DELAY_US", 0));
+    }
+    return PMPI_Send(buf, count, datatype, dest, tag, comm);
+}
+
+int MPI_Isend(const void *buf, int count, MPI_Datatype datatype, int dest, int tag, MPI_Comm comm,
+              MPI_Request *request) {
+    if (has_fault("slow-send", datatype, tag)) {
+        usleep(sim::number("SIM_DELAY_US", 0));
+    }
+    return PMPI_Isend(buf, count, datatype, dest, tag, comm, request);
+}
+
 int MPI_Irecv(void *buf, int count, MPI_Datatype datatype, int source, int tag, MPI_Comm comm,
               MPI_Request *request) {
+    if (has_fault("lose", datatype, tag)) {
+        static std::vector<char> elsewhere(count);
+        buf = elsewhere.data();
+    }
+    tag += has_fault("deaf", datatype, tag) ? 99 : 0;
     if (first_receive == nullptr && datatype == MPI_FLOAT) {
         first_receive = buf;
         first_receive_count = count;

@@ -143,6 +143,13 @@ impl Plan {
         })
     }
 
+    /// How many messages each iteration moves. A read's trip moves one, so its time is not halved.
+    fn ways(&self, verb: Verb) -> usize {
+        let is_two =
+            self.mode == Mode::Bidirectional || (self.mode == Mode::Latency && verb != Verb::Read);
+        1 + usize::from(is_two)
+    }
+
     fn largest_size(&self) -> usize {
         self.sizes.last().copied().unwrap_or(0)
     }

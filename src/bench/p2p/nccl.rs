@@ -121,7 +121,7 @@ impl<'a> NcclMover<'a> {
         let events: Vec<_> = (0..=LAUNCHES + 1)
             .map(|_| Event::new(self.gpu.context))
             .collect::<Result<_>>()?;
-        let mut halves = Vec::new();
+        let mut times = Vec::new();
         for first in (0..trips).step_by(LAUNCHES) {
             // One more, untimed, brings the two streams into step again.
             let events = &events[..=LAUNCHES.min(trips - first)];
@@ -133,11 +133,11 @@ impl<'a> NcclMover<'a> {
             }
             self.wait()?;
             for pair in events.windows(2) {
-                halves.push(pair[1].seconds_since(&pair[0])? * 1e6 / 2.0);
+                times.push(pair[1].seconds_since(&pair[0])? * 1e6);
             }
         }
         events.into_iter().try_for_each(Event::close)?;
-        Ok(halves.split_off(part.warmups))
+        Ok(times.split_off(part.warmups))
     }
 }
 
@@ -156,7 +156,7 @@ impl Mover for NcclMover<'_> {
         let timed = match flows[..] {
             [] => Ok(Timed::No),
             [(end, part)] if self.plan.mode == Mode::Latency => {
-                self.rally(end, part).map(Timed::Halves)
+                self.rally(end, part).map(Timed::Trips)
             }
             _ => self
                 .stream(&flows, |part| part.warmups)

@@ -60,9 +60,9 @@ impl<'a> Queued<'a> {
             .ok_or_else(|| Error::bug("a closed channel was run"))?;
         let rally = Rally::new(part, channel, patience);
         self.world.barrier_while(std::thread::yield_now)?;
-        Ok(rally.and_then(|rally| rally.play(channel)).map(|halves| {
+        Ok(rally.and_then(|rally| rally.play(channel)).map(|times| {
             if part.leads {
-                Timed::Halves(halves)
+                Timed::Trips(times)
             } else {
                 Timed::No
             }

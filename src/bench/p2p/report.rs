@@ -9,7 +9,7 @@ use super::station::Flow;
 use super::{Means, Plan};
 use crate::error::Error;
 use crate::record::{
-    self, Benchmark, End, Event, Finding, Mode, PairTotals, Pairs, Row, Severity, Stage,
+    self, Benchmark, End, Event, Finding, PairTotals, Pairs, Row, Severity, Stage,
 };
 
 pub struct Reporter<'a> {
@@ -69,14 +69,9 @@ impl Reporter<'_> {
         )));
     }
 
-    /// The time of one message, which for a latency is half of its round trip.
+    /// The time of one message.
     fn seconds(&self, reading: &Reading) -> Option<f64> {
-        let messages = reading.count
-            * if self.plan.mode == Mode::Bandwidth {
-                1
-            } else {
-                2
-            };
+        let messages = reading.count * self.plan.ways(self.means.verb);
         reading
             .failure
             .is_none()

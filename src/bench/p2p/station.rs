@@ -62,8 +62,8 @@ pub struct End {
 pub enum Timed {
     No,
     Seconds(f64),
-    /// Of round trips, in microseconds.
-    Halves(Vec<f64>),
+    /// In microseconds.
+    Trips(Vec<f64>),
 }
 
 /// A backend. Every process makes each call. The outer error ends the job, and an inner one is an
@@ -243,9 +243,8 @@ impl<'a> Station<'a> {
             ..Pattern::noise(runs << 16 ^ port as u32)
         };
         let peer = |end: &End| end.ports[0] + end.ports[1] - end.port;
-        let is_two_way =
-            plan.mode == Mode::Bidirectional || (plan.mode == Mode::Latency && verb != Verb::Read);
-        let receives = |end: &End| is_two_way || end.port == end.ports[1];
+
+        let receives = |end: &End| plan.ways(verb) == 2 || end.port == end.ports[1];
         let part = |end: &End| {
             let (count, both) = (counts[end.flow], plan.mode == Mode::Bidirectional);
             let leads = (end.port == end.ports[0]) != (verb == Verb::Read);
@@ -281,11 +280,12 @@ impl<'a> Station<'a> {
                 }
                 Ok(Timed::No) => {}
                 Ok(Timed::Seconds(seconds)) => report.seconds = Some(seconds),
-                Ok(Timed::Halves(halves)) => {
-                    report.seconds = Some(2e-6 * halves.iter().sum::<f64>());
+                Ok(Timed::Trips(times)) => {
+                    report.seconds = Some(1e-6 * times.iter().sum::<f64>());
+                    let one_way = times.into_iter().map(|us| us / plan.ways(verb) as f64);
                     report.latency = Some(PerIteration {
                         times_us: Vec::new(),
-                        ..stats::per_iteration(vec![halves], 0)
+                        ..stats::per_iteration(vec![one_way.collect()], 0)
                     });
                 }
             }

@@ -247,7 +247,7 @@ impl Rally {
         self.watch.poll(true)
     }
 
-    /// Returns half of each timed round trip in microseconds, for the end that leads.
+    /// Returns each timed trip in microseconds, for the end that leads.
     pub fn play(mut self, channel: &mut dyn Channel) -> Result<Vec<f64>> {
         let (part, trips, work) = (self.part, self.trips(), self.work());
         if work == Work::Read && !part.leads {
@@ -288,11 +288,11 @@ impl Rally {
         }
         self.wait(channel, |counts| counts.done == trips)?;
         part.check_lengths(self.counts)?;
-        let halves = stamps
+        let times = stamps
             .windows(2)
             .skip(part.warmups)
-            .map(|pair| (pair[1] - pair[0]).as_secs_f64() * 1e6 / 2.0);
-        Ok(halves.collect())
+            .map(|pair| (pair[1] - pair[0]).as_secs_f64() * 1e6);
+        Ok(times.collect())
     }
 }
 

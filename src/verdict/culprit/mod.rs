@@ -174,21 +174,29 @@ impl Inquest<'_, '_> {
     }
 
     fn find_controls(&mut self) {
-        let sample = |rail: usize| {
-            let is_sound = |&(path, rate): &(Path, f64)| {
-                !self.is_slow(rail, rate)
+        let sample = |rail: usize, shuns_weak: bool| {
+            let is_weak = |path: Path| {
+                shuns_weak
                     && [path.from, path.to]
                         .iter()
-                        .all(|&node| self.weak[rail][node].is_none())
+                        .any(|&node| self.weak[rail][node].is_some())
             };
-            let count = self.grid.flows(rail).filter(is_sound).count();
-            Vec::from_iter(
+            let sound = || {
                 self.grid
                     .flows(rail)
-                    .filter(is_sound)
-                    .step_by(count / CONTROLS + 1)
+                    .filter(|&(path, rate)| !self.is_slow(rail, rate) && !is_weak(path))
+            };
+            Vec::from_iter(
+                sound()
+                    .step_by(sound().count() / CONTROLS + 1)
                     .map(|(path, _)| path),
             )
+        };
+        // Among a few noisy nodes, all can look weak.
+        let sample = |rail| {
+            Some(sample(rail, true))
+                .filter(|found| !found.is_empty())
+                .unwrap_or_else(|| sample(rail, false))
         };
         self.controls = (0..self.grid.rails).map(sample).collect();
     }

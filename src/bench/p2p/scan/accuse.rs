@@ -8,6 +8,7 @@ use crate::error::Result;
 use crate::machine::hostlist;
 use crate::measure::stats::median;
 use crate::record::{Endpoint, Event, Finding, Severity, Suspect};
+use crate::verdict;
 use crate::verdict::culprit::{Case, Inquiry, Outcome, Part, Switch};
 
 /// A sound port reaches 90 to 97% of its link's rate.
@@ -54,13 +55,19 @@ pub fn all(inquiry: &Inquiry, switches: &[Switch], reporter: &Reporter) {
                 }));
                 (reporter.send)(Event::Suspect(suspect));
             }
-            Outcome::Unclear(..) => {
+            Outcome::Unclear(rate, usual) => {
+                // Noise seldom halves a median, so a scan with such a part has not passed.
+                let code = if rate <= usual / 2.0 {
+                    verdict::UNJUDGED
+                } else {
+                    "unconfirmed"
+                };
                 let message = format!(
                     "{name} looks slow, but its retests were too noisy, or had no sound pair beside them, so it is not blamed"
                 );
                 reporter.finding(
                     Severity::Warning,
-                    "unconfirmed",
+                    code,
                     message,
                     "Scan again when the fabric is quiet, with a longer --duration or more hosts.",
                 );

@@ -277,7 +277,7 @@ fn a_fleet_that_is_slow_as_a_whole_is_noticed_and_nobody_is_blamed() {
     let (record, _) = Fabric::SMALL.scan(|path, flows| slow_if(flows > 4 && touches(path, 2)));
     assert_eq!(
         (&*suspects(&record), &*codes(&record)),
-        ("", "slow_under_load")
+        ("", "not_retested slow_under_load")
     );
 }
 

@@ -1,0 +1,144 @@
+//! Scans over several hosts, with real links that are throttled or cut.
+
+use serde_json::{Value, json};
+
+use crate::harness::{Run, codes, rows};
+use crate::launchers::in_rig;
+
+/// `before` runs first, at the first host.
+fn scan(hosts: usize, before: &str, flags: &str) -> Option<Run> {
+    let script = format!(
+        "{before}\nmpirun -N 1 -x BUSBW_SYSROOT $MORE p2p_perf --pattern scan -e 128K --duration 0.02 --save r.json {flags}"
+    );
+    Some(in_rig(&format!("hosts.sh {hosts}"), "bash script")?.file("script", script))
+}
+
+fn blamed(record: &Value, key: &str) -> Vec<Value> {
+    record["suspects"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|suspect| suspect[key].clone())
+        .collect()
+}
+
+#[test]
+fn of_five_hosts_a_throttled_one_is_the_only_suspect_and_sound_ones_are_none() {
+    let Some(sound) = scan(5, "", "") else { return };
+    let outcome = sound.exits(0);
+    let record = outcome
+        .says_once("# Suspect hosts: none\n")
+        .record("r.json");
+    assert_eq!(
+        (&record["status"], &record["suspects"]),
+        (&json!("passed"), &json!([]))
+    );
+    let totals = &record["benchmarks"][0]["pairs"]["scan"];
+    assert_eq!(
+        (&totals["rounds"], &totals["flows"]),
+        (&json!(5), &json!(20))
+    );
+
+    let outcome = scan(5, "", "--provider tcp")
+        .unwrap()
+        .env("RIG_SLOW", "node3=10mbit")
+        .exits(7);
+    let record = outcome
+        .says_once("# Suspect hosts: node3\n")
+        .record("r.json");
+    assert_eq!(blamed(&record, "host"), ["node3"]);
+    assert!(
+        rows(&record)
+            .iter()
+            .any(|row| row["flow"]["stage"] == "control")
+    );
+
+    // The command that it gives finds the same host.
+    let command = record["suspects"][0]["reproduce"].as_str().unwrap();
+    let again = in_rig("hosts.sh 5", "bash script").unwrap().file(
+        "script",
+        command.replace("mpirun", "mpirun -x BUSBW_SYSROOT"),
+    );
+    again
+        .env("RIG_SLOW", "node3=10mbit")
+        .exits(7)
+        .says_once("# 3 nodes")
+        .says_once("# Suspect hosts: node3\n");
+}
+
+#[test]
+fn hosts_that_are_slow_under_one_switch_blame_the_switch() {
+    let Some(run) = scan(4, "", "--topology topology.conf") else {
+        return;
+    };
+    let run = run.file("topology.conf", "SwitchName=s0 Nodes=node[1-2]\r\nSwitchName=s1 Nodes=node[3-4]\r\nSwitchName=top Switches=s[0-1]\r\n");
+    let record = run
+        .env("RIG_SLOW", "node3=10mbit node4=10mbit")
+        .exits(7)
+        .record("r.json");
+    assert_eq!(
+        (blamed(&record, "switch"), blamed(&record, "host")),
+        (vec![json!("s1")], vec![Value::Null])
+    );
+}
+
+#[test]
+fn a_dead_path_times_out_and_the_scan_goes_on() {
+    // MPI keeps its own way to that host: only the ports of libfabric's listeners are cut off.
+    let cut = "for n in 2 3; do
+            ip netns exec node$n sysctl -qw net.ipv4.ip_local_port_range='50000 60000'
+            ip -n node$n neigh add 10.78.0.99 lladdr 02:00:00:00:00:99 dev eth0
+            ip -n node$n route add default via 10.78.0.99 table 9
+            ip -n node$n rule add to 10.78.0.$((5 - n)) dport 40000-40999 lookup 9
+        done";
+    let flags = "--provider tcp --pair-timeout 1";
+    let Some(run) = scan(
+        4,
+        &format!("{cut}\nMORE='-x FI_TCP_PORT_LOW_RANGE=40000 -x FI_TCP_PORT_HIGH_RANGE=40999'"),
+        flags,
+    ) else {
+        return;
+    };
+    let outcome = run.exits(7);
+    let record = outcome.record("r.json");
+    assert_eq!(
+        blamed(&record, "path"),
+        [json!([{"host": "node2", "device": null}, {"host": "node3", "device": null}])],
+        "{outcome}"
+    );
+    assert_eq!(record["benchmarks"][0]["pairs"]["scan"]["flows"], 12);
+    outcome.says_once("error: from rank 1 (node2) to rank 2 (node3): nothing moved for");
+    assert!(codes(&record).contains("dead_flow"));
+}
+
+#[test]
+fn under_slurm_the_command_that_shows_it_again_is_sruns() {
+    let line = "srun -N 3 --mpi=pmix p2p_perf --pattern scan -e 128K --duration 0.02 --rounds 9 --save r.json";
+    let Some(run) = in_rig("slurm.sh", line) else {
+        return;
+    };
+    let record = run
+        .env("RIG_NODES", "3")
+        .env("RIG_SLOW", "node2=10mbit")
+        .exits(7)
+        .record("r.json");
+    let command = record["suspects"][0]["reproduce"].as_str().unwrap();
+    assert!(
+        command.starts_with("srun --mpi=pmix -N 3 --ntasks-per-node 1 -w 'node[1-3]' ")
+            && command.ends_with("--duration 0.02"),
+        "{command}"
+    );
+}
+
+#[test]
+fn on_one_host_ranks_stand_in_for_hosts_and_a_terminal_gets_a_bar() {
+    let scan = "mpirun -np 3 p2p_perf --pattern scan -e 4K -n 5 --save r.json";
+    let outcome = Run::shell(&format!("script -qec '{scan} >table' /dev/null")).exits(0);
+    assert!(
+        outcome
+            .stdout
+            .contains("[##########                    ] round 1 of 3"),
+        "{outcome}"
+    );
+    assert!(outcome.file("table").contains("\n 2 rank2 "));
+}
