@@ -6,6 +6,11 @@ use crate::record::{Drivers, Limits};
 const CAP_IPC_LOCK: u64 = 1 << 14;
 
 impl Machine {
+    /// It differs between machines, and not between the containers of one.
+    pub fn boot_id(&self) -> Option<String> {
+        self.text("proc/sys/kernel/random/boot_id")
+    }
+
     pub(super) fn drivers(&self) -> Drivers {
         let module = |name| self.text(format!("sys/module/{name}/version"));
         let older_peer = |name| self.text(format!("sys/kernel/mm/memory_peers/{name}/version"));

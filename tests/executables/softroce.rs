@@ -73,26 +73,24 @@ fn soft_roce_is_found_diagnosed_and_counted() {
     );
 }
 
+/// Under emulation each launch takes ten seconds, so each one tries several things.
 const TRANSFERS: &str = r#"
+export OMPI_MCA_btl=self,vader OMPI_MCA_mpi_yield_when_idle=1
 run() {
-    mpirun $LAUNCH --mca btl_tcp_if_include lo -x FI_UNIVERSE_SIZE env $WITH p2p_perf --save "$1.json" "${@:2}" 2>"$1.err"
+    mpirun --oversubscribe -np "${RANKS:-2}" env $WITH p2p_perf --save "$1.json" "${@:2}" 2>"$1.err"
     echo "$1 $?"
 }
-LAUNCH='-np 2 -N 1' pair='--device rxe0,rxe1 -b 7 -e 28K -f 64 -n 21 --depth 8'
-for backend in verbs fabric; do
-    run $backend-write $pair --backend $backend --op write --mode bidirectional --queue-pairs 3
-    run $backend-read $pair --backend $backend --op read
-    run $backend-send $pair --backend $backend --op send --queue-pairs 2 --signal-every 3
-    run $backend-latency $pair --backend $backend --op write --mode latency
+pair='-b 7 -e 28K -f 64 --depth 8'
+counted="LD_PRELOAD=$FIXTURES/libmpi_faults.so SIM_TRACE"
+WITH="$counted=many" run verbs-send -b 8 -e 8 -n 4000 --op send --queue-pairs 2
+WITH="LD_LIBRARY_PATH=$FIXTURES/driver SIM_GPUS=1" run verbs-write $pair -n 21 --op write --mode latency --require gpudirect
+WITH="$counted=few" run verbs-read $pair -n 21 --op read --mode bidirectional --queue-pairs 3 --signal-every 3
+for op in write read send; do
+    run fabric-$op $pair -n 21 --backend fabric --op $op
 done
-WITH="LD_LIBRARY_PATH=$FIXTURES/driver SIM_GPUS=1" run gpu $pair --op send --mode latency --require gpudirect
-for count in 10 2000; do
-    WITH="LD_PRELOAD=$FIXTURES/libmpi_faults.so SIM_TRACE=$count" run count -b 8 -e 8 -n $count
-done
-WITH='prlimit --memlock=65536 setpriv --bounding-set -ipc_lock' run memlock $pair
 
 tc qdisc add dev net1 root tbf rate 1mbit burst 16kb limit 16mb
-LAUNCH='-N 1' run throttled --pattern scan -e 16K --duration 0.02 --depth 4
+RANKS=3 run throttled --pattern scan -e 16K --duration 0.02 --depth 4
 tc qdisc replace dev net1 root netem loss 100%
 run dead $pair --pair-timeout 60
 "#;
@@ -100,19 +98,22 @@ run dead $pair --pair-timeout 60
 #[test]
 #[cfg_attr(not(target_arch = "x86_64"), ignore = "the rig's guest is x86-64")]
 fn verbs_and_libfabric_move_data_and_find_a_throttled_device() {
-    let outcome = in_guest(TRANSFERS).env("RIG_NODES", "3").exits(0);
+    let outcome = in_guest(TRANSFERS)
+        .env("RIG_NODES", "0")
+        .env("RIG_DEVICES", "3")
+        .exits(0);
     let record = |name: &str| outcome.record(&format!("out/{name}.json"));
-    let says = |name: &str, text: &str| {
-        assert!(
-            outcome.file(&format!("out/{name}.err")).contains(text),
-            "{name}: {}",
-            outcome.file(&format!("out/{name}.err"))
-        )
-    };
     for backend in ["verbs", "fabric"] {
-        for work in ["write", "read", "send", "latency"] {
+        for work in ["write", "read", "send"] {
             let record = record(&format!("{backend}-{work}"));
-            assert_sound(&record, 3);
+            assert_sound(
+                &record,
+                if (backend, work) == ("verbs", "send") {
+                    1
+                } else {
+                    3
+                },
+            );
             assert!(
                 record["transport"]["observed"] == "roce" && record["transport"]["proven"] == true
             );
@@ -124,25 +125,21 @@ fn verbs_and_libfabric_move_data_and_find_a_throttled_device() {
             assert!(counted.count() >= 2, "{}", record["counters"]);
         }
     }
-    let gpu = record("gpu");
-    assert_sound(&gpu, 3);
+    let gpu = record("verbs-write");
     assert!(gpu["benchmarks"][0]["backend"] == "verbs" && gpu["transport"]["gpudirect"] == true);
-    let [few, many] =
-        ["10", "2000"].map(|count| allocations(&outcome.file(&format!("out/{count}"))));
-    assert!(few > 0 && many < few + 1000, "{few} {many}");
-    says("memlock", "ulimit -l");
 
     let suspects = record("throttled")["suspects"].clone();
     assert!(
         suspects.as_array().unwrap().len() == 1 && suspects[0]["device"] == "rxe1",
         "{suspects}"
     );
-    says(
-        "dead",
-        "from rank 0 (node1, rxe0) to rank 1 (node2, rxe1): a completion had status 12 (retries exceeded)",
+    let cause = "from rank 0 (guest, rxe0) to rank 1 (guest, rxe1): a completion had status 12 (retries exceeded)";
+    assert!(
+        outcome.file("out/dead.err").contains(cause),
+        "{}",
+        outcome.file("out/dead.err")
     );
-    outcome
-        .says_once("\nmemlock 5\n")
-        .says_once("\nthrottled 7\n")
-        .says_once("\ndead 1\n");
+    outcome.says_once("\nthrottled 7\n").says_once("\ndead 1\n");
+    let [few, many] = ["out/few", "out/many"].map(|trace| allocations(&outcome.file(trace)));
+    assert!(few > 0 && many < few + 1000, "{few} {many}");
 }

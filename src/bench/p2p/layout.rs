@@ -10,6 +10,8 @@ use crate::record::{Finding, PairPort, Severity, Suspect};
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Offer {
     pub host: String,
+    /// Containers of one machine have the same.
+    pub boot_id: Option<String>,
     /// The PCI addresses of the GPUs that the rank may use, by their index.
     pub gpus: Vec<String>,
     /// Its host's. Empty where the library chooses.
@@ -79,8 +81,23 @@ impl Layout {
         let (mut remarks, mut loads) = (Remarks::default(), Loads::default());
 
         let rails = rail_names(nodes.iter().map(|ranks| &offers[ranks[0]].nics[..]));
+        let mut machines = HashMap::new();
         for (node, ranks) in nodes.iter().enumerate() {
-            let Offer { host, nics, .. } = &offers[ranks[0]];
+            let Offer {
+                host,
+                nics,
+                boot_id,
+                ..
+            } = &offers[ranks[0]];
+            // From a NIC to itself nothing reaches the wire, so nodes that share theirs take them in turn.
+            let machine = boot_id
+                .as_ref()
+                .filter(|_| !nodes_are_ranks)
+                .unwrap_or(host);
+            let sharers = machines
+                .entry((machine, Vec::from_iter(nics.iter().map(|nic| &nic.device))))
+                .or_insert(0);
+            let shift = std::mem::replace(sharers, *sharers + 1);
             let usable = Vec::from_iter(nics.iter().filter(|nic| nic.fault.is_none()));
             let chosen = if nics.is_empty() {
                 let count = if shape.rank_is_rail && !shape.is_pair {
@@ -90,12 +107,7 @@ impl Layout {
                 };
                 (0..count).map(|rail| (rail, None)).collect()
             } else if shape.is_pair || nodes_are_ranks {
-                // Two ranks of one host take different NICs, so that the wire is used.
-                let turn = if nodes_are_ranks || shape.names_two {
-                    node
-                } else {
-                    0
-                };
+                let turn = if shape.names_two { node } else { shift };
                 Vec::from_iter(usable.iter().cycle().nth(turn).map(|&nic| (0, Some(nic))))
             } else {
                 let rail = |place, nic: &NicOffer| {
@@ -108,8 +120,14 @@ impl Layout {
                     .iter()
                     .enumerate()
                     .filter(|(_, nic)| nic.fault.is_none());
-                all.map(|(place, nic)| (rail(place, nic), Some(nic)))
-                    .collect()
+                all.map(|(place, nic)| {
+                    (
+                        (rail(place, nic) + shift)
+                            % nics.len().max(rails.as_ref().map_or(0, Vec::len)),
+                        Some(nic),
+                    )
+                })
+                .collect()
             };
             for (rail, nic) in chosen {
                 let ranks = if nic.is_some() {
@@ -138,6 +156,34 @@ impl Layout {
                         .iter()
                         .for_each(|fault| remarks.unusable(host, Some(&nic.device), fault))
                 });
+            }
+        }
+        let loops = machines
+            .iter()
+            .find(|((_, nics), sharers)| **sharers > nics.len() && !nics.is_empty());
+        remarks.findings.extend(loops.map(|_| Finding::new(Severity::Info, "loopback", "more ranks or hosts share a machine than it has NICs, so some flows never leave one", "Place one in each machine to measure the wire.")));
+        if nodes_are_ranks && !shape.is_pair {
+            let is_idle = |nic: &&NicOffer| {
+                nic.fault.is_none()
+                    && !layout
+                        .ports
+                        .iter()
+                        .any(|port| port.device.as_ref() == Some(&nic.device))
+            };
+            for nic in offers[0].nics.iter().filter(is_idle) {
+                let message = format!(
+                    "{} of host {} is untested: it has no rank",
+                    nic.device, offers[0].host
+                );
+                remarks.findings.push(
+                    Finding::new(
+                        Severity::Warning,
+                        "port_untested",
+                        message,
+                        "With one host, start a rank for each NIC.",
+                    )
+                    .at(&offers[0].host),
+                );
             }
         }
         layout.ports.sort_by_key(|port| (port.node, port.rail));
@@ -317,6 +363,7 @@ mod tests {
             host: host.into(),
             gpus: gpus.map(|gpu| format!("g{gpu}")).collect(),
             nics: (0..8).map(nic).collect(),
+            boot_id: None,
         }
     }
 
@@ -348,6 +395,19 @@ mod tests {
             4,
             "far GPUs"
         );
+    }
+
+    #[test]
+    fn containers_of_one_machine_do_not_meet_on_the_same_nic() {
+        let offers = ["a", "b"].map(|host| Offer {
+            boot_id: Some("1".into()),
+            ..offer(host, 0..4)
+        });
+        for is_pair in [false, true] {
+            let layout = Layout::new(&offers, Shape { is_pair, ..SCAN }).0;
+            let device = |node, rail| &layout.ports[layout.port(node, rail).unwrap()].device;
+            assert!((0..layout.rails).all(|rail| device(0, rail) != device(1, rail)));
+        }
     }
 
     #[test]

@@ -43,9 +43,10 @@ pub struct Plan {
     pub warmups: Option<usize>,
     pub duration: Duration,
     pub queueing: Queueing,
+    /// Hosts may differ in this and in the route.
+    #[serde(skip)]
     pub devices: Vec<String>,
     pub provider: Option<String>,
-    /// Hosts may differ in it.
     #[serde(skip)]
     pub route: Route,
     pub rounds: Option<usize>,

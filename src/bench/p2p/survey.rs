@@ -33,6 +33,7 @@ pub fn take(
     let (mut ranks, versions) = job.agree(gpus(means, venue))?;
     let offer = Offer {
         host: job.host.clone(),
+        boot_id: venue.machine.boot_id(),
         gpus: ranks
             .iter()
             .filter_map(|rank| Some(format!("{}.0", rank.gpu.as_ref()?.pci)))
