@@ -1,7 +1,7 @@
 // Fill a buffer with a pattern, or count the elements that differ from it.
 //
-// src/measure/pattern.rs is the reference and explains the fields. There are no includes, so that
-// NVRTC compiles this as it is, and no synchronisation, so that tests/sim runs it on a CPU.
+// crates/loops/src/pattern.rs is the reference and explains the fields. There are no includes, so
+// that NVRTC compiles this as it is, and no synchronisation, so that tests/sim runs it on a CPU.
 
 using u8 = unsigned char;
 using u16 = unsigned short;

@@ -40,6 +40,10 @@ impl Machine {
         self.list(format!("{}/{address}/local_cpulist", pci::DEVICES))
     }
 
+    pub fn numa_node_of(&self, address: &str) -> Option<u32> {
+        self.number(format!("{}/{address}/numa_node", pci::DEVICES))
+    }
+
     /// The third-level caches of these CPUs, together.
     pub fn cache_bytes(&self, cpus: &[usize]) -> usize {
         let cache = |cpu| {

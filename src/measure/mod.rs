@@ -2,9 +2,10 @@
 
 pub mod adaptive;
 pub mod number;
-pub mod pattern;
 pub mod payload;
-pub mod simd;
 pub mod sizes;
 pub mod stats;
-pub mod streaming;
+#[cfg(test)]
+mod tests;
+
+pub use busbw_loops::{pattern, simd, streaming};

@@ -57,6 +57,10 @@ pub struct GpuState {
     pub name: String,
     #[serde(flatten)]
     pub gpu: Gpu,
+    pub numa_node: Option<u32>,
+    /// Its pinned memory was taken from CPUs that are not all near it.
+    #[serde(default)]
+    pub is_pinned_far: bool,
     /// Null without NVML.
     pub health: Option<GpuHealth>,
 }

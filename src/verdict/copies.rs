@@ -122,14 +122,22 @@ impl Verdict {
             .iter()
             .filter(|rate| rate.gb_s < SIBLING_SHARE * usual)
         {
-            let (code, remedy) = match case.contains("local") {
+            let state = &gpus[rate.ends[0]];
+            let (code, remedy, is_to_blame) = match case.contains("local") {
                 true => (
                     "slow_gpu_memory",
                     "Look for throttling, remapped rows and other users with nvidia-smi -q.",
+                    true,
+                ),
+                false if state.is_pinned_far && !is_degraded(state) => (
+                    "slow_host_link",
+                    "Its memory may have been pinned far from it: give the job all CPUs, and leave -d out.",
+                    false,
                 ),
                 false => (
                     "slow_host_link",
                     "Check its PCIe link with lspci -vv, and reseat it.",
+                    true,
                 ),
             };
             self.report(
@@ -137,7 +145,7 @@ impl Verdict {
                 rate.ends,
                 shortfall(case, rate.gb_s, usual, "its siblings'"),
                 remedy,
-                true,
+                is_to_blame,
                 gpus,
             );
         }
@@ -154,7 +162,7 @@ impl Verdict {
             };
             if rate.gb_s < LINK_SHARE * limit {
                 // Many hosts are built with a narrower way to the processor than the GPU's own link.
-                let is_degraded = health.link.is_some_and(|link| link != best);
+                let is_degraded = is_degraded(&gpus[rate.ends[0]]);
                 let remedy = match is_degraded {
                     true => {
                         "Its link has trained below its best: check it with lspci -vv, and reseat it."
@@ -205,12 +213,17 @@ impl Verdict {
         // What most of the GPUs have in common is the design of the machine.
         let is_exception = |count: usize| 2 * count <= members.len();
         for &(gpu, own, usual) in blamed.iter().filter(|_| is_exception(blamed.len() + 1)) {
+            let is_telling = |rate: &Rate| {
+                rate.ends.contains(&gpu)
+                    && rate.gb_s < SIBLING_SHARE * usual
+                    && are_alike(&gpus[rate.ends[0]], &gpus[rate.ends[1]])
+            };
             self.report(
                 "slow_peer_links",
                 [gpu, gpu],
                 shortfall(case, own, usual, "the other GPUs'"),
                 remedy,
-                true,
+                rates.iter().any(is_telling),
                 gpus,
             );
         }
@@ -294,6 +307,29 @@ impl Verdict {
     }
 }
 
+fn is_degraded(state: &GpuState) -> bool {
+    let links = state
+        .health
+        .as_ref()
+        .and_then(|health| health.link.zip(health.max_link));
+    links.is_some_and(|(link, best)| link != best)
+}
+
+/// Whether the machine's design gives no reason for the way between them to be slow: within a
+/// host, they share a socket, and both have NVLink or neither.
+fn are_alike(a: &GpuState, b: &GpuState) -> bool {
+    let place = |state: &GpuState| {
+        (
+            state.numa_node,
+            state
+                .health
+                .as_ref()
+                .is_some_and(|health| health.nvlink_errors.is_some()),
+        )
+    };
+    a.host != b.host || place(a) == place(b)
+}
+
 fn shortfall(case: &str, own: f64, usual: f64, whose: &str) -> String {
     format!(
         "reached {own:.1} GB/s in {case}, {:.0}% of {whose} {usual:.1}",
@@ -326,9 +362,10 @@ mod tests {
     use super::*;
     use crate::record::{Gpu, Row};
 
-    /// The suspects of a square of peer copies with these rates.
+    /// The suspects of a square of peer copies with these rates, and four GPUs to a socket.
     fn suspects(count: usize, rate: impl Fn(usize, usize) -> f64) -> Vec<String> {
         let gpu = |index| GpuState {
+            numa_node: Some(index as u32 / 4),
             gpu: Gpu {
                 index,
                 ..Gpu::default()
@@ -373,6 +410,13 @@ mod tests {
         assert_eq!(suspects(4, |_, b| slow_if(b == 2)), ["gpu2"]);
         assert_eq!(suspects(4, |a, b| slow_if(a + b == 1)), ["gpu0-gpu1"]);
         let none: [&str; 0] = [];
+        for count in [5, 6] {
+            assert_eq!(
+                suspects(count, |a, b| slow_if(a / 4 != b / 4)),
+                none,
+                "uneven sockets"
+            );
+        }
         assert_eq!(
             suspects(8, |a, b| slow_if(a / 4 != b / 4)),
             none,

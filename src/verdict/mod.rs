@@ -71,6 +71,7 @@ pub fn status(record: &Record) -> Status {
     {
         Status::Failed
     } else if run().next().is_none()
+        || !record.suspects.is_empty()
         || run().any(unmeasured)
         || record
             .findings

@@ -36,7 +36,13 @@ impl Witnessed {
         (transport.observed, transport.provider) = (self.wire, self.provider.clone());
         transport.proven = self.has_carried && self.wire.is_some();
         let is_rdma = self.wire.is_some_and(|wire| wire.port_kind().is_some());
-        transport.gpudirect = (transport.proven && self.gpu_memory).then_some(is_rdma);
+        // Of libfabric's RDMA providers, only EFA can be made to promise it.
+        let is_known = !is_rdma
+            || self
+                .provider
+                .as_ref()
+                .is_none_or(|provider| provider == "efa");
+        transport.gpudirect = (transport.proven && self.gpu_memory && is_known).then_some(is_rdma);
     }
 }
 

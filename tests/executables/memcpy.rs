@@ -72,7 +72,8 @@ fn each_case_of_two_gpus_moves_the_right_bytes_the_right_way_by_the_right_engine
     let duplex = "0,1:1>0=400 0,1:0>1=400 0,1:0>1=800 1,0:0>1=400 1,0:1>0=400 1,0:1>0=800";
     let (inward, outward) = ("0,0:all>0=400 0,1:all>1=400", "0,0:0>all=400 0,1:1>all=400");
     let local = "0,0:0>0=1000 0,1:1>1=1000";
-    let cases: [(&[(usize, &str)], &str, &str); 21] = [
+    type Engines = &'static [(usize, &'static str)];
+    let cases: [(Engines, &str, &str); 21] = [
         (&[(0, "ce"), (16, "sm"), (55, "tma")], "0:H>0 1:H>1", to_gpu),
         (
             &[(1, "ce"), (17, "sm"), (56, "tma")],
@@ -371,6 +372,7 @@ fn a_slow_gpu_is_flagged_with_the_evidence_and_healthy_ones_are_not() {
         codes(&record),
         "slow_host_link slow_peer_links nvlink_errors"
     );
+    assert_eq!(record["status"], "inconclusive");
     let suspects = record["suspects"].as_array().unwrap();
     assert!(!suspects.is_empty() && suspects.iter().all(|suspect| suspect["device"] == "gpu2"));
     let finding = &record["findings"][0];
@@ -415,6 +417,10 @@ fn memory_is_pinned_from_the_cpus_near_each_gpu() {
                 "0\n",
             )
             .exits(0);
+        assert_eq!(
+            outcome.record("r.json")["gpus"][0]["is_pinned_far"],
+            flag == "-d"
+        );
         for (gpu, cpu) in cpus.iter().enumerate() {
             assert_eq!(
                 outcome.calls(&format!("cuMemHostAlloc gpu{gpu} cpu {cpu} 1048576")),

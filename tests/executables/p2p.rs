@@ -168,18 +168,15 @@ fn wrong_data_fails_the_run_and_names_both_ends() {
 
 #[test]
 fn a_peer_that_takes_nothing_ends_the_job_with_both_names() {
+    let names =
+        regex::Regex::new(r"from rank 0 \(.*\) to rank 1 \(.*\): nothing moved for").unwrap();
     let line = "p2p -b 1M -e 1M --stall-timeout 1";
     for run in [
         Run::host(2, line).fault("deaf", Some(1)),
         Run::gpu(2, line).fault("hang", Some(1)),
     ] {
         let outcome = run.exits(4);
-        assert!(
-            regex::Regex::new(r"from rank 0 \(.*\) to rank 1 \(.*\): nothing moved for")
-                .unwrap()
-                .is_match(&outcome.stderr),
-            "{outcome}"
-        );
+        assert!(names.is_match(&outcome.stderr), "{outcome}");
     }
 }
 
@@ -239,6 +236,21 @@ fn a_load_reports_its_total_its_worst_flow_and_the_counters() {
                 .says_once("# Counted retransmissions: ");
         }
     }
+}
+
+#[test]
+fn flows_that_advance_together_get_the_same_count() {
+    let outcome = Run::gpu(
+        4,
+        "p2p --pattern incast -e 4K --duration 0.05 --save r.json",
+    )
+    .exits(0);
+    let record = outcome.says_once("advance together").record("r.json");
+    assert!(
+        rows(&record)
+            .iter()
+            .all(|row| row["iterations"] == rows(&record)[0]["iterations"])
+    );
 }
 
 #[test]

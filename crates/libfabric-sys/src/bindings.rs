@@ -1119,6 +1119,24 @@ impl Default for fi_msg {
         }
     }
 }
+pub const FI_OPT_ENDPOINT: _bindgen_ty_19 = 0;
+pub type _bindgen_ty_19 = ::core::ffi::c_uint;
+pub const FI_OPT_MIN_MULTI_RECV: _bindgen_ty_20 = 0;
+pub const FI_OPT_CM_DATA_SIZE: _bindgen_ty_20 = 1;
+pub const FI_OPT_BUFFERED_MIN: _bindgen_ty_20 = 2;
+pub const FI_OPT_BUFFERED_LIMIT: _bindgen_ty_20 = 3;
+pub const FI_OPT_SEND_BUF_SIZE: _bindgen_ty_20 = 4;
+pub const FI_OPT_RECV_BUF_SIZE: _bindgen_ty_20 = 5;
+pub const FI_OPT_TX_SIZE: _bindgen_ty_20 = 6;
+pub const FI_OPT_RX_SIZE: _bindgen_ty_20 = 7;
+pub const FI_OPT_FI_HMEM_P2P: _bindgen_ty_20 = 8;
+pub const FI_OPT_XPU_TRIGGER: _bindgen_ty_20 = 9;
+pub type _bindgen_ty_20 = ::core::ffi::c_uint;
+pub const FI_HMEM_P2P_ENABLED: _bindgen_ty_21 = 0;
+pub const FI_HMEM_P2P_REQUIRED: _bindgen_ty_21 = 1;
+pub const FI_HMEM_P2P_PREFERRED: _bindgen_ty_21 = 2;
+pub const FI_HMEM_P2P_DISABLED: _bindgen_ty_21 = 3;
+pub type _bindgen_ty_21 = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Default, Copy, Clone)]
 pub struct fi_ops_ep {

@@ -121,7 +121,7 @@ impl FabricChannel {
         // SAFETY: the caller vouches for the memory.
         match unsafe {
             channel
-                .open_endpoint(nic)
+                .open_endpoint(nic, boxes)
                 .and_then(|()| channel.register(nic, boxes))
         } {
             Ok(()) => Ok(channel),
@@ -131,7 +131,7 @@ impl FabricChannel {
 
     /// # Safety
     /// It is called once.
-    unsafe fn open_endpoint(&mut self, nic: &FabricNic) -> Result<()> {
+    unsafe fn open_endpoint(&mut self, nic: &FabricNic, boxes: Boxes) -> Result<()> {
         let (library, domain) = (self.library, nic.domain);
         let mut queue = fi_cq_attr {
             size: 2 * self.contexts.len().max(512),
@@ -184,6 +184,23 @@ impl FabricChannel {
                     )
                 ),
             )?;
+            if boxes.gpu.is_some() && nic.provider == "efa" {
+                // Otherwise it quietly stages GPU memory through the host.
+                let (option, value) = (FI_OPT_FI_HMEM_P2P as i32, FI_HMEM_P2P_REQUIRED as i32);
+                library.check(
+                    "fi_setopt",
+                    op!(
+                        self.endpoint,
+                        ops.setopt(
+                            endpoint,
+                            FI_OPT_ENDPOINT as i32,
+                            option,
+                            (&raw const value).cast(),
+                            size_of::<i32>()
+                        )
+                    ),
+                )?;
+            }
             library.check(
                 "fi_enable",
                 op!(

@@ -84,6 +84,9 @@ impl Library {
             "fi_mr_regattr" => {
                 "Raise the limit that `ulimit -l` shows. For GPU memory, see busbw doctor, or use --buffers host."
             }
+            "fi_setopt" => {
+                "EFA cannot reach GPU memory directly here: see busbw doctor, or use --buffers host."
+            }
             _ => "Run again with FI_LOG_LEVEL=warn for libfabric's own account.",
         };
         Err(ErrorKind::Unsupported.error(

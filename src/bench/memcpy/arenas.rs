@@ -24,7 +24,7 @@ impl Arenas {
     pub fn local(
         room: BTreeMap<Place, usize>,
         contexts: &[(usize, Context)],
-        approach: impl Fn(usize),
+        mut approach: impl FnMut(usize),
     ) -> Result<Self> {
         let allocate = |(place, bytes)| match place {
             Place::Host(gpu) => {

@@ -63,6 +63,8 @@ impl Gpus {
                 host: venue.job.host.clone(),
                 name: device.name()?,
                 health: monitor.health(&gpu.uuid),
+                numa_node: venue.machine.numa_node_of(&format!("{}.0", gpu.pci)),
+                is_pinned_far: false,
                 gpu,
             })
         };
@@ -112,7 +114,7 @@ impl Gpus {
     }
 
     /// For cases within this host, none of them waived.
-    pub fn local_rig(&self, cases: &[&Case], plan: &Plan, venue: Venue) -> Result<Rig> {
+    pub fn local_rig(&mut self, cases: &[&Case], plan: &Plan, venue: Venue) -> Result<Rig> {
         let room = trial::room(
             cases
                 .iter()
@@ -137,9 +139,11 @@ impl Gpus {
             let near = venue
                 .machine
                 .cpus_near(&format!("{}.0", self.states[gpu].gpu.pci));
-            if plan.settings.affinity && !affinity::run_on(near) {
+            if plan.settings.affinity && !affinity::run_on(near.clone()) {
                 affinity::run_on(before.clone());
             }
+            self.states[gpu].is_pinned_far =
+                !near.is_empty() && affinity::cpus().iter().any(|cpu| !near.contains(cpu));
         };
         let arenas = Arenas::local(room, &contexts, approach)?;
         affinity::run_on(before);

@@ -158,7 +158,7 @@ impl Runner<'_> {
         });
         let needs_host = cases.iter().any(|case| case.engine == Engine::Cpu);
         on_each_host(venue, |note| {
-            let gpus = self.gpus.as_ref().filter(|_| !local.is_empty());
+            let gpus = self.gpus.as_mut().filter(|_| !local.is_empty());
             self.local = gpus
                 .map(|gpus| gpus.local_rig(&local, plan, venue))
                 .transpose()?;

@@ -93,9 +93,18 @@ impl<'a, 'b> Conductor<'a, 'b> {
             };
             let longest = live().map(|reading| reading.seconds).fold(0.0, f64::max);
             let is_load = matches!(plan.pattern, Pairing::Bisection | Pairing::Incast);
-            let least = (duration / 2.0).max(if is_load { 0.9 * longest } else { 0.0 });
-            let is_steady =
-                run > 1 && live().all(|reading| reading.seconds >= least || reading.count == most);
+            let least = (duration / 2.0).max(if is_load && !self.station.is_lockstep() {
+                0.9 * longest
+            } else {
+                0.0
+            });
+            let is_full = |reading: &Reading| reading.seconds >= least || reading.count == most;
+            let is_steady = run > 1
+                && if is_load && self.station.is_lockstep() {
+                    live().any(is_full)
+                } else {
+                    live().all(is_full)
+                };
             if plan.iterations.is_some() || is_steady || run == MAX_RUNS || live().next().is_none()
             {
                 break;
@@ -113,6 +122,17 @@ impl<'a, 'b> Conductor<'a, 'b> {
                 reading.count = ((reading.count as f64 * (goal / reading.seconds).min(GROWTH))
                     .round() as usize)
                     .clamp(1, most);
+            }
+            if is_load && self.station.is_lockstep() {
+                let least = self
+                    .readings
+                    .iter()
+                    .map(|reading| reading.count)
+                    .min()
+                    .unwrap_or(1);
+                self.readings
+                    .iter_mut()
+                    .for_each(|reading| reading.count = least);
             }
         }
         Ok(self.readings.clone())

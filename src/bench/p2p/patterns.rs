@@ -4,7 +4,7 @@ use super::conductor::Conductor;
 use super::report::{self, Reporter};
 use super::station::Flow;
 use crate::error::Result;
-use crate::record::{Event, PairTotals, Severity, Stage};
+use crate::record::{Backend, Event, PairTotals, Severity, Stage};
 
 /// Into one port. Each has an endpoint there, and EFA has 256.
 const MAX_SENDERS: usize = 128;
@@ -98,6 +98,15 @@ fn load(
             remedy,
         );
         return Ok(());
+    }
+    if reporter.means.backend == Backend::Nccl {
+        let message = "under NCCL the flows of a rank advance together, so each shows the rate of the slowest";
+        reporter.finding(
+            Severity::Info,
+            "flows_coupled",
+            message.into(),
+            "--backend verbs or fabric tells them apart.",
+        );
     }
     reporter.start(name);
     for (&flow, reading) in flows.iter().zip(&readings) {

@@ -174,6 +174,11 @@ impl<'a> Station<'a> {
         })
     }
 
+    /// Whether a rank's flows advance together, so that each has the time of the slowest.
+    pub fn is_lockstep(&self) -> bool {
+        self.means.backend == Backend::Nccl
+    }
+
     pub fn obey(&mut self, order: &Order) -> Result<Vec<Report>> {
         let reports = match order {
             Order::Connect(flows) => self.connect(flows)?,

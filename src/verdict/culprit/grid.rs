@@ -75,7 +75,7 @@ impl Grid {
     pub fn usual(&self, rail: usize) -> Option<f64> {
         let at_best = (0..self.nodes)
             .filter_map(|node| quantile(self.of_port(rail, node, true, |_| true), 0.75));
-        let rough = quantile(at_best.filter(|&rate| rate > 0.0).collect(), 0.5)?;
+        let rough = quantile(at_best.filter(|&rate| rate > 0.0).collect(), 0.75)?;
         median(
             self.flows(rail)
                 .map(|(_, rate)| rate)

@@ -255,6 +255,9 @@ impl Inquest<'_, '_> {
                 .skip(attempt * 17)
                 .take(controls.len())
                 .flat_map(|path| [path.to, path.from]);
+            // All the controls may lie below the switch that is in question.
+            let peers =
+                peers.chain((0..self.grid.nodes).filter(|&node| !self.blamed[rails[0]][node]));
             [
                 peers
                     .map(with)
@@ -427,10 +430,6 @@ impl Inquest<'_, '_> {
             let (rails, weak) = self.shared(below, |rail, node| {
                 self.weakness(rail, node, |peer| counts(rail, node, peer))
             });
-            let is_tried = |case: &Case| matches!(case.part, Part::Switch(a, b) if a == index || b == Some(index));
-            if rails.is_empty() || self.cases.iter().any(is_tried) {
-                continue;
-            }
             let is_the_rest = |other: &[usize]| {
                 other.len() + below.len() == self.grid.nodes
                     && other.iter().all(|&node| !is_below[node])
@@ -439,6 +438,10 @@ impl Inquest<'_, '_> {
                 .iter()
                 .find(|(_, other)| is_the_rest(other))
                 .map(|&(other, _)| other);
+            let is_tried = |case: &Case| matches!(case.part, Part::Switch(tried, _) if tried == index || Some(tried) == other);
+            if rails.is_empty() || self.cases.iter().any(is_tried) {
+                continue;
+            }
             if self.open_switch(Part::Switch(index, other), below, &rails, &weak)? {
                 self.borders.push((is_below, rails));
             }

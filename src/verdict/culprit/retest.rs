@@ -34,6 +34,9 @@ pub fn retest(probe: &mut Probe, trial: impl Fn(usize) -> [Vec<Path>; 2]) -> Res
     let middle = |rates: &[f64]| median(rates.iter().copied()).unwrap_or(0.0);
     loop {
         let [suspect, control] = trial(own.len());
+        if suspect.is_empty() || control.is_empty() {
+            return Ok(Outcome::Unclear(0.0, 0.0));
+        }
         let mut turns = [
             (&mut own, suspect, Stage::Retest),
             (&mut controls, control, Stage::Control),
@@ -86,7 +89,10 @@ mod tests {
             Ok(vec![rates[(calls - 1) / 2 % rates.len()]])
         };
         (
-            retest(&mut probe, |_| Default::default()).unwrap(),
+            retest(&mut probe, |_| {
+                [0, 1].map(|rail| vec![Path::between(rail, 0, 1, true)])
+            })
+            .unwrap(),
             calls / 2,
         )
     }

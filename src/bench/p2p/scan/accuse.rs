@@ -13,8 +13,9 @@ use crate::verdict::culprit::{Case, Inquiry, Outcome, Part, Switch};
 
 /// A sound port reaches 90 to 97% of its link's rate.
 const LINK_SHARE: f64 = 0.75;
-/// Smaller messages cannot fill a link.
+/// Smaller messages cannot fill a link, nor can fewer bytes under way.
 const LEAST_BYTES: usize = 64 << 10;
+const LEAST_IN_FLIGHT: usize = 4 << 20;
 /// With fewer, being slow with nearly every peer can be chance.
 const MANY_NODES: usize = 9;
 
@@ -132,11 +133,27 @@ pub fn against_link(
             .iter()
             .filter_map(|port| port.link_gb_s),
     );
-    let Some(link) = link
-        .filter(|link| usual < LINK_SHARE * link && reporter.plan.largest_size() >= LEAST_BYTES)
-    else {
+    let (bytes, queueing) = (reporter.plan.largest_size(), reporter.plan.queueing);
+    let can_fill =
+        bytes >= LEAST_BYTES && bytes * queueing.depth * queueing.queue_pairs >= LEAST_IN_FLIGHT;
+    let Some(link) = link.filter(|_| can_fill) else {
+        let reason = if link.is_some() {
+            "too few bytes are under way to fill a link"
+        } else {
+            "no link rate is known here"
+        };
+        let message = format!("{reason}, so a fleet that is slow as a whole would pass");
+        reporter.finding(
+            Severity::Info,
+            "link_not_compared",
+            message,
+            "Verbs and EFA have one, with messages of 64K and 4M under way.",
+        );
         return Ok(());
     };
+    if usual >= LINK_SHARE * link {
+        return Ok(());
+    }
     for _ in 0..2 {
         best = best.max(alone()?);
     }

@@ -152,7 +152,34 @@ impl Scanner<'_, '_> {
                 summarised = Instant::now();
             }
         }
+        self.catch_up(&mut grid, &has_worked)?;
         Ok((grid, count))
+    }
+
+    /// In a few rounds a port may rest, or meet only hosts that lack its rail.
+    fn catch_up(&mut self, grid: &mut Grid, has_worked: &[bool]) -> Result<()> {
+        let ports = &self.reporter.layout.ports;
+        for port in ports {
+            if !grid
+                .of_port(port.rail, port.node, true, |_| true)
+                .is_empty()
+            {
+                continue;
+            }
+            let peers = ports
+                .iter()
+                .zip(has_worked)
+                .filter(|(peer, _)| peer.rail == port.rail && peer.node != port.node);
+            let Some((peer, _)) = peers.max_by_key(|&(_, has_worked)| has_worked) else {
+                continue;
+            };
+            for path in [true, false]
+                .map(|is_outward| Path::between(port.rail, port.node, peer.node, is_outward))
+            {
+                grid.set(path, self.probe(&[path], Stage::First)?[0]);
+            }
+        }
+        Ok(())
     }
 
     /// A flow that brings wrong data counts as dead, so that the part at fault is found.

@@ -73,7 +73,7 @@ impl Fabric {
             warmups: None,
             duration: Duration::ZERO,
             queueing: Queueing {
-                depth: 1,
+                depth: 64,
                 queue_pairs: 1,
                 inline_bytes: 0,
                 signal_every: 1,
@@ -316,6 +316,41 @@ fn the_largest_part_that_explains_it_is_blamed() {
         two.suspects[0]
             .reason
             .ends_with("cannot tell which end is at fault")
+    );
+}
+
+#[test]
+fn a_host_that_rests_in_the_only_round_is_measured_too() {
+    let fabric = Fabric {
+        nodes: 7,
+        rounds: Some(1),
+        ..Fabric::SMALL
+    };
+    assert_eq!(fabric.suspects(|path| slow_if(touches(path, 0))), "n0");
+}
+
+#[test]
+fn a_switch_is_not_blamed_for_want_of_a_peer_outside_it() {
+    let fabric = Fabric {
+        nodes: 20,
+        leaf: 16,
+        ..Fabric::SMALL
+    };
+    let (record, _) =
+        fabric.scan(|path, flows| slow_if(flows > 4 && path.from / 16 != path.to / 16));
+    assert_eq!(suspects(&record), "");
+}
+
+#[test]
+fn most_hosts_may_be_slow() {
+    let fabric = Fabric {
+        nodes: 5,
+        leaf: 64,
+        ..Fabric::SMALL
+    };
+    assert_eq!(
+        fabric.suspects(|path| slow_if(path.from.max(path.to) > 1)),
+        "n2 n3 n4"
     );
 }
 

@@ -1,7 +1,7 @@
 //! A buffer's contents as a function of the index, so that nothing expected has to be stored.
 //!
 //! This is the reference. `kernels/payload.cu` has the same struct and the same arithmetic, and
-//! `payload.rs` chooses the fields.
+//! `src/measure/payload.rs` chooses the fields.
 
 /// How an element's magnitude comes about. `base` is pseudo-random, and `position` is how far the
 /// rank lies after the element's leader, a role that passes from rank to rank.
@@ -63,7 +63,7 @@ pub struct Pattern {
 
 /// Kernels index with 32 bits. Each stretch of this many elements has its own hash input, so the
 /// pattern does not repeat where a 32-bit index would wrap.
-const PIECE: usize = 1 << 30;
+pub const PIECE: usize = 1 << 30;
 /// 2^32 over the golden ratio: its multiples visit every rank within a few times `ranks` steps.
 const GOLDEN: u32 = 0x9e37_79b9;
 
@@ -201,40 +201,4 @@ fn scale(value: u32, factor: u32, shift: u32) -> u32 {
     u64::from(value)
         .wrapping_mul(factor.into())
         .wrapping_shr(shift) as u32
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    fn noise() -> Pattern {
-        Pattern {
-            width: 8,
-            ..Pattern::default()
-        }
-    }
-
-    #[test]
-    fn the_sequence_does_not_repeat_where_an_index_would_wrap() {
-        for wrap in [1 << 31, 1 << 32] {
-            assert!((0..99).all(|i| noise().element(i) != noise().element(wrap + i)));
-        }
-    }
-
-    proptest! {
-        #![proptest_config(crate::seeded(256))]
-        #[test]
-        fn pieces_tile_the_same_sequence_from_any_start(first in 0..9 * PIECE, count in 0..4 * PIECE) {
-            let mut covered = 0;
-            for Piece { skipped, count, pattern } in noise().pieces(first, count) {
-                prop_assert!(skipped == covered && (1..=PIECE).contains(&count));
-                covered += count;
-                let last = pattern.bits(Formula::Noise, false, 8, count as u32 - 1);
-                prop_assert_eq!(last, noise().element(first + covered - 1));
-            }
-            prop_assert_eq!(covered, count);
-        }
-    }
 }

@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use super::pattern::{Formula, Pattern};
 
 /// Expected values are made this many at a time, few enough to stay in the first-level cache.
-const BLOCK: usize = 1024;
+pub const BLOCK: usize = 1024;
 
 /// The outcome of a comparison.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -116,95 +116,42 @@ fn generate_portably<W: Word>(words: &mut [W], pattern: &Pattern) {
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-    use proptest::sample::{Index, select};
-
     use super::*;
-    use crate::measure::payload::{Content, Payload};
-    use crate::record::{DataType, Op};
-
-    fn patterns() -> impl Strategy<Value = Pattern> {
-        let contents = [
-            Content::Contribution(2),
-            Content::Reduction,
-            Content::Block(5),
-        ];
-        let choices = (
-            select(&DataType::ALL[..]),
-            select(&Op::ALL[..]),
-            select(contents.to_vec()),
-        );
-        (choices, 3..200usize, any::<u32>()).prop_map(|((datatype, op, content), ranks, seed)| {
-            Payload {
-                datatype,
-                op,
-                ranks,
-                seed,
-            }
-            .pattern(content)
-        })
-    }
-
-    proptest! {
-        #![proptest_config(crate::seeded(1000))]
-        #[test]
-        fn vector_loops_match_the_reference_and_catch_a_flipped_bit(
-            pattern in patterns(),
-            first in select(vec![0, 3, (1 << 30) - 700, 1 << 33]),
-            count in 1..3 * BLOCK,
-            victim: Index,
-        ) {
-            let width = pattern.width as usize;
-            let mut storage = vec![0u64; count];
-            let bytes = &mut bytemuck::cast_slice_mut(&mut storage)[..count * width];
-
-            fill(bytes, pattern.inverted(), first);
-            prop_assert_eq!(verify(bytes, pattern, first), Tally { wrong: count as u64, first: Some(0) });
-
-            fill(bytes, pattern, first);
-            for (index, found) in bytes.chunks(width).enumerate() {
-                prop_assert_eq!(found, &pattern.element(first + index).to_le_bytes()[..width]);
-            }
-            prop_assert_eq!(verify(bytes, pattern, first), Tally::default());
-
-            let victim = victim.index(count);
-            bytes[victim * width] ^= if pattern.tolerance == 0 { 1 } else { 4 };
-            prop_assert_eq!(verify(bytes, pattern, first), Tally { wrong: 1, first: Some(victim) });
-        }
-
-        #[test]
-        fn the_portable_loop_matches_the_chosen_one(pattern in patterns()) {
-            fn same<W: Word>(pattern: &Pattern) -> bool {
-                let (mut portable, mut chosen) = ([W::zeroed(); 99], [W::zeroed(); 99]);
-                generate_portably(&mut portable, pattern);
-                generate(&mut chosen, pattern);
-                portable == chosen
-            }
-            let same = [same::<u8>, same::<u16>, same::<u32>, same::<u64>];
-            prop_assert!(same[pattern.width.ilog2() as usize](&pattern));
-        }
-    }
 
     #[test]
-    fn a_floating_average_may_be_two_units_off_and_no_more() {
-        let payload = Payload {
-            datatype: DataType::Float,
-            op: Op::Avg,
-            ranks: 7,
-            seed: 1,
+    fn the_portable_loop_matches_the_chosen_one() {
+        fn same<W: Word>(pattern: &Pattern) -> bool {
+            let (mut portable, mut chosen) = ([W::zeroed(); 999], [W::zeroed(); 999]);
+            generate_portably(&mut portable, pattern);
+            generate(&mut chosen, pattern);
+            portable == chosen && chosen[1..] != chosen[..998]
+        }
+        use Formula::*;
+        let common = Pattern {
+            rank: 2,
+            ranks: 5,
+            reach: 3,
+            base_min: 1,
+            base_mask: 7,
+            multiplier: 3,
+            reciprocal: 1,
+            dress_mask: 15,
+            ..Pattern::default()
         };
-        let pattern = payload.pattern(Content::Reduction);
-        let off_by = [-3, -2, 0, 2, 3].into_iter().enumerate();
-        let found: Vec<u32> = off_by
-            .map(|(i, off)| (pattern.element(i) as u32).wrapping_add_signed(off))
-            .collect();
-        let tally = verify(bytemuck::cast_slice(&found), pattern, 0);
-        assert_eq!(
-            tally,
-            Tally {
-                wrong: 2,
-                first: Some(0)
+        for formula in [Noise, Addend, Factor, Candidate, Reduced] {
+            for mantissa_bits in [0, 3] {
+                let pattern = Pattern {
+                    formula,
+                    mantissa_bits,
+                    ..common
+                };
+                assert!(
+                    [same::<u8>, same::<u16>, same::<u32>, same::<u64>]
+                        .iter()
+                        .all(|same| same(&pattern)),
+                    "{pattern:?}"
+                );
             }
-        );
+        }
     }
 }
