@@ -5,6 +5,7 @@
 
 mod grid;
 mod retest;
+mod trials;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,7 +18,6 @@ use crate::record::Stage;
 const MAX_PATHS: usize = 8192;
 const MAX_PATHS_OF_NODE: usize = 32;
 const MAX_PATHS_ALONE: usize = 256;
-const CONTROLS: usize = 61;
 /// Of a switch's nodes.
 const SHARED: f64 = 0.9;
 
@@ -173,115 +173,6 @@ impl Inquest<'_, '_> {
         }
     }
 
-    fn find_controls(&mut self) {
-        let sample = |rail: usize, shuns_weak: bool| {
-            let is_weak = |path: Path| {
-                shuns_weak
-                    && [path.from, path.to]
-                        .iter()
-                        .any(|&node| self.weak[rail][node].is_some())
-            };
-            let sound = || {
-                self.grid
-                    .flows(rail)
-                    .filter(|&(path, rate)| !self.is_slow(rail, rate) && !is_weak(path))
-            };
-            Vec::from_iter(
-                sound()
-                    .step_by(sound().count() / CONTROLS + 1)
-                    .map(|(path, _)| path),
-            )
-        };
-        // Among a few noisy nodes, all can look weak.
-        let sample = |rail| {
-            Some(sample(rail, true))
-                .filter(|found| !found.is_empty())
-                .unwrap_or_else(|| sample(rail, false))
-        };
-        self.controls = (0..self.grid.rails).map(sample).collect();
-    }
-
-    /// `suspect` gives the paths of a try, from its number and a sound node.
-    fn open(
-        &mut self,
-        part: Part,
-        rails: Vec<usize>,
-        is_whole: bool,
-        suspect: impl Fn(usize, usize) -> Vec<Path>,
-    ) -> Result<bool> {
-        let own = self.controls[rails[0]].clone();
-        let has_own = !own.is_empty() && part != Part::Rail;
-        let sound_rail = (0..self.grid.rails)
-            .filter(|&rail| !self.controls[rail].is_empty())
-            .max_by(|&a, &b| self.usual[a].total_cmp(&self.usual[b]));
-        let controls = if has_own {
-            own
-        } else {
-            sound_rail
-                .map(|rail| self.controls[rail].clone())
-                .unwrap_or_default()
-        };
-        if controls.is_empty() {
-            self.cases.push(Case {
-                part,
-                rails,
-                is_whole,
-                outcome: Outcome::Unclear(0.0, 0.0),
-                witnesses: BTreeSet::new(),
-            });
-            return Ok(false);
-        }
-        let has_ports = |path: &Path| {
-            path.from != path.to
-                && self.has_port[path.rail][path.from]
-                && self.has_port[path.rail][path.to]
-        };
-        let trial = |attempt: usize| {
-            let control = controls[attempt * 17 % controls.len()];
-            // As many rails as the suspect has, since they may share their way to memory.
-            let beside = rails.iter().map(|&rail| {
-                if has_own {
-                    Path { rail, ..control }
-                } else {
-                    control
-                }
-            });
-            let mut beside = Vec::from_iter(beside.filter(has_ports));
-            beside.dedup();
-            let with = |peer| Vec::from_iter(suspect(attempt, peer).into_iter().filter(has_ports));
-            let peers = controls
-                .iter()
-                .cycle()
-                .skip(attempt * 17)
-                .take(controls.len())
-                .flat_map(|path| [path.to, path.from]);
-            // All the controls may lie below the switch that is in question.
-            let peers =
-                peers.chain((0..self.grid.nodes).filter(|&node| !self.blamed[rails[0]][node]));
-            [
-                peers
-                    .map(with)
-                    .find(|paths| !paths.is_empty())
-                    .unwrap_or_default(),
-                beside,
-            ]
-        };
-        let witnesses = trial(0)
-            .concat()
-            .iter()
-            .flat_map(|path| [path.from, path.to])
-            .collect();
-        let outcome = retest::retest(self.probe, trial)?;
-        self.cases.push(Case {
-            part,
-            rails,
-            is_whole,
-            outcome,
-            witnesses,
-        });
-        Ok(matches!(outcome, Outcome::Slow(..)))
-    }
-
     fn rails(&mut self, own: &[Option<f64>]) -> Result<()> {
         for (rail, &usual) in own.iter().enumerate() {
             let flows = Vec::from_iter(
@@ -293,9 +184,11 @@ impl Inquest<'_, '_> {
             if flows.is_empty() || usual.is_some_and(|usual| !self.is_slow(rail, usual)) {
                 continue;
             }
-            if self.open(Part::Rail, vec![rail], false, |attempt, _| {
-                vec![flows[attempt * (flows.len() / 7 + 1) % flows.len()]]
-            })? {
+            let tries = flows
+                .iter()
+                .step_by(flows.len() / retest::TRIES + 1)
+                .map(|&path| vec![path]);
+            if self.open(Part::Rail, vec![rail], false, tries.collect())? {
                 self.blamed[rail].fill(true);
             }
             self.usual[rail] = usual.unwrap_or(0.0);
@@ -339,14 +232,11 @@ impl Inquest<'_, '_> {
         weak: &[(usize, bool)],
     ) -> Result<bool> {
         let is_whole = rails.len() == self.grid.rails;
-        self.open(part, rails.to_vec(), is_whole, |attempt, peer| {
-            let (node, is_outward) = weak[attempt * (weak.len() / 7 + 1) % weak.len()];
-            rails
-                .iter()
-                .filter(|_| !below.contains(&peer))
-                .map(|&rail| Path::between(rail, node, peer, is_outward))
-                .collect()
-        })
+        let tries = self.with_sound_peers(below, |attempt| {
+            let (node, is_outward) = weak[attempt * (weak.len() / retest::TRIES + 1) % weak.len()];
+            (node, rails.iter().map(|&rail| (rail, is_outward)).collect())
+        });
+        self.open(part, rails.to_vec(), is_whole, tries)
     }
 
     fn weak_switches(&mut self, switches: &[(usize, &[usize])]) -> Result<()> {
@@ -390,21 +280,16 @@ impl Inquest<'_, '_> {
             }
             for group in groups {
                 let rails = Vec::from_iter(group.iter().map(|&(rail, _)| rail));
-                let paths = |_, peer| {
-                    group
-                        .iter()
-                        .map(|&(rail, is_outward)| Path::between(rail, node, peer, is_outward))
-                        .collect()
-                };
-                let is_new = !rails.iter().any(|&rail| self.blamed[rail][node]);
-                if is_new
-                    && self.open(
-                        Part::Node(node),
-                        rails.clone(),
-                        group.len() == ports.len(),
-                        paths,
-                    )?
-                {
+                if rails.iter().any(|&rail| self.blamed[rail][node]) {
+                    continue;
+                }
+                let tries = self.with_sound_peers(&[node], |_| (node, group.to_vec()));
+                if self.open(
+                    Part::Node(node),
+                    rails.clone(),
+                    group.len() == ports.len(),
+                    tries,
+                )? {
                     rails
                         .iter()
                         .for_each(|&rail| self.blamed[rail][node] = true);
@@ -516,7 +401,7 @@ impl Inquest<'_, '_> {
                     Part::Path(a, b),
                     group.iter().map(|path| path.rail).collect(),
                     group.len() == common,
-                    |_, _| group.to_vec(),
+                    vec![group.to_vec()],
                 )?;
             }
         }

@@ -7,9 +7,10 @@ use crate::error::Result;
 use crate::measure::stats::{median, spread};
 use crate::record::Stage;
 
+pub const TRIES: usize = 14;
 /// After so many tries, a gap of so many standard deviations convicts. Where cores or links are
 /// shared, rates have several modes, and a few tries can all fall into one.
-const PROOFS: [(usize, f64); 2] = [(7, 6.0), (14, 4.0)];
+const PROOFS: [(usize, f64); 2] = [(7, 6.0), (TRIES, 4.0)];
 /// After so many tries, a suspect whose best is below this share needs no statistics.
 const GROSS: (usize, f64) = (3, 0.2);
 /// A part that reaches this share even once can do its work.
@@ -34,9 +35,7 @@ pub fn retest(probe: &mut Probe, trial: impl Fn(usize) -> [Vec<Path>; 2]) -> Res
     let middle = |rates: &[f64]| median(rates.iter().copied()).unwrap_or(0.0);
     loop {
         let [suspect, control] = trial(own.len());
-        if suspect.is_empty() || control.is_empty() {
-            return Ok(Outcome::Unclear(0.0, 0.0));
-        }
+
         let mut turns = [
             (&mut own, suspect, Stage::Retest),
             (&mut controls, control, Stage::Control),
@@ -66,7 +65,7 @@ pub fn retest(probe: &mut Probe, trial: impl Fn(usize) -> [Vec<Path>; 2]) -> Res
             return Ok(Outcome::Slow(rate, usual));
         } else if tries >= PROOFS[0].0 && usual > 0.0 && rate >= SLOW * usual {
             return Ok(Outcome::Sound);
-        } else if tries == PROOFS[1].0 || (tries >= GROSS.0 && usual == 0.0) {
+        } else if tries == TRIES || (tries >= GROSS.0 && usual == 0.0) {
             return Ok(Outcome::Unclear(rate, usual));
         }
     }

@@ -250,7 +250,7 @@ fn a_dead_port_is_left_out_after_a_few_tries_and_blamed() {
     assert!(first.filter(|flow| flow.failure.is_some()).count() <= 2 + usize::from(STRIKES));
     let command = record.suspects[0].reproduce.as_ref().unwrap();
     assert!(
-        command.starts_with("srun --mpi=pmix -N 3 --ntasks-per-node 1 -w 'n[")
+        command.starts_with("srun --mpi=pmix -N 4 --ntasks-per-node 1 -w 'n[")
             && command.ends_with("]' p2p_perf 'a;b'"),
         "{command}"
     );
@@ -352,6 +352,50 @@ fn most_hosts_may_be_slow() {
         fabric.suspects(|path| slow_if(path.from.max(path.to) > 1)),
         "n2 n3 n4"
     );
+}
+
+#[test]
+fn among_few_noisy_hosts_the_peers_of_a_slow_part_are_not_blamed() {
+    for seed in 0..40 {
+        // Until the retests begin, each flow has lost up to two thirds of its rate.
+        let noisy = |fabric: Fabric, is_slow: fn(Path) -> bool| {
+            let readings = std::cell::Cell::new(0);
+            suspects(
+                &fabric
+                    .scan(|path, _| {
+                        let is_early = readings.replace(readings.get() + 1)
+                            < fabric.nodes * (fabric.nodes - 1);
+                        let dice = mix(seed << 8 | readings.get() as u32) % 100;
+                        (if is_slow(path) { 0.01 } else { 1.0 })
+                            * if is_early {
+                                1.0 - f64::from(dice) / 150.0
+                            } else {
+                                1.0
+                            }
+                    })
+                    .0,
+            )
+        };
+        let few = Fabric {
+            nodes: 3,
+            rails: 1,
+            leaf: 64,
+            rounds: None,
+            seed,
+        };
+        assert_eq!(noisy(few.clone(), |path| path.from == 1), "n1/nic0");
+        assert_eq!(
+            noisy(
+                Fabric {
+                    nodes: 4,
+                    leaf: 2,
+                    ..few
+                },
+                |path| path.from.max(path.to) > 1
+            ),
+            "leaf1"
+        );
+    }
 }
 
 proptest! {
