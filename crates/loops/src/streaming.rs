@@ -81,11 +81,21 @@ impl Stores {
 unsafe fn each_line<const RUNS: usize>(to: &mut [u8], source: impl Fn(usize) -> *const u8) {
     for start in (0..to.len()).step_by(RUNS * RUN) {
         for within in (0..RUN).step_by(2 * LINE) {
-            for run in 0..RUNS {
-                let offset = start + run * RUN + within;
-                for offset in [offset, offset + LINE] {
-                    // SAFETY: the offset is that of a whole, aligned line of `to`.
-                    unsafe { line::stream(source(offset), to.as_mut_ptr().add(offset)) };
+            let offset = |run: usize, half: usize| start + run * RUN + within + half * LINE;
+            // All loads come first: one would wait for a store to the same place in another page.
+            // SAFETY: each offset is that of a whole, aligned line of `to`.
+            unsafe {
+                let mut held = [[std::mem::zeroed(); 2]; RUNS];
+                for (run, lines) in held.iter_mut().enumerate() {
+                    *lines = [0, 1].map(|half| {
+                        source(offset(run, half))
+                            .cast::<line::Line>()
+                            .read_unaligned()
+                    });
+                }
+                for (run, [first, second]) in held.into_iter().enumerate() {
+                    line::store(to.as_mut_ptr().add(offset(run, 0)), first);
+                    line::store(to.as_mut_ptr().add(offset(run, 1)), second);
                 }
             }
         }
@@ -116,23 +126,23 @@ fn sum_portably(words: &[u64]) -> u64 {
 
 #[cfg(target_arch = "x86_64")]
 mod line {
-    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256};
+    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_stream_si256};
+
+    pub type Line = [__m256i; 2];
 
     pub fn is_available() -> bool {
         is_x86_feature_detected!("avx2")
     }
 
     /// # Safety
-    /// Both point to 64 bytes, `to` is aligned, and `fence` comes before any other use of it.
+    /// `to` points to an aligned line, and `fence` comes before any other use of it.
     #[inline]
     #[target_feature(enable = "avx2")]
-    pub unsafe fn stream(from: *const u8, to: *mut u8) {
-        let (from, to) = (from.cast::<__m256i>(), to.cast::<__m256i>());
+    pub unsafe fn store(to: *mut u8, [low, high]: Line) {
         // SAFETY: a line is two vectors.
         unsafe {
-            let (low, high) = (_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1)));
-            _mm256_stream_si256(to, low);
-            _mm256_stream_si256(to.add(1), high);
+            _mm256_stream_si256(to.cast(), low);
+            _mm256_stream_si256(to.cast::<__m256i>().add(1), high);
         }
     }
 
@@ -144,23 +154,22 @@ mod line {
 
 #[cfg(target_arch = "aarch64")]
 mod line {
+    pub type Line = [std::arch::aarch64::uint8x16_t; 4];
+
     pub fn is_available() -> bool {
         true
     }
 
     /// # Safety
-    /// Both point to 64 bytes.
+    /// `to` points to a line.
     #[inline(always)]
-    pub unsafe fn stream(from: *const u8, to: *mut u8) {
-        // SAFETY: it reads and writes those bytes and no others.
+    pub unsafe fn store(to: *mut u8, [a, b, c, d]: Line) {
+        // SAFETY: it writes those bytes and no others.
         unsafe {
             std::arch::asm!(
-                "ldp {a:q}, {b:q}, [{from}]",
-                "ldp {c:q}, {d:q}, [{from}, #32]",
                 "stnp {a:q}, {b:q}, [{to}]",
                 "stnp {c:q}, {d:q}, [{to}, #32]",
-                from = in(reg) from, to = in(reg) to,
-                a = out(vreg) _, b = out(vreg) _, c = out(vreg) _, d = out(vreg) _,
+                to = in(reg) to, a = in(vreg) a, b = in(vreg) b, c = in(vreg) c, d = in(vreg) d,
                 options(nostack, preserves_flags),
             );
         }
