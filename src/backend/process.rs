@@ -72,3 +72,10 @@ pub fn set_variables<'a>(variables: impl IntoIterator<Item = (&'a String, &'a St
         unsafe { std::env::set_var(name, value) };
     }
 }
+
+/// The loader's own words, which name the file or symbol that is missing.
+pub fn load_failure(error: &impl std::error::Error) -> String {
+    error
+        .source()
+        .map_or(error.to_string(), ToString::to_string)
+}

@@ -83,6 +83,21 @@ fn hosts_that_are_slow_under_one_switch_blame_the_switch() {
 }
 
 #[test]
+fn a_bisection_with_a_starved_flow_does_not_pass() {
+    let line = "mpirun -N 1 -x BUSBW_SYSROOT p2p_perf --pattern bisection -e 128K --duration 0.1 --save r.json";
+    let Some(run) = in_rig("hosts.sh 4", line) else {
+        return;
+    };
+    let outcome = run.env("RIG_SLOW", "node3=10mbit").exits(0);
+    assert_eq!(
+        outcome
+            .says_once("the worst flow of p2p_bisection")
+            .record("r.json")["status"],
+        "inconclusive"
+    );
+}
+
+#[test]
 fn a_dead_path_times_out_and_the_scan_goes_on() {
     // MPI keeps its own way to that host: only the ports of libfabric's listeners are cut off.
     let cut = "for n in 2 3; do

@@ -20,6 +20,7 @@ use libfabric_sys::*;
 
 use self::channel::FabricChannel;
 use super::channel::{Boxes, Channel, Nic};
+use super::process::load_failure;
 use crate::error::{Error, ErrorKind, Result};
 use crate::record::{Queueing, Verb};
 
@@ -56,16 +57,23 @@ struct Library(&'static Libfabric);
 
 impl Library {
     fn load() -> Result<Self> {
-        static LIBRARY: OnceLock<Option<Libfabric>> = OnceLock::new();
+        static LIBRARY: OnceLock<std::result::Result<Libfabric, String>> = OnceLock::new();
         // SAFETY: the library of this name is libfabric, which the bindings describe.
-        let library = LIBRARY.get_or_init(|| unsafe { Libfabric::new("libfabric.so.1") }.ok());
-        // SAFETY: the call takes no arguments.
-        let library = library
-            .as_ref()
-            .filter(|library| unsafe { library.fi_version() } >= OLDEST_VERSION);
-        library.map(Self).ok_or_else(|| {
-            ErrorKind::Unsupported.error("libfabric 1.11 or later cannot be loaded", "Install it, and put the folder of libfabric.so.1 in LD_LIBRARY_PATH for every rank.")
-        })
+        let library = LIBRARY.get_or_init(|| {
+            unsafe { Libfabric::new("libfabric.so.1") }.map_err(|error| load_failure(&error))
+        });
+        let cause = match library {
+            // SAFETY: the call takes no arguments.
+            Ok(library) if unsafe { library.fi_version() } >= OLDEST_VERSION => {
+                return Ok(Self(library));
+            }
+            Ok(_) => "it is older than 1.11",
+            Err(cause) => cause,
+        };
+        Err(ErrorKind::Unsupported.error(
+            format!("libfabric cannot be loaded: {cause}"),
+            "Install it, and put the folder of libfabric.so.1 in LD_LIBRARY_PATH for every rank.",
+        ))
     }
 
     fn describe(self, code: i32) -> String {

@@ -21,6 +21,7 @@ use nccl_sys::{ncclResult_t, ncclUniqueId};
 
 pub use self::buffers::GpuBuffers;
 pub use self::comm::{Comm, Config};
+use super::process::load_failure;
 use super::step::Dialect;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -42,9 +43,7 @@ impl Nccl {
         static LIBRARY: OnceLock<std::result::Result<nccl_sys::Nccl, String>> = OnceLock::new();
         let library = LIBRARY.get_or_init(|| {
             // SAFETY: the library of this name is NCCL, which the bindings describe.
-            unsafe { nccl_sys::Nccl::new("libnccl.so.2") }.map_err(|error| {
-                std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string)
-            })
+            unsafe { nccl_sys::Nccl::new("libnccl.so.2") }.map_err(|error| load_failure(&error))
         });
         let library = library.as_ref().map_err(|cause| {
             ErrorKind::Nccl.error(

@@ -4,10 +4,14 @@ use super::conductor::Conductor;
 use super::report::{self, Reporter};
 use super::station::Flow;
 use crate::error::Result;
-use crate::record::{Backend, Event, PairTotals, Severity, Stage};
+use crate::record::{Backend, Event, PairTotals, Pairing, Severity, Stage};
+use crate::verdict::UNJUDGED;
+use crate::verdict::culprit::quantile;
 
 /// Into one port. Each has an endpoint there, and EFA has 256.
 const MAX_SENDERS: usize = 128;
+/// Flows that collide on a link get a half or a third, and seldom this little.
+const STARVED: f64 = 0.2;
 
 /// The inner error is the pair's, after which the job can still end in good order.
 pub fn pair(conductor: &mut Conductor, reporter: &Reporter) -> Result<Result<()>> {
@@ -112,6 +116,22 @@ fn load(
     for (&flow, reading) in flows.iter().zip(&readings) {
         reporter.row(flow, bytes, reading, Stage::First);
         reporter.trouble(flow, bytes, reading);
+    }
+    let rates = Vec::from_iter(live().filter_map(|reading| reporter.gb_s(bytes, reading)));
+    let (worst, usual) = (
+        rates.iter().copied().fold(f64::MAX, f64::min),
+        quantile(rates, 0.5).unwrap_or(0.0),
+    );
+    // In an incast, flows compete by design.
+    if reporter.plan.pattern == Pairing::Bisection && worst < STARVED * usual {
+        let message =
+            format!("the worst flow of {name} reaches {worst:.3} GB/s, and the median {usual:.3}");
+        reporter.finding(
+            Severity::Warning,
+            UNJUDGED,
+            message,
+            "--pattern scan tells a slow part from congestion.",
+        );
     }
     // A sum of rates would flatter: a flow runs faster once others have ended.
     let moved = live()

@@ -1,6 +1,8 @@
 //! A libfabric endpoint with one peer. Each connection has its own, so that what a dead peer has
 //! left unfinished ends with it. Nothing here assumes an order of messages or of completions.
 
+mod open;
+
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::ptr::{null, null_mut};
@@ -8,10 +10,9 @@ use std::ptr::{null, null_mut};
 use libfabric_sys::*;
 use serde::{Deserialize, Serialize};
 
-use super::{FabricNic, Library, close, text};
-use crate::backend::channel::{Boxes, Channel, Counts, Work, decode, encode};
+use super::{Library, close, text};
+use crate::backend::channel::{Channel, Counts, Work, decode, encode};
 use crate::error::{Error, ErrorKind, Result};
-use crate::record::Queueing;
 
 /// Data goes untagged, so the two are never matched with each other's buffers.
 const NOTE_TAG: u64 = 1;
@@ -66,223 +67,6 @@ pub struct FabricChannel {
 }
 
 impl FabricChannel {
-    /// # Safety
-    /// As for `Nic::channel`.
-    pub unsafe fn open(nic: &FabricNic, boxes: Boxes, queueing: Queueing) -> Result<Self> {
-        // SAFETY: the description lasts as long as the NIC.
-        let (sending, receiving) = unsafe { (*(*nic.info).tx_attr, *(*nic.info).rx_attr) };
-        let depths = [
-            (
-                Queue::Sending,
-                queueing
-                    .depth
-                    .min(sending.size.saturating_sub(NOTES))
-                    .max(1),
-            ),
-            (
-                Queue::Receiving,
-                (2 * queueing.depth)
-                    .min(receiving.size.saturating_sub(NOTES))
-                    .max(1),
-            ),
-            (Queue::Notes, NOTES),
-        ];
-        let context = |queue| Context {
-            providers: fi_context2::default(),
-            queue,
-        };
-        let mut channel = Self {
-            library: nic.library,
-            endpoint: null_mut(),
-            completions: null_mut(),
-            addresses: null_mut(),
-            region: null_mut(),
-            descriptor: null_mut(),
-            outbox: boxes.address as *mut c_void,
-            inbox: (boxes.address + boxes.bytes as u64) as *mut c_void,
-            inline_bytes: if boxes.gpu.is_some() {
-                0
-            } else {
-                queueing.inline_bytes.min(sending.inject_size)
-            },
-            own: Address::default(),
-            peer: Address::default(),
-            destination: FI_ADDR_UNSPEC,
-            contexts: depths
-                .iter()
-                .flat_map(|&(queue, depth)| (0..depth).map(move |_| context(queue)))
-                .collect(),
-            free: Default::default(),
-            injected: 0,
-        };
-        for context in &mut channel.contexts {
-            channel.free[context.queue as usize].push(context);
-        }
-        // SAFETY: the caller vouches for the memory.
-        match unsafe {
-            channel
-                .open_endpoint(nic, boxes)
-                .and_then(|()| channel.register(nic, boxes))
-        } {
-            Ok(()) => Ok(channel),
-            Err(error) => Box::new(channel).close().and(Err(error)),
-        }
-    }
-
-    /// # Safety
-    /// It is called once.
-    unsafe fn open_endpoint(&mut self, nic: &FabricNic, boxes: Boxes) -> Result<()> {
-        let (library, domain) = (self.library, nic.domain);
-        let mut queue = fi_cq_attr {
-            size: 2 * self.contexts.len().max(512),
-            format: FI_CQ_FORMAT_DATA,
-            ..Default::default()
-        };
-        let mut name = vec![0u8; 512];
-        let mut length = name.len();
-        // SAFETY: each object is used once it is open, and the name has the room that is stated.
-        unsafe {
-            let mut table = fi_av_attr {
-                type_: (*(*nic.info).domain_attr).av_type,
-                count: 2,
-                ..Default::default()
-            };
-            library.check(
-                "fi_cq_open",
-                op!(
-                    domain,
-                    ops.cq_open(domain, &mut queue, &mut self.completions, null_mut())
-                ),
-            )?;
-            library.check(
-                "fi_av_open",
-                op!(
-                    domain,
-                    ops.av_open(domain, &mut table, &mut self.addresses, null_mut())
-                ),
-            )?;
-            library.check(
-                "fi_endpoint",
-                op!(
-                    domain,
-                    ops.endpoint(domain, nic.info, &mut self.endpoint, null_mut())
-                ),
-            )?;
-            let endpoint = self.endpoint.cast::<fid>();
-            library.check(
-                "fi_ep_bind",
-                op!(endpoint, ops.bind(endpoint, self.addresses.cast(), 0)),
-            )?;
-            library.check(
-                "fi_ep_bind",
-                op!(
-                    endpoint,
-                    ops.bind(
-                        endpoint,
-                        self.completions.cast(),
-                        (FI_TRANSMIT | FI_RECV).into()
-                    )
-                ),
-            )?;
-            if boxes.gpu.is_some() && nic.provider == "efa" {
-                // Otherwise it quietly stages GPU memory through the host.
-                let (option, value) = (FI_OPT_FI_HMEM_P2P as i32, FI_HMEM_P2P_REQUIRED as i32);
-                library.check(
-                    "fi_setopt",
-                    op!(
-                        self.endpoint,
-                        ops.setopt(
-                            endpoint,
-                            FI_OPT_ENDPOINT as i32,
-                            option,
-                            (&raw const value).cast(),
-                            size_of::<i32>()
-                        )
-                    ),
-                )?;
-            }
-            library.check(
-                "fi_enable",
-                op!(
-                    endpoint,
-                    ops.control(endpoint, FI_ENABLE as i32, null_mut())
-                ),
-            )?;
-            library.check(
-                "fi_getname",
-                op!(
-                    self.endpoint,
-                    cm.getname(endpoint, name.as_mut_ptr().cast(), &mut length)
-                ),
-            )?;
-        }
-        name.truncate(length);
-        self.own.name = name;
-        Ok(())
-    }
-
-    /// Always, and with its descriptor in every call: some providers demand it, and none minds.
-    ///
-    /// # Safety
-    /// As for `Nic::channel`, and the endpoint is open.
-    unsafe fn register(&mut self, nic: &FabricNic, boxes: Boxes) -> Result<()> {
-        let (library, domain) = (self.library, nic.domain);
-        let whole = iovec {
-            iov_base: self.outbox,
-            iov_len: 2 * boxes.bytes,
-        };
-        let access = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
-        let mut request = Padded(
-            fi_mr_attr {
-                mr_iov: &whole,
-                iov_count: 1,
-                access: access.into(),
-                requested_key: nic.keys,
-                ..Default::default()
-            },
-            [0; 8],
-        );
-        if let Some(gpu) = boxes.gpu {
-            // The provider then takes DMA-BUF or peer memory, whichever the machine has.
-            (request.0.iface, request.0.device.cuda) = (FI_HMEM_CUDA, gpu as i32);
-        }
-        // SAFETY: the caller vouches for the memory, and the region is used once it is open.
-        unsafe {
-            let mode = (*(*nic.info).domain_attr).mr_mode as u32;
-            library.check(
-                "fi_mr_regattr",
-                op!(
-                    domain,
-                    mr.regattr(
-                        domain.cast(),
-                        (&raw const request).cast(),
-                        0,
-                        &mut self.region
-                    )
-                ),
-            )?;
-            let region = self.region.cast::<fid>();
-            if mode & FI_MR_ENDPOINT != 0 {
-                library.check(
-                    "fi_mr_bind",
-                    op!(region, ops.bind(region, self.endpoint.cast(), 0)),
-                )?;
-                library.check(
-                    "fi_mr_enable",
-                    op!(region, ops.control(region, FI_ENABLE as i32, null_mut())),
-                )?;
-            }
-            (self.descriptor, self.own.key) = ((*self.region).mem_desc, (*self.region).key);
-            self.own.outbox = if mode & FI_MR_VIRT_ADDR != 0 {
-                boxes.address
-            } else {
-                0
-            };
-        }
-        self.own.inbox = self.own.outbox + boxes.bytes as u64;
-        Ok(())
-    }
-
     /// Make a call with a free context of this queue, which it keeps if the call takes the work.
     #[inline]
     fn queue(
