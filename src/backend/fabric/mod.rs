@@ -58,8 +58,8 @@ struct Library(&'static Libfabric);
 impl Library {
     fn load() -> Result<Self> {
         static LIBRARY: OnceLock<std::result::Result<Libfabric, String>> = OnceLock::new();
-        // SAFETY: the library of this name is libfabric, which the bindings describe.
         let library = LIBRARY.get_or_init(|| {
+            // SAFETY: the library of this name is libfabric, which the bindings describe.
             unsafe { Libfabric::new("libfabric.so.1") }.map_err(|error| load_failure(&error))
         });
         let cause = match library {
