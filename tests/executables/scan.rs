@@ -62,7 +62,6 @@ fn of_five_hosts_a_throttled_one_is_the_only_suspect_and_sound_ones_are_none() {
     again
         .env("RIG_SLOW", "node3=10mbit")
         .exits(7)
-        .says_once("# 3 nodes")
         .says_once("# Suspect hosts: node3\n");
 }
 

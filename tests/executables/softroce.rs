@@ -92,7 +92,7 @@ done
 tc qdisc add dev net1 root tbf rate 1mbit burst 16kb limit 16mb
 RANKS=3 run throttled --pattern scan -e 16K --duration 0.02 --depth 4
 tc qdisc replace dev net1 root netem loss 100%
-run dead $pair --pair-timeout 60
+run dead $pair --pair-timeout 2
 "#;
 
 #[test]
@@ -133,13 +133,13 @@ fn verbs_and_libfabric_move_data_and_find_a_throttled_device() {
         suspects.as_array().unwrap().len() == 1 && suspects[0]["device"] == "rxe1",
         "{suspects}"
     );
-    let cause = "from rank 0 (guest, rxe0) to rank 1 (guest, rxe1): a completion had status 12 (retries exceeded)";
+    let cause = "from rank 0 (guest, rxe0) to rank 1 (guest, rxe1): nothing moved for";
     assert!(
         outcome.file("out/dead.err").contains(cause),
         "{}",
         outcome.file("out/dead.err")
     );
-    outcome.says_once("\nthrottled 7\n").says_once("\ndead 1\n");
+    outcome.says_once("\nthrottled 7\n").says_once("\ndead 4\n");
     let [few, many] = ["out/few", "out/many"].map(|trace| allocations(&outcome.file(trace)));
     assert!(few > 0 && many < few + 1000, "{few} {many}");
 }
