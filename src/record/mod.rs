@@ -3,6 +3,7 @@
 mod copies;
 mod element;
 mod event;
+mod expert;
 mod host;
 mod pairs;
 mod row;
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 pub use copies::{Cell, CopyCase, CopySettings, GpuHealth, GpuState, Matrix, PcieLink};
 pub use element::{DataType, Op};
 pub use event::Event;
+pub use expert::*;
 pub use host::*;
 pub use pairs::*;
 pub use row::{End, PerIteration, RankTraffic, Row, Spread};
@@ -148,6 +150,8 @@ pub struct Benchmark {
     pub copy: Option<CopyCase>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pairs: Option<Pairs>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expert: Option<Expert>,
     /// Why it could not run here.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub waived: Option<String>,
@@ -170,6 +174,7 @@ impl Benchmark {
             sweep: None,
             copy: None,
             pairs: None,
+            expert: None,
             waived: None,
             group_size,
             capped_max_bytes: None,

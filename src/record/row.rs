@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Cell, DataType, Flow, Op};
+use super::{Cell, DataType, Exchange, Flow, Op, Phase};
 
 /// One size in one placement, or one cell of a table of copies. Times are for one operation.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -59,6 +59,20 @@ pub struct Row {
     pub method: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub flow: Option<Flow>,
+    /// A row of a phase has the time, bytes and rates of its slowest rank.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub phase: Option<Phase>,
+    /// As DeepEP counts it: the rank's own group is included.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scale_out_gb_s: Option<f64>,
+    /// As DeepEP counts it: every token received, the rank's own too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scale_up_gb_s: Option<f64>,
+    /// The bytes that really crossed the network.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub network_gb_s: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exchange: Option<Exchange>,
 }
 
 /// A rank, or a part of one host: `host` (pinned memory), `gpu0`, `numa0`. Several are `all`.
