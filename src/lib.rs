@@ -49,6 +49,11 @@ pub fn p2p_main() -> std::process::ExitCode {
     cli::p2p_main().into()
 }
 
+/// Run `dispatch_combine_perf` in the same way.
+pub fn dispatch_combine_main() -> std::process::ExitCode {
+    cli::dispatch_combine_main().into()
+}
+
 /// Run the `busbw` command with the process's arguments and environment.
 pub fn main() -> std::process::ExitCode {
     cli::main().into()
@@ -59,8 +64,9 @@ pub fn main() -> std::process::ExitCode {
 #[doc(hidden)]
 pub mod internals {
     pub use crate::backend::cuda::{
-        Context, DeviceBuffer, Driver, Event, PayloadKernels, Span, Stream,
+        Context, Device, DeviceBuffer, Driver, Event, PayloadKernels, Span, Stream,
     };
+    pub use crate::bench::expert::virtual_ranks;
     pub use crate::cli::parse_size;
     pub use crate::error::Result;
     pub use crate::measure::pattern::Pattern;

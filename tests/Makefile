@@ -10,7 +10,7 @@ FLAGS = -std=c++20 -O2 -Wall -Wextra -Werror -Wno-unknown-pragmas -fno-strict-al
 LIBRARY = $(CXX) $(FLAGS) -fPIC -shared -Wl,-soname,$(@F) -o $@ $(filter %.cpp,$|)
 # A name that changes with the files' contents. Their times would not do: a fresh clone has new ones.
 stamp = $(OUT)/stamps/$(1).$(firstword $(shell cat $(2) | cksum))
-SOURCES := $(call stamp,sources,Makefile $(wildcard sim/* ../kernels/*.cu)) $(TOOLS)/installed
+SOURCES := $(call stamp,sources,Makefile $(wildcard sim/* ../kernels/*.cu*)) $(TOOLS)/installed
 DRIVER := $(OUT)/driver/libcuda.so.1
 
 all: $(DRIVER) $(OUT)/driver/libnvidia-ml.so.1 $(OUT)/libmpi_faults.so $(OUT)/fabric/libfabric.so.1 \
@@ -52,7 +52,7 @@ $(OUT)/libmpi_faults.so: $(SOURCES) | sim/mpi_faults.cpp
 lint: $(OUT)/linted
 
 $(OUT)/linted: $(SOURCES) $(call stamp,lint,../.clang-* ../benches/*.c gpu/*.py)
-	clang-format --dry-run --Werror sim/*.cpp sim/*.h ../kernels/*.cu ../benches/*.c
+	clang-format --dry-run --Werror sim/*.cpp sim/*.h ../kernels/*.cu* ../benches/*.c
 	printf '%s\n' sim/*.cpp | xargs -P 2 -I {} clang-tidy --quiet {} -- $(FLAGS) -DSIM_NCCL_VERSION=23207
 	flake8 --max-line-length 100 gpu
 	mypy --strict --ignore-missing-imports --cache-dir $(OUT)/mypy gpu

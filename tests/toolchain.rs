@@ -14,10 +14,13 @@ use libloading::os::unix::{self, RTLD_GLOBAL, RTLD_NOW};
 const KERNELS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/kernels");
 /// Each PTX file, with its source and architecture. Drivers compile PTX for every later GPU, and 70
 /// is the oldest that NCCL supports well.
-const MODULES: [(&str, &str, u32); 3] = [
+const MODULES: [(&str, &str, u32); 6] = [
     ("payload.ptx", "payload.cu", 70),
     ("copy.ptx", "copy.cu", 70),
     ("copy_sm90.ptx", "copy.cu", 90),
+    ("expert.ptx", "expert.cu", 70),
+    ("peers.ptx", "peers.cu", 70),
+    ("peers_sm90.ptx", "peers.cu", 90),
 ];
 
 fn compile_with_nvrtc(name: &str, architecture: u32) -> String {
@@ -25,9 +28,17 @@ fn compile_with_nvrtc(name: &str, architecture: u32) -> String {
     type Text = *const c_char;
     let folder = fixtures::folder().join("tools/nvidia/cuda_nvrtc/lib");
     let source = CString::new(fs::read(format!("{KERNELS}/{name}")).unwrap()).unwrap();
-    let [name, architecture] =
-        [name, &format!("-arch=compute_{architecture}")].map(|text| CString::new(text).unwrap());
-    let options = [c"-std=c++17".as_ptr(), architecture.as_ptr()];
+    let [name, architecture, headers] = [
+        name,
+        &format!("-arch=compute_{architecture}"),
+        &format!("-I{KERNELS}"),
+    ]
+    .map(|text| CString::new(text).unwrap());
+    let options = [
+        c"-std=c++17".as_ptr(),
+        architecture.as_ptr(),
+        headers.as_ptr(),
+    ];
     // SAFETY: the signatures are those of nvrtc.h, and each buffer has the size that NVRTC asks for.
     unsafe {
         let builtins = folder.join("libnvrtc-builtins.so.12.1");
@@ -55,7 +66,7 @@ fn compile_with_nvrtc(name: &str, architecture: u32) -> String {
             ),
             0
         );
-        let status = compile.unwrap()(program, 2, options.as_ptr());
+        let status = compile.unwrap()(program, 3, options.as_ptr());
         let fetch = |what: &str| {
             let mut size = 0;
             nvrtc
@@ -155,7 +166,7 @@ fn our_struct_layouts_are_those_of_the_real_header() {
     let claim =
         regex::Regex::new(r"(size_of::<(\w+)>\(\)|offset_of!\((\w+), (\w+)\))\s*- (\d+)usize")
             .unwrap();
-    let mut program = "#include <nccl.h>\n".to_owned();
+    let mut program = include_str!("../crates/nccl-sys/nccl_host.h").to_owned();
     for claim in claim.captures_iter(bindings) {
         let measured = match claim.get(2) {
             Some(name) => format!("sizeof({})", name.as_str()),
@@ -167,7 +178,11 @@ fn our_struct_layouts_are_those_of_the_real_header() {
     let source = tempfile::Builder::new().suffix(".cpp").tempfile().unwrap();
     fs::write(&source, program).unwrap();
     let stubs = concat!(env!("CARGO_MANIFEST_DIR"), "/crates/nccl-sys/include");
-    let includes = ["-Itools/nvidia/nccl/include", "-I", stubs];
+    let includes = [
+        "-Itools/nvidia/nccl/include",
+        "-Itools/nvidia/cuda_runtime/include",
+    ];
+    let includes = ["-I", stubs].into_iter().chain(includes);
     let mut compiler = Command::new("c++");
     compiler
         .current_dir(fixtures::folder())

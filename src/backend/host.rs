@@ -9,7 +9,7 @@ use crate::error::{ErrorKind, Result};
 pub fn reserve(bytes: usize, flag: &str) -> Result<MmapMut> {
     let buffer = MmapMut::map_anon(bytes.max(1)).map_err(|cause| {
         ErrorKind::Unsupported.error(
-            format!("too little host memory for two buffers of {bytes} bytes: {cause}"),
+            format!("too little host memory for buffers of {bytes} bytes: {cause}"),
             format!("Lower {flag}, or raise the limit that `ulimit -v` shows."),
         )
     })?;
@@ -21,6 +21,15 @@ pub fn reserve(bytes: usize, flag: &str) -> Result<MmapMut> {
 /// Untouched pages all share one page of zeros, which reads unrealistically fast.
 pub fn touch(buffer: &mut [u8]) {
     buffer.iter_mut().step_by(4096).for_each(|byte| *byte = 0);
+}
+
+pub fn shared_memory_free() -> Option<usize> {
+    // SAFETY: the path is a C string, and all zeros is a valid value for the call to fill in.
+    unsafe {
+        let mut usage: libc::statvfs = std::mem::zeroed();
+        (libc::statvfs(c"/dev/shm".as_ptr(), &mut usage) == 0)
+            .then(|| (usage.f_bavail * usage.f_frsize) as usize)
+    }
 }
 
 /// A rank's two buffers.

@@ -66,6 +66,19 @@ impl Comm {
         Ok(Some(vec![bytes]))
     }
 
+    pub unsafe fn exchange(
+        &self,
+        from: u64,
+        to: u64,
+        _region_bytes: usize,
+        sent: &[usize],
+        _received: &[usize],
+    ) -> Result<()> {
+        // SAFETY: the caller vouches that these are two regions, and the length fits them.
+        unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, sent[0]) };
+        Ok(())
+    }
+
     pub fn signal(&self, _peer: usize, _signal: u8) {}
 
     pub fn was_signalled(&self, _peer: usize, _signal: u8) -> bool {
@@ -82,6 +95,29 @@ impl Comm {
 
     pub fn abort(&self, code: u8) -> ! {
         exit_now(code)
+    }
+}
+
+pub struct SharedWindow {
+    _memory: memmap2::MmapMut,
+    pub members: Vec<u64>,
+}
+
+impl SharedWindow {
+    pub fn new(_comm: Comm, bytes: usize) -> Result<Self> {
+        let mut memory = super::host::reserve(bytes, "--num-tokens")?;
+        Ok(Self {
+            members: vec![memory.as_mut_ptr() as u64],
+            _memory: memory,
+        })
+    }
+
+    pub fn barrier(&self) -> Result<()> {
+        Ok(())
+    }
+
+    pub fn close(self) -> Result<()> {
+        Ok(())
     }
 }
 

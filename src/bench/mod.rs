@@ -1,13 +1,15 @@
 //! The benchmarks. They borrow the job, and report to a sink instead of printing.
 
 pub mod collective;
+pub mod expert;
+mod gpus;
 pub mod memcpy;
 pub mod p2p;
 
 use crate::error::{Error, Result};
 use crate::job::Job;
 use crate::machine::Machine;
-use crate::record::Event;
+use crate::record::{Event, GinBackend, Host, Rank};
 use crate::transport::log::Reading;
 
 pub trait Sink: Sync {
@@ -25,6 +27,9 @@ pub trait Sink: Sync {
     /// Count a line that another process has logged as one of ours.
     fn add_to_log(&self, line: &str);
 
+    /// Puts have arrived through this backend. NCCL logs no connection for them.
+    fn saw_puts(&self, backend: GinBackend);
+
     /// End the job, from any thread, while no other thread is inside MPI.
     fn fail(&self, error: Error) -> !;
 
@@ -37,5 +42,19 @@ pub trait Sink: Sync {
 pub struct Venue<'a> {
     pub job: &'a Job,
     pub machine: &'a Machine,
+    /// This host's evidence.
+    pub host: &'a Host,
     pub sink: &'a dyn Sink,
+}
+
+/// This process, as a rank that measures host memory.
+fn host_rank(job: &Job) -> Rank {
+    Rank {
+        rank: job.rank(),
+        host: job.host.clone(),
+        device: "host memory".into(),
+        process: job.rank(),
+        pid: std::process::id(),
+        ..Rank::default()
+    }
 }

@@ -1,17 +1,19 @@
 //! A collective's flags and variables, checked against each other and made into a request.
 
-use super::flags::{BackendFlag, Flags};
+use super::flags::Flags;
 use super::output::ends_in;
 use super::variables::Variables;
 use super::{transport, values};
-use crate::bench::collective::{Collective, Flows, Matrix, Plan};
+use crate::bench::collective::{Collective, Flows, Matrix, OpColumn, Plan, Recipe};
 use crate::error::{ErrorKind, Result};
 use crate::output::Style;
-use crate::record::{Backend, Blocking, Finding, Registration, Severity, Sweep, Wire};
+use crate::record::{Blocking, DeviceKernel, Finding, Op, Registration, Severity, Sweep, Wire};
 use crate::run::{FileFormat, Outputs, Request, Work};
 use crate::transport::{Ask, Wish};
 
 const DEFAULT_ITERATIONS: usize = 20;
+const DEVICE_BLOCKS: std::ops::RangeInclusive<usize> = 1..=128;
+const DEFAULT_DEVICE_BLOCKS: usize = 16;
 /// `-I` keeps an event and a sample for each.
 const MAX_SAMPLES: usize = 1_000_000;
 
@@ -54,10 +56,32 @@ pub fn request(
         parallel_init: flags.parallel_init,
         report_memory: flags.memory,
         split: variables.split()?,
+        device_kernel: (flags.device_implementation > 0).then(|| DeviceKernel {
+            implementation: flags.device_implementation,
+            blocks: flags
+                .device_cta_count
+                .filter(|blocks| DEVICE_BLOCKS.contains(blocks))
+                .unwrap_or(DEFAULT_DEVICE_BLOCKS),
+        }),
         traffic: flows.as_ref().map(Flows::summary),
     };
     let mut notices = switch_off_conflicts(&mut sweep);
     check(&sweep, &flags, flows.as_ref())?;
+    let recipe = sweep
+        .device_kernel
+        .map(|asked| Recipe::of(collective.name, asked))
+        .transpose()?;
+    if flags
+        .device_cta_count
+        .is_some_and(|blocks| recipe.is_none() || !DEVICE_BLOCKS.contains(&blocks))
+    {
+        notices.push(ignored(
+            "-V is ignored: it needs -D, and must be from 1 to 128",
+        ));
+    }
+    if recipe.is_some() && collective.op_column == OpColumn::Chosen && sweep.op != Some(Op::Sum) {
+        return Err(ErrorKind::Unsupported.error("the kernels of -D only add", "Leave -o out."));
+    }
     if flags.adaptive && flags.iters.is_some() {
         notices.push(ignored("-n is ignored: --adaptive chooses the iterations"));
     }
@@ -70,13 +94,13 @@ pub fn request(
             flows,
             first_gpu: variables.first_gpu()?,
         })),
-        backend: match flags.backend {
-            BackendFlag::Auto => None,
-            BackendFlag::Nccl => Some(Backend::Nccl),
-            BackendFlag::Mpi => Some(Backend::Mpi),
-        },
+        backend: flags.backend.backend(),
         require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
-        wish: wish(&flags, variables)?,
+        wish: wish(
+            &flags,
+            recipe.is_some_and(|recipe| recipe.has_puts),
+            variables,
+        )?,
         sysroot: transport::sysroot(None, variables)?,
         min_busbw_gb_s: variables.min_busbw()?,
         outputs: outputs(program, flags, &mut notices)?,
@@ -84,15 +108,16 @@ pub fn request(
     })
 }
 
-fn wish(flags: &Flags, variables: Variables) -> Result<Wish> {
+fn wish(flags: &Flags, gpu_initiated: bool, variables: Variables) -> Result<Wish> {
     let wish = Wish {
         required: flags.require.require.clone(),
+        gpu_initiated,
         ..flags.transport.wish(variables)?
     };
-    if wish.ask == Ask::Named(Wire::EfaGda) {
+    if wish.ask == Ask::Named(Wire::EfaGda) && !gpu_initiated {
         return Err(ErrorKind::Usage.error(
-            "efa-gda is for work that GPUs start themselves, and these collectives cannot use it",
-            "Use --transport efa.",
+            "efa-gda is for work that GPUs start themselves, and NCCL's own collectives cannot use it",
+            "Use --transport efa, or alltoall_perf -R 2 -D 4.",
         ));
     }
     Ok(wish)
@@ -108,13 +133,12 @@ fn size(name: &str, text: &str) -> Result<usize> {
 }
 
 fn check(sweep: &Sweep, flags: &Flags, flows: Option<&Flows>) -> Result<()> {
-    use ErrorKind::{Argument, Unsupported, Usage};
+    use ErrorKind::{Argument, Usage};
     let Sweep {
         min_bytes,
         max_bytes,
         ..
     } = *sweep;
-    const NO_DEVICE_API: &str = "This version has no device-API kernels: leave -D and -V out.";
     Err(if min_bytes > max_bytes {
         let cause =
             format!("invalid sizes for 'minbytes' and 'maxbytes': {min_bytes} > {max_bytes}");
@@ -130,9 +154,10 @@ fn check(sweep: &Sweep, flags: &Flags, flows: Option<&Flows>) -> Result<()> {
             "Give -b and -e the same value.",
         )
     } else if flags.device_implementation > 0 && sweep.registration != Registration::Symmetric {
-        Argument.error("-D is not supported, and would need -R 2", NO_DEVICE_API)
-    } else if flags.device_implementation > 0 || flags.device_cta_count.is_some() {
-        Unsupported.error("-D and -V are not supported", NO_DEVICE_API)
+        Argument.error(
+            "device implementation (-D > 0) needs symmetric registration",
+            "Add -R 2.",
+        )
     } else if sweep.graph_launches > 0 && sweep.default_stream {
         Usage.error(
             "CUDA cannot capture the default stream in a graph",

@@ -7,7 +7,7 @@ use clap::{ArgAction::Set, Parser, ValueEnum};
 use super::output::{OUTPUT, OutputFlags};
 use super::transport::{RequireFlag, TransportFlags};
 use super::values::{Choice, at_least, between, named, numbered, root, switch};
-use crate::record::{Average, Blocking, DataType, Op, Registration};
+use crate::record::{Average, Backend, Blocking, DataType, Op, Registration};
 
 const SIZES: &str = "Sizes";
 const OPERATION: &str = "Operation";
@@ -126,10 +126,10 @@ pub struct Flags {
     /// NCCL's CTA policy: 0 default, 1 efficiency, 2 zero, 3 both
     #[arg(short = 'x', long, value_name = "0..3", value_parser = between(0, 3), help_heading = GPUS)]
     pub cta_policy: Option<usize>,
-    /// Device-API kernels; only 0, NCCL's own, is supported
+    /// With -R 2, our kernels for NCCL's: 1 loads and stores, 2 vectorised; 3 and 4 the same through multimem (all_reduce), or puts to all and to other nodes (alltoall)
     #[arg(short = 'D', long, value_name = "N", default_value = "0", value_parser = at_least(0), help_heading = GPUS)]
     pub device_implementation: usize,
-    /// Blocks for -D; not supported
+    /// Blocks for -D, up to 128 [default: 16]
     #[arg(short = 'V', long, value_name = "N", value_parser = at_least(0), help_heading = GPUS)]
     pub device_cta_count: Option<usize>,
 
@@ -162,4 +162,14 @@ pub enum BackendFlag {
     Auto,
     Nccl,
     Mpi,
+}
+
+impl BackendFlag {
+    pub fn backend(self) -> Option<Backend> {
+        match self {
+            Self::Auto => None,
+            Self::Nccl => Some(Backend::Nccl),
+            Self::Mpi => Some(Backend::Mpi),
+        }
+    }
 }

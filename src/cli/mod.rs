@@ -1,6 +1,7 @@
 //! From flags and variables to typed plans.
 
 mod collective;
+mod expert;
 mod flags;
 mod memcpy;
 mod output;
@@ -73,6 +74,27 @@ pub fn p2p_main() -> u8 {
     let Some(flags) = parse::<p2p::Flags>(p2p::Flags::command(), &program) else {
         return 0;
     };
+    let request = flags.and_then(|flags| flags.request(Variables(&variable)));
+    run::benchmark(
+        &program,
+        Dialect::NcclTests,
+        Launch::detect(variable),
+        request,
+    )
+}
+
+pub fn dispatch_combine_main() -> u8 {
+    let program = started_as("dispatch_combine_perf");
+    let Some(flags) = parse::<expert::Flags>(expert::Flags::command(), &program) else {
+        return 0;
+    };
+    if let Some(folder) = flags
+        .as_ref()
+        .ok()
+        .and_then(|flags| flags.prebuild.as_ref())
+    {
+        return run::prebuild(&program, folder);
+    }
     let request = flags.and_then(|flags| flags.request(Variables(&variable)));
     run::benchmark(
         &program,

@@ -55,6 +55,15 @@ impl Job {
         self.world.rank()
     }
 
+    /// For each process, the lowest rank that shares its memory. Host names cannot tell that:
+    /// containers on different machines may have the same one.
+    pub fn machines(&self) -> Result<Vec<usize>> {
+        let local = self.world.split_by_host()?;
+        let first = -local.max(-(self.rank() as f64))?;
+        local.close()?;
+        self.share(&(first as usize))
+    }
+
     /// Rank 0's value.
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<T> {
         decode(&self.world.broadcast(encode(value)?)?)

@@ -8,4 +8,4 @@ pub mod stats;
 #[cfg(test)]
 mod tests;
 
-pub use busbw_loops::{pattern, simd, streaming};
+pub use busbw_loops::{pattern, reference, simd, streaming, tokens};

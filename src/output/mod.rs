@@ -2,6 +2,7 @@
 
 pub mod csv;
 pub mod diagnosis;
+pub mod expert;
 pub mod file;
 pub mod nccl_json;
 pub mod notice;

@@ -18,7 +18,62 @@ pub struct Expert {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct ExpertRun {}
+pub struct ExpertRun {
+    pub path: ExpertPath,
+    /// Why that path was taken.
+    pub reason: String,
+    /// As rank 0's device communicator has them.
+    pub gin: Option<GinBackend>,
+    pub contexts: Option<usize>,
+    /// Of each kernel.
+    pub blocks: Option<usize>,
+    /// The tokens go in so many parts, so that the hops overlap.
+    pub stages: usize,
+    pub alignment: usize,
+    pub biases: usize,
+    pub seed: u64,
+    pub masked_ratio: f64,
+    /// As it came out: rank 0's received tokens over the mean of the others'.
+    pub unbalanced_ratio: Option<f64>,
+    pub ignores_local_traffic: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ExpertPath {
+    /// Pack, exchange, unpack.
+    #[default]
+    Alltoall,
+    /// Stores into the peers' memory.
+    Window,
+    /// Puts that the GPU starts between nodes, and stores within one.
+    Gin,
+}
+
+/// What posts a GPU's puts to the NIC.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
+#[serde(rename_all = "kebab-case")]
+pub enum GinBackend {
+    /// A thread of the processor.
+    Proxy,
+    Gdaki,
+    Gpi,
+    EfaGda,
+    Unknown,
+}
+
+/// DeepEP's name for it.
+pub fn operation_name(phase: Phase, variant: Variant) -> &'static str {
+    match (phase, variant) {
+        (Phase::Dispatch, Variant::Plain) => "dispatch",
+        (Phase::Dispatch, Variant::Expanded) => "expanded dispatch",
+        (Phase::Dispatch, Variant::Cached) => "cached dispatch",
+        (Phase::Combine, Variant::Expanded) => "reduced combine",
+        (Phase::Combine, _) => "combine",
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]

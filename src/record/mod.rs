@@ -22,7 +22,7 @@ pub use expert::*;
 pub use host::*;
 pub use pairs::*;
 pub use row::{End, PerIteration, RankTraffic, Row, Spread};
-pub use sweep::{Average, Blocking, Registration, Split, SplitOp, Sweep, Traffic};
+pub use sweep::{Average, Blocking, DeviceKernel, Registration, Split, SplitOp, Sweep, Traffic};
 pub use transport::{PortActivity, Transport, Wire};
 
 pub const SCHEMA: u32 = 1;

@@ -63,8 +63,19 @@ pub struct Sweep {
     pub report_memory: bool,
     /// `NCCL_TESTS_SPLIT` or `NCCL_TESTS_SPLIT_MASK`
     pub split: Option<Split>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device_kernel: Option<DeviceKernel>,
     /// Who sends how much to whom in alltoallv.
     pub traffic: Option<Traffic>,
+}
+
+/// busbw's own kernel in the place of NCCL's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct DeviceKernel {
+    /// `-D`
+    pub implementation: usize,
+    /// `-V`
+    pub blocks: usize,
 }
 
 impl Sweep {

@@ -23,8 +23,9 @@ use self::session::Session;
 use self::setup::{Setup, UserSettings};
 pub use self::tools::{Tool, ToolRequest, tool};
 use crate::backend::cuda::Driver;
+use crate::backend::nccl::Nccl;
 use crate::backend::{mpi, process};
-use crate::bench::{Sink, Venue, collective, memcpy, p2p};
+use crate::bench::{Sink, Venue, collective, expert, memcpy, p2p};
 use crate::error::{ErrorKind, Result};
 use crate::job::{DEFER, Job, Launch};
 use crate::machine::Machine;
@@ -72,6 +73,20 @@ pub fn benchmark(
         .agree(prepared)
         .and_then(|prepared| measure(prepared, &job, &mut session));
     session.close(outcome)
+}
+
+/// Build the GIN kernels into a folder, and list them.
+pub fn prebuild(program: &str, folder: &std::path::Path) -> u8 {
+    let console = Console::claim(program, Dialect::NcclTests, true);
+    match Nccl::load().and_then(|nccl| nccl.prebuild(folder)) {
+        Err(error) => console.refuse(&error),
+        Ok(files) => {
+            let lines = String::from_iter(files.iter().map(|file| format!("{}\n", file.display())));
+            // The files are there, whoever reads the list.
+            let _ = console.print(lines.as_bytes());
+            0
+        }
+    }
 }
 
 /// What is settled before MPI starts.
@@ -149,24 +164,34 @@ fn measure(prepared: Prepared, job: &Job, session: &mut Session) -> Result<()> {
     let venue = Venue {
         job,
         machine: &machine,
+        host: &setup.host,
         sink: session,
     };
     for finding in &request.notices {
         session.send(Event::Finding(finding.clone()));
     }
+    let nccl_or_mpi = || {
+        let has_gpus = choice::has_gpus(request, &machine, job)?;
+        choice::note(request, has_gpus, " through MPI")
+            .into_iter()
+            .for_each(|note| session.send(Event::Finding(note)));
+        Result::Ok(if has_gpus {
+            Backend::Nccl
+        } else {
+            Backend::Mpi
+        })
+    };
     match &request.work {
         Work::Collective(plan) => {
-            let has_gpus = choice::has_gpus(request, &machine, job)?;
-            let backend = if has_gpus {
-                Backend::Nccl
-            } else {
-                Backend::Mpi
-            };
-            choice::note(request, has_gpus, " through MPI")
-                .into_iter()
-                .for_each(|note| session.send(Event::Finding(note)));
+            let backend = nccl_or_mpi()?;
             let proof = Proof::begin(&setup, &request.wish, Some(&plan.sweep), venue)?;
             collective::run(plan, backend, venue)?;
+            proof.finish(backend, None)
+        }
+        Work::Experts(plan) => {
+            let backend = nccl_or_mpi()?;
+            let proof = Proof::begin(&setup, &request.wish, None, venue)?;
+            expert::run(plan, backend, venue)?;
             proof.finish(backend, None)
         }
         Work::Pairs(plan) => {
@@ -176,7 +201,7 @@ fn measure(prepared: Prepared, job: &Job, session: &mut Session) -> Result<()> {
                 .for_each(|note| session.send(Event::Finding(note)));
             let proof = Proof::begin(&setup, &request.wish, None, venue)?;
             let means = plan.means(setup.choice.wire, has_gpus, venue)?;
-            let witnessed = p2p::run(plan, &means, &setup.host, venue)?;
+            let witnessed = p2p::run(plan, &means, venue.host, venue)?;
             proof.finish(means.backend, Some(witnessed))
         }
         Work::Copies(plan) => {

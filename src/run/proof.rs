@@ -55,7 +55,9 @@ impl<'a> Proof<'a> {
         sweep: Option<&Sweep>,
         venue: Venue<'a>,
     ) -> Result<Self> {
-        let Venue { job, sink, machine } = venue;
+        let Venue {
+            job, sink, machine, ..
+        } = venue;
         let speaks_for_host = job.local_rank == 0;
         let outset = Outset {
             host: job.host.clone(),
@@ -115,7 +117,9 @@ impl<'a> Proof<'a> {
 
     /// Every process calls this, after its last collective: NCCL connects at first use.
     pub fn finish(mut self, backend: Backend, witnessed: Option<Witnessed>) -> Result<()> {
-        let Venue { job, sink, machine } = self.venue;
+        let Venue {
+            job, sink, machine, ..
+        } = self.venue;
         let since = |before: Counters| {
             std::thread::sleep(COUNTER_LIFESPAN);
             machine.counters().since(&before, &job.host)

@@ -87,10 +87,10 @@ impl Relay {
     }
 
     /// What has been read from the log so far, with any more lines.
-    pub fn reading(&self, more: &[&str]) -> Reading {
+    pub fn reading(&self, add: impl FnOnce(&mut Reading)) -> Reading {
         let mut state = self.lock();
         state.read();
-        more.iter().for_each(|line| state.reading.add_line(line));
+        add(&mut state.reading);
         state.reading.clone()
     }
 

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use crate::bench::{collective, memcpy, p2p};
-use crate::output::{Style, View, nvbandwidth, pairs, table};
+use crate::bench::{collective, expert, memcpy, p2p};
+use crate::output::{self, Style, View, nvbandwidth, pairs, table};
 use crate::record::{Backend, Finding};
 use crate::transport::Wish;
 
@@ -14,6 +14,7 @@ pub enum Work {
     Collective(Box<collective::Plan>),
     Copies(memcpy::Plan),
     Pairs(Box<p2p::Plan>),
+    Experts(Box<expert::Plan>),
 }
 
 #[derive(Clone, Debug)]
@@ -36,6 +37,7 @@ pub struct Outputs {
     pub json: bool,
     pub style: Style,
     pub copy_style: nvbandwidth::Style,
+    pub expert_style: output::expert::Style,
     pub files: Vec<(FileFormat, PathBuf)>,
 }
 
@@ -55,6 +57,7 @@ impl Request {
             )),
             Work::Copies(_) => self.outputs.copy_style.view(),
             Work::Pairs(_) => Box::new(pairs::Table),
+            Work::Experts(_) => Box::new(output::expert::Table::new(self.outputs.expert_style)),
         }
     }
 
@@ -68,10 +71,12 @@ impl Request {
         let mut settings = match &self.work {
             Work::Collective(plan) => {
                 let mut settings = json!(plan.sweep);
+                settings["device_kernel"] = json!(plan.sweep.device_kernel);
                 settings["collective"] = plan.collective.name.into();
                 settings
             }
             Work::Pairs(plan) => json!(plan),
+            Work::Experts(plan) => json!(plan),
             Work::Copies(plan) => {
                 json!({"copies": plan.settings, "cases": plan.selection, "as_nvbandwidth": plan.as_nvbandwidth})
             }

@@ -21,7 +21,7 @@ use crate::backend::process;
 use crate::bench::Sink;
 use crate::error::{Error, Origin, Result};
 use crate::job::{DEFER, Job};
-use crate::record::{Event, Finding, Record, Severity, Status};
+use crate::record::{Event, Finding, GinBackend, Record, Severity, Status};
 use crate::transport::log::Reading;
 use crate::transport::logging::LogWish;
 use crate::verdict::wire;
@@ -209,13 +209,19 @@ impl Sink for Session<'_> {
     fn log(&self) -> Reading {
         self.relay
             .as_ref()
-            .map(|relay| relay.reading(&[]))
+            .map(|relay| relay.reading(|_| {}))
             .unwrap_or_default()
     }
 
     fn add_to_log(&self, line: &str) {
         if let Some(relay) = &self.relay {
-            relay.reading(&[line]);
+            relay.reading(|reading| reading.add_line(line));
+        }
+    }
+
+    fn saw_puts(&self, backend: GinBackend) {
+        if let Some(relay) = &self.relay {
+            relay.reading(|reading| reading.add_puts(backend));
         }
     }
 

@@ -63,3 +63,12 @@ pub fn has_dma_buf(host: &Host) -> Option<bool> {
         (kernel, module) => kernel.and(module),
     }
 }
+
+/// What to try when NCCL offers no GPU-initiated networking, or only its proxy.
+pub fn remedy(host: &Host) -> String {
+    let missing = missing(host);
+    match host.is_product(&PLATFORMS) && !missing.is_empty() {
+        true => format!("This instance can do EFA-GDA once it has {}.", missing.join("; ")),
+        false => "Check NCCL_GIN_TYPE, and run busbw doctor: it needs GPUDirect RDMA, and with EFA /dev/gdrdrv.".into(),
+    }
+}

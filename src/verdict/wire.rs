@@ -187,7 +187,8 @@ fn wrong_wire(
         .selected
         .filter(|&wire| wire != Wire::Socket || wish.ask == Ask::Named(wire));
     let is_wrong = |wire: Wire| match expected {
-        Some(Wire::EfaGda) => wire != Wire::EfaGda,
+        // Unless it was named, plain EFA is a downgrade that the benchmark reports.
+        Some(Wire::EfaGda) if wish.ask == Ask::Named(Wire::EfaGda) => wire != Wire::EfaGda,
         Some(expected) => !is_kin(wire, expected),
         // A log from elsewhere has no machine to go with it; a live run has.
         None => {
@@ -276,6 +277,15 @@ fn unmet(transport: &Transport, wish: &Wish, job: &Circumstances, is_split: bool
     wish.required.iter().filter_map(unmet).collect()
 }
 
+/// Without NCCL's log, nothing can show that a job needed no network.
+fn unmet_without_log(transport: &Transport, wish: &Wish) -> Vec<Finding> {
+    let job = Circumstances {
+        needs_network: true,
+        ..Circumstances::default()
+    };
+    unmet(transport, wish, &job, false)
+}
+
 /// MPI does not say which wire it took. Counters can only show that the fabric stayed idle: others
 /// use it too, so traffic there proves nothing.
 pub fn of_mpi(
@@ -284,11 +294,7 @@ pub fn of_mpi(
     wish: &Wish,
     job: &Circumstances,
 ) -> Vec<Finding> {
-    let unseen = Circumstances {
-        needs_network: true,
-        ..Circumstances::default()
-    };
-    let mut findings = unmet(transport, wish, &unseen, false);
+    let mut findings = unmet_without_log(transport, wish);
     let Some(selected) = transport
         .selected
         .filter(|wire| job.needs_network && wire.port_kind().is_some())
@@ -326,14 +332,10 @@ pub fn of_pairs(
     wish: &Wish,
     job: &Circumstances,
 ) -> Vec<Finding> {
-    let unseen = Circumstances {
-        needs_network: true,
-        ..Circumstances::default()
-    };
     let mut findings = if is_mpi {
         Vec::new()
     } else {
-        unmet(transport, wish, &unseen, false)
+        unmet_without_log(transport, wish)
     };
     let is_lesser =
         job.makeshift.is_some() || (job.has_fabric && transport.selected == Some(Wire::Socket));

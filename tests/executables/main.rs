@@ -1,7 +1,9 @@
 //! The executables, run as users run them: under mpirun, on real MPI and on simulated
 //! GPUs. `tests/README.md` describes the simulation.
 
+mod device;
 mod doctor;
+mod expert;
 mod explain;
 mod faults;
 mod fixtures;

@@ -6,7 +6,7 @@ use crate::harness::{Outcome, Run, codes};
 use crate::trees::Tree;
 
 /// A process on each of the rig's hosts, with a tree for its machine.
-fn on_hosts(trees: &[&Tree], command: &str) -> Option<Run> {
+pub fn on_hosts(trees: &[&Tree], command: &str) -> Option<Run> {
     // Like ssh, the rig starts the other hosts' processes with a bare environment.
     let script = format!(". ./variables; export BUSBW_SYSROOT=$(hostname); {command}");
     let launch = format!(

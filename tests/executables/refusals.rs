@@ -37,9 +37,9 @@ fn bad_flags() {
         ("-i -1", 255, "invalid size specified for 'stepBytes'"),
         ("-b 2M -e 1M", 255, "2097152 > 1048576"),
         ("-b 8 -i 0", 255, "never grows"),
-        ("-D 1", 255, "-D is not supported"),
-        ("-D 1 -R 2", 5, "not supported"),
-        ("-V 8", 5, "not supported"),
+        ("-D 1", 255, "needs symmetric registration"),
+        ("-D 5 -R 2", 5, "not supported"),
+        ("-D 1 -R 2 -o max", 5, "only add"),
     ] {
         refused(Run::host(1, &format!("all_reduce {flags}")), code, cause);
     }

@@ -1,7 +1,8 @@
-//! The fill and verify kernels, on whichever CUDA driver is loaded: real or simulated.
+//! The kernels, on whichever CUDA driver is loaded: real or simulated.
 //!
-//! `check` holds them against the Rust reference, bit for bit. `rates SIZE` times them against the
-//! device's own copy.
+//! `check` holds fill and verify against the Rust reference, bit for bit. `rates SIZE` times them against the
+//! device's own copy. `experts TOKENS HIDDEN` does both for dispatch and combine, with eight ranks
+//! on the one GPU.
 
 use busbw::internals::*;
 
@@ -24,7 +25,12 @@ fn main() -> Result<()> {
     match Vec::from_iter(arguments.iter().map(String::as_str))[..] {
         ["check"] => check(&gpu),
         ["rates", size] => rates(&gpu, parse_size(size).expect("a size, like 1G")),
-        _ => panic!("usage: gpu_kernels check | rates SIZE"),
+        ["experts", tokens, hidden] => experts(
+            &gpu,
+            device,
+            [tokens, hidden].map(|number| number.parse().expect("a number")),
+        ),
+        _ => panic!("usage: gpu_kernels check | rates SIZE | experts TOKENS HIDDEN"),
     }
 }
 
@@ -111,27 +117,51 @@ fn check_case(
     Ok(())
 }
 
+impl Gpu {
+    fn gb_s(&self, moved: usize, work: &dyn Fn() -> Result<()>) -> Result<f64> {
+        const REPEATS: usize = 10;
+        let (start, end) = (Event::new(self.context)?, Event::new(self.context)?);
+        work()?;
+        self.stream.record(&start)?;
+        (0..REPEATS).try_for_each(|_| work())?;
+        self.stream.record(&end)?;
+        self.stream.synchronize()?;
+        Ok((moved * REPEATS) as f64 / end.seconds_since(&start)? / 1e9)
+    }
+
+    /// Bytes read plus bytes written.
+    fn copy_gb_s(&self, bytes: usize) -> Result<f64> {
+        let both = DeviceBuffer::new(self.context, 2 * bytes)?;
+        let (source, target) = (
+            both.span().slice(0..bytes),
+            both.span().slice(bytes..2 * bytes),
+        );
+        let rate = self.gb_s(2 * bytes, &|| self.stream.copy(source, target))?;
+        both.close().map(|()| rate)
+    }
+}
+
+fn experts(gpu: &Gpu, device: Device, [tokens, hidden]: [usize; 2]) -> Result<()> {
+    let copy = gpu.copy_gb_s(16 * tokens * hidden)?;
+    println!("copy: {copy:.0} GB/s, read plus written; the target is 80% of it");
+    for virtual_ranks::Outcome { name, wrong, gb_s } in virtual_ranks::run(device, tokens, hidden)?
+    {
+        println!(
+            "{name}: {gb_s:.0} GB/s ({:.0}%), {wrong} wrong",
+            100.0 * gb_s / copy
+        );
+        assert_eq!(wrong, 0);
+    }
+    Ok(())
+}
+
 fn rates(gpu: &Gpu, bytes: usize) -> Result<()> {
-    const REPEATS: usize = 10;
     let Gpu {
         context,
         stream,
         kernels,
     } = gpu;
-    let (source, target) = (
-        DeviceBuffer::new(*context, bytes)?,
-        DeviceBuffer::new(*context, bytes)?,
-    );
-    let (start, end) = (Event::new(*context)?, Event::new(*context)?);
-    let gb_s = |moved: usize, work: &dyn Fn() -> Result<()>| -> Result<f64> {
-        work()?;
-        stream.record(&start)?;
-        (0..REPEATS).try_for_each(|_| work())?;
-        stream.record(&end)?;
-        stream.synchronize()?;
-        Ok((moved * REPEATS) as f64 / end.seconds_since(&start)? / 1e9)
-    };
-    let copy = gb_s(2 * bytes, &|| stream.copy(source.span(), target.span()))?;
+    let (target, copy) = (DeviceBuffer::new(*context, bytes)?, gpu.copy_gb_s(bytes)?);
     println!("copy: {copy:.0} GB/s, read plus written; the target is 70% of it");
     for datatype in [
         DataType::Float,
@@ -149,9 +179,9 @@ fn rates(gpu: &Gpu, bytes: usize) -> Result<()> {
             payload.pattern(Content::Contribution(3)),
             payload.pattern(Content::Reduction),
         );
-        let fill = gb_s(bytes, &|| kernels.fill(stream, target.span(), input, 0))?;
+        let fill = gpu.gb_s(bytes, &|| kernels.fill(stream, target.span(), input, 0))?;
         kernels.fill(stream, target.span(), result, 0)?;
-        let verify = gb_s(bytes, &|| {
+        let verify = gpu.gb_s(bytes, &|| {
             assert_eq!(kernels.verify(stream, [(target.span(), result, 0)])?, None);
             Ok(())
         })?;

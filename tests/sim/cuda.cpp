@@ -1,6 +1,8 @@
 // A strict stand-in for libcuda.so.1, compiled against the real cuda.h. Queued work is done only
 // when its stream is waited on.
 
+#include <elf.h>
+
 #include <algorithm>
 #include <array>
 #include <chrono>
@@ -51,7 +53,8 @@ struct CUfunc_st {
     sim::Launcher launcher;
 };
 struct CUmod_st {
-    std::string ptx;
+    // PTX, or a cubin.
+    std::string image;
     std::list<CUfunc_st> functions{};
 };
 
@@ -233,6 +236,7 @@ CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev) 
         {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, sim::number("SIM_MULTIPROCESSORS", 1)},
         {CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED,
          sim::number("SIM_GPU_GENERATION", 9) / 9},
+        {CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE, 4096},
         {CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, 1},
         {CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED, sim::number("SIM_MULTICAST", 1)},
     };
@@ -401,6 +405,14 @@ CUresult cuGraphDestroy(CUgraph hGraph) { return destroy(hGraph); }
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     sim::current_device();
+    if (std::memcmp(image, ELFMAG, SELFMAG) == 0) {
+        // Its section headers come after all that names a kernel.
+        const auto *header = static_cast<const Elf64_Ehdr *>(image);
+        const bool fits =
+            long(header->e_flags >> 8 & 0xff) == 10 * sim::number("SIM_GPU_GENERATION", 9);
+        return fits ? create(module, {{static_cast<const char *>(image), header->e_shoff}})
+                    : CUDA_ERROR_NO_BINARY_FOR_GPU;
+    }
     const std::string ptx = static_cast<const char *>(image);
     if (std::stol(ptx.substr(ptx.find(".target sm_") + 11, 3)) >
         10 * sim::number("SIM_GPU_GENERATION", 9)) {
@@ -413,7 +425,11 @@ CUresult cuModuleUnload(CUmodule hmod) { return destroy(hmod); }
 
 CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name) {
     const sim::Launcher launcher = kernels()[name];
-    if (!launcher || hmod->ptx.find(std::string(".entry ") + name + "(") == std::string::npos) {
+    const auto has = [&](const std::string &text) {
+        return hmod->image.find(text) != std::string::npos;
+    };
+    if (!launcher ||
+        !(has(std::string(".entry ") + name + "(") || has(std::string(".text.") + name + '\0'))) {
         return CUDA_ERROR_NOT_FOUND;
     }
     *hfunc = &hmod->functions.emplace_back(CUfunc_st{sim::current_device(), launcher});

@@ -131,9 +131,11 @@ std::vector<char *> sim::replicas(int device, CUdeviceptr address, size_t bytes)
     Allocation *allocation = find(address, bytes, &start);
     require(allocation != nullptr && allocation->shared.members > 0 && allocation->device == device,
             "multicast stores go to multicast memory");
-    for (const auto &entry : fs::directory_iterator(allocation->shared.path())) {
-        if (entry.is_symlink() && allocation->replicas.size() < allocation->shared.members) {
-            allocation->replicas.push_back(map_file(entry, allocation->bytes, nullptr));
+    if (allocation->replicas.empty()) {
+        for (const auto &entry : fs::directory_iterator(allocation->shared.path())) {
+            if (entry.is_symlink()) {
+                allocation->replicas.push_back(map_file(entry, allocation->bytes, nullptr));
+            }
         }
     }
     require(allocation->replicas.size() == allocation->shared.members, "every member has bound");
@@ -142,6 +144,18 @@ std::vector<char *> sim::replicas(int device, CUdeviceptr address, size_t bytes)
         replica += address - start;
     }
     return replicas;
+}
+
+void sim::lend(int device, char *address, size_t bytes, const std::vector<char *> &replicas) {
+    const Lock lock(mutex);
+    const Identity members = {0, 0, 0, unsigned(replicas.size()), bytes};
+    allocations[reinterpret_cast<CUdeviceptr>(address)] = {device, bytes,   "peer",
+                                                           true,   members, replicas};
+}
+
+void sim::take_back(char *address) {
+    const Lock lock(mutex);
+    allocations.erase(reinterpret_cast<CUdeviceptr>(address));
 }
 
 std::string sim::place_of(CUdeviceptr address) {

@@ -1,7 +1,6 @@
 // kernels/payload.cu, unchanged, on the CPU.
 
 #include <algorithm>
-#include <bit>
 
 #include "shim.h"
 
@@ -11,11 +10,8 @@ namespace {
 
 // NOLINTBEGIN(bugprone-reserved-identifier): CUDA's own names.
 unsigned __umulhi(unsigned a, unsigned b) { return (uint64_t{a} * b) >> 32; }
-unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
-long long __double_as_longlong(double value) { return std::bit_cast<long long>(value); }
 // NOLINTEND(bugprone-reserved-identifier)
 
-void atomicAdd(unsigned long long *total, unsigned long long value) { *total += value; }
 void atomicMin(unsigned long long *least, unsigned long long value) {
     *least = std::min(*least, value);
 }

@@ -45,7 +45,10 @@ void copy(int device, CUstream stream, const Copy &what, std::function<void()> m
 char *memory(int device, CUdeviceptr address, size_t bytes);
 // The same for multicast memory: where the range is in each member.
 std::vector<char *> replicas(int device, CUdeviceptr address, size_t bytes);
-// Like `gpu2`, `host`, `multicast` or `pageable`.
+// Let the device use a peer's window, or with replicas, a multicast address.
+void lend(int device, char *address, size_t bytes, const std::vector<char *> &replicas);
+void take_back(char *address);
+// Like `gpu2`, `host`, `peer`, `multicast` or `pageable`.
 std::string place_of(CUdeviceptr address);
 
 struct Launch {

@@ -114,6 +114,20 @@ int MPI_Reduce_scatter_block(const void *sendbuf, void *recvbuf, int recvcount,
     });
 }
 
+// Only dispatch_combine_perf calls it. Its counts come first, and are left alone.
+int MPI_Alltoallv(const void *sendbuf, const int sendcounts[], const int sdispls[],
+                  MPI_Datatype sendtype, void *recvbuf, const int recvcounts[], const int rdispls[],
+                  MPI_Datatype recvtype, MPI_Comm comm) {
+    const int status = PMPI_Alltoallv(sendbuf, sendcounts, sdispls, sendtype, recvbuf, recvcounts,
+                                      rdispls, recvtype, comm);
+    int rank = 0;
+    PMPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    if (sim::fault("flip", rank) && recvcounts[0] > 2) {
+        static_cast<char *>(recvbuf)[1] ^= sim::FLIPPED_BIT;
+    }
+    return status;
+}
+
 int MPI_Bcast(void *buffer, int count, MPI_Datatype datatype, int root, MPI_Comm comm) {
     return intercept(datatype, buffer, count,
                      [&] { return PMPI_Bcast(buffer, count, datatype, root, comm); });

@@ -9,7 +9,9 @@
 
 #include "nccl_log.h"
 
+using sim::defer;
 using sim::Kind;
+using sim::log;
 using sim::require;
 using std::to_string;
 
@@ -28,17 +30,6 @@ const char *last_error = "";
 ncclResult_t fail(ncclResult_t status, const char *reason) {
     last_error = reason;
     return status;
-}
-
-void log(int rank, const std::string &line) {
-    sim::trace(line);
-    sim::info("COLL", rank, line);
-}
-
-ncclResult_t defer(std::function<ncclResult_t()> action) {
-    ncclGroupStart();
-    group.deferred.push_back(std::move(action));
-    return ncclGroupEnd();
 }
 
 ncclResult_t submit(const char *name, sim::Call call, ncclComm_t comm, cudaStream_t stream) {
@@ -71,10 +62,7 @@ ncclResult_t meet_peers(ncclComm &comm) {
     std::set<std::string> gpus;
     for (int peer = 0; peer < comm.ranks; peer++) {
         const std::string path = comm.folder + "/rank-" + to_string(peer);
-        for (int waited_ms = 0; !sim::exists(path); waited_ms++) {
-            require(waited_ms < 60000, "every rank joins the communicator");
-            std::this_thread::sleep_for(std::chrono::milliseconds(1));
-        }
+        sim::wait_for(path, "every rank joins the communicator");
         const std::string gpu = sim::read_file(path);
         if (!gpus.insert(gpu).second) {
             return fail(ncclInvalidUsage, "Duplicate GPU detected");
@@ -85,24 +73,27 @@ ncclResult_t meet_peers(ncclComm &comm) {
     return ncclSuccess;
 }
 
-template <typename Handle>
-[[maybe_unused]] ncclResult_t enrol(const char *name, ncclComm_t comm, void *buff, size_t size,
-                                    Handle *handle) {
-    sim::memory(comm->device, reinterpret_cast<CUdeviceptr>(buff), size);
-    log(comm->rank, name);
-    return defer([=] {
-        comm->registrations.insert(buff);
-        *handle = static_cast<Handle>(buff);
-        return ncclSuccess;
-    });
-}
-
-[[maybe_unused]] ncclResult_t withdraw(ncclComm_t comm, void *handle) {
-    require(comm->registrations.erase(handle) == 1, "the registration is live");
-    return ncclSuccess;
-}
-
 } // namespace
+
+void sim::log(int rank, const std::string &line) {
+    trace(line);
+    info("COLL", rank, line);
+}
+
+bool sim::is_grouped() { return group.depth > 0; }
+
+ncclResult_t sim::defer(std::function<ncclResult_t()> action) {
+    ncclGroupStart();
+    group.deferred.push_back(std::move(action));
+    return ncclGroupEnd();
+}
+
+void sim::wait_for(const std::string &path, const char *rule) {
+    for (int waited_ms = 0; !exists(path); waited_ms++) {
+        require(waited_ms < 60000, rule);
+        std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+}
 
 ncclResult_t ncclGetVersion(int *version) {
     *version = int(sim::number("SIM_NCCL_VERSION", SIM_NCCL_VERSION));
@@ -258,24 +249,17 @@ ncclResult_t ncclMemFree(void *ptr) {
 }
 
 ncclResult_t ncclCommRegister(ncclComm_t comm, void *buff, size_t size, void **handle) {
-    return enrol(__func__, comm, buff, size, handle);
+    sim::memory(comm->device, reinterpret_cast<CUdeviceptr>(buff), size);
+    log(comm->rank, __func__);
+    return defer([=] {
+        comm->registrations.insert(*handle = buff);
+        return ncclSuccess;
+    });
 }
 
-ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle) { return withdraw(comm, handle); }
-#endif
-
-#if SIM_NCCL_VERSION >= 22703
-ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buff, size_t size, ncclWindow_t *win,
-                                    int winFlags) {
-    require(reinterpret_cast<uintptr_t>(buff) % NCCL_WIN_REQUIRED_ALIGNMENT == 0,
-            "a window is aligned");
-    require(winFlags == NCCL_WIN_COLL_SYMMETRIC && group.depth > 0,
-            "windows are symmetric and grouped");
-    return enrol(__func__, comm, buff, size, win);
-}
-
-ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win) {
-    return withdraw(comm, win);
+ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle) {
+    require(comm->registrations.erase(handle) == 1, "the registration is live");
+    return ncclSuccess;
 }
 #endif
 

@@ -38,11 +38,11 @@ std::string network(int rank) {
     return fabric == "RoCE" ? "IB" : fabric;
 }
 
+} // namespace
+
 bool is_one_clique() {
     return number("SIM_CLIQUES", 0) == 1 && number("NCCL_MNNVL_ENABLE", 1) != 0;
 }
-
-} // namespace
 
 void info(const char *subsystem, int rank, const std::string &line) {
     const std::string wanted = text("NCCL_DEBUG_SUBSYS", "INIT,BOOTSTRAP,ENV");

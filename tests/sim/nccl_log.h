@@ -13,4 +13,9 @@ void log_init(const ncclComm &comm);
 // As in NCCL, connections are made, and logged, at first use.
 void log_operation(ncclComm &comm, const std::string &name, size_t bytes);
 
+// Both traced and logged.
+void log(int rank, const std::string &line);
+
+bool is_one_clique();
+
 } // namespace sim

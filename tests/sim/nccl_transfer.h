@@ -58,6 +58,11 @@ void check_buffers(const ncclComm &comm, const Call &call);
 // The calls of one group run side by side: all inputs are read before any output is written.
 Work transfer(ncclComm *comm, const std::vector<Call> &calls);
 
+bool is_grouped();
+// Until the outermost group ends.
+ncclResult_t defer(std::function<ncclResult_t()> action);
+void wait_for(const std::string &path, const char *rule);
+
 void write_file(const std::string &path, const std::string &contents);
 std::string read_file(const std::string &path);
 bool exists(const std::string &path);

@@ -1,6 +1,8 @@
 // What a kernel's source needs to compile for the CPU.
 #pragma once
 
+#include <bit>
+
 #include "driver.h"
 
 struct Index {
@@ -10,6 +12,10 @@ inline Index threadIdx, blockIdx, blockDim, gridDim;
 
 struct alignas(16) uint4 {
     unsigned x, y, z, w;
+};
+
+struct alignas(16) ulonglong2 {
+    unsigned long long x, y;
 };
 
 // NOLINTBEGIN(bugprone-reserved-identifier): CUDA's own names.
@@ -22,7 +28,15 @@ struct alignas(16) uint4 {
 
 template <typename T> T __ldcg(const T *from) { return *from; }
 template <typename T> void __stcg(T *to, T value) { *to = value; }
+inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
+inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
+inline long long __double_as_longlong(double value) { return std::bit_cast<long long>(value); }
+inline double __longlong_as_double(long long bits) { return std::bit_cast<double>(bits); }
 // NOLINTEND(bugprone-reserved-identifier)
+
+template <typename T> T atomicAdd(T *total, std::type_identity_t<T> value) {
+    return std::exchange(*total, *total + value);
+}
 
 namespace sim {
 

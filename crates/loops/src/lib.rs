@@ -2,5 +2,7 @@
 //! move gigabytes, can have them optimised without waiting for the rest to be.
 
 pub mod pattern;
+pub mod reference;
 pub mod simd;
 pub mod streaming;
+pub mod tokens;

@@ -125,7 +125,7 @@ fn sum_portably(words: &[u64]) -> u64 {
 }
 
 #[cfg(target_arch = "x86_64")]
-mod line {
+pub(crate) mod line {
     use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_stream_si256};
 
     pub type Line = [__m256i; 2];
@@ -153,7 +153,7 @@ mod line {
 }
 
 #[cfg(target_arch = "aarch64")]
-mod line {
+pub(crate) mod line {
     pub type Line = [std::arch::aarch64::uint8x16_t; 4];
 
     pub fn is_available() -> bool {

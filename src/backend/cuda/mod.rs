@@ -19,7 +19,9 @@ mod fabric;
 mod kernels;
 mod memory;
 mod module;
+mod peers;
 mod stream;
+mod tokens;
 
 use std::ffi::CStr;
 use std::ptr::{null, null_mut};
@@ -30,7 +32,10 @@ pub use self::copy::{CopyKernel, CopyKernels, Gate};
 pub use self::fabric::{Mapping, Shareable};
 pub use self::kernels::PayloadKernels;
 pub use self::memory::{DeviceBuffer, PinnedBuffer, Span};
+pub(super) use self::module::{Kernel, Module};
+pub use self::peers::{Patience, PeerCall, PeerKernel, Peers};
 pub use self::stream::{Event, Graph, Stream};
+pub use self::tokens::TokenKernels;
 use crate::error::{Error, ErrorKind, Result};
 use crate::record::Gpu;
 
@@ -156,6 +161,10 @@ impl Device {
         // SAFETY: both devices are valid, and the pointer is to an int.
         unsafe { call!(cuDeviceCanAccessPeer(&mut can, self.handle, peer.handle))? };
         Ok(can != 0)
+    }
+
+    pub fn cache_bytes(self) -> Result<usize> {
+        Ok(self.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize)
     }
 
     fn multiprocessors(self) -> Result<usize> {

@@ -1,4 +1,4 @@
-//! Embedded PTX, loaded into a context.
+//! Kernels, loaded into a context.
 
 use std::ffi::{CStr, c_void};
 use std::ptr::null_mut;
@@ -8,14 +8,14 @@ use cudarc::driver::sys;
 use super::{Context, Stream};
 use crate::error::Result;
 
-pub(super) struct Module {
+pub(in crate::backend) struct Module {
     context: Context,
     handle: sys::CUmodule,
 }
 
 /// It must not outlive its module.
 #[derive(Clone, Copy)]
-pub(super) struct Kernel(sys::CUfunction);
+pub(in crate::backend) struct Kernel(sys::CUfunction);
 
 // SAFETY: driver handles may be used from any thread in which their context is current.
 unsafe impl Send for Module {}
@@ -26,10 +26,15 @@ impl Module {
     /// `ptx` ends in a zero byte.
     pub fn load(context: Context, ptx: &str) -> Result<Self> {
         assert!(ptx.ends_with('\0'));
+        Self::load_binary(context, ptx.as_bytes())
+    }
+
+    /// `image` is a whole cubin.
+    pub fn load_binary(context: Context, image: &[u8]) -> Result<Self> {
         context.make_current()?;
         let mut handle = null_mut();
-        // SAFETY: the text is a C string.
-        unsafe { call!(cuModuleLoadData(&mut handle, ptx.as_ptr().cast()))? };
+        // SAFETY: either kind of image says where it ends.
+        unsafe { call!(cuModuleLoadData(&mut handle, image.as_ptr().cast()))? };
         Ok(Self { context, handle })
     }
 
@@ -57,6 +62,20 @@ impl Module {
 }
 
 impl Kernel {
+    /// # Safety
+    /// As for `launch`, with `job` as the only argument.
+    pub unsafe fn launch_job<Job>(
+        self,
+        stream: &Stream,
+        blocks: usize,
+        threads: usize,
+        job: &Job,
+    ) -> Result<()> {
+        let mut arguments = [std::ptr::from_ref(job).cast_mut().cast()];
+        // SAFETY: the caller vouches for the job, which is only read.
+        unsafe { self.launch(stream, blocks, threads, &mut arguments) }
+    }
+
     /// # Safety
     /// The arguments point to values of the kernel's parameter types, which the call copies, and
     /// with them the kernel stays inside live memory.

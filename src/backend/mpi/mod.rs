@@ -10,6 +10,7 @@ macro_rules! call {
 mod arithmetic;
 mod channel;
 mod runner;
+mod window;
 
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
@@ -19,6 +20,7 @@ use mpi::ffi;
 
 pub use self::channel::MpiNic;
 pub use self::runner::Runner;
+pub use self::window::SharedWindow;
 use super::process::exit_now;
 use crate::error::{Error, ErrorKind, Result};
 

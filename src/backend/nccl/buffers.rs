@@ -1,4 +1,4 @@
-//! A rank's two buffers in GPU memory.
+//! GPU memory that NCCL can register.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -8,63 +8,80 @@ use crate::backend::cuda::{Context, DeviceBuffer, Span};
 use crate::backend::step::{Frame, Place, Side};
 use crate::error::Result;
 
-enum Allocation {
+enum Origin {
     /// From 2.19. Only such memory can be registered for NVLS and windows.
     Nccl(u64),
     Driver(DeviceBuffer),
 }
 
-pub struct GpuBuffers {
+pub struct Allocation {
     nccl: Nccl,
     context: Context,
-    sides: [Allocation; 2],
+    origin: Origin,
     bytes: usize,
 }
 
-impl GpuBuffers {
+impl Allocation {
     pub fn new(nccl: Nccl, context: Context, bytes: usize) -> Result<Self> {
         // The driver refuses an empty allocation.
         let bytes = bytes.max(16);
-        let allocate = || {
-            if nccl.library.ncclMemAlloc.is_err() {
-                return DeviceBuffer::new(context, bytes).map(Allocation::Driver);
-            }
+        let origin = if nccl.library.ncclMemAlloc.is_err() {
+            Origin::Driver(DeviceBuffer::new(context, bytes)?)
+        } else {
             context.make_current()?;
             let mut pointer = null_mut();
             // SAFETY: the pointer is to a pointer.
             unsafe { call!(nccl, ncclMemAlloc(&mut pointer, bytes))? };
-            Ok(Allocation::Nccl(pointer as u64))
+            Origin::Nccl(pointer as u64)
         };
         Ok(Self {
             nccl,
             context,
-            sides: [allocate()?, allocate()?],
+            origin,
             bytes,
         })
     }
 
-    pub fn whole(&self, side: Side) -> Span<'_> {
-        match &self.sides[side as usize] {
+    pub fn span(&self) -> Span<'_> {
+        match &self.origin {
             // SAFETY: the allocation lasts until `close`, which the borrow holds off.
-            &Allocation::Nccl(address) => unsafe { Span::new(address, self.bytes) },
-            Allocation::Driver(buffer) => buffer.span(),
+            &Origin::Nccl(address) => unsafe { Span::new(address, self.bytes) },
+            Origin::Driver(buffer) => buffer.span(),
         }
     }
 
-    pub fn span(&self, frame: Frame, place: Place, count: usize) -> Span<'_> {
-        self.whole(place.side)
-            .slice(frame.range(place, count, self.bytes))
-    }
-
-    /// After the communicator that uses them has been closed.
+    /// After the communicator that uses it has been closed.
     pub fn close(self) -> Result<()> {
         self.context.make_current()?;
-        self.sides.into_iter().try_for_each(|side| match side {
+        match self.origin {
             // SAFETY: `new` allocated it, and no span is left.
-            Allocation::Nccl(address) => unsafe {
+            Origin::Nccl(address) => unsafe {
                 call!(self.nccl, ncclMemFree(address as *mut c_void))
             },
-            Allocation::Driver(buffer) => buffer.close(),
-        })
+            Origin::Driver(buffer) => buffer.close(),
+        }
+    }
+}
+
+/// A rank's two buffers.
+pub struct GpuBuffers([Allocation; 2]);
+
+impl GpuBuffers {
+    pub fn new(nccl: Nccl, context: Context, bytes: usize) -> Result<Self> {
+        let allocate = || Allocation::new(nccl, context, bytes);
+        Ok(Self([allocate()?, allocate()?]))
+    }
+
+    pub fn whole(&self, side: Side) -> Span<'_> {
+        self.0[side as usize].span()
+    }
+
+    pub fn span(&self, frame: Frame, place: Place, count: usize) -> Span<'_> {
+        let whole = self.whole(place.side);
+        whole.slice(frame.range(place, count, whole.bytes()))
+    }
+
+    pub fn close(self) -> Result<()> {
+        self.0.into_iter().try_for_each(Allocation::close)
     }
 }

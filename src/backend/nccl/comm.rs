@@ -5,9 +5,10 @@ use std::ptr::null_mut;
 
 use nccl_sys::{
     NCCL_WIN_COLL_SYMMETRIC, ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclResult_t,
-    ncclScalarResidence_t, ncclUniqueId,
+    ncclScalarResidence_t, ncclUniqueId, ncclWindow_t,
 };
 
+use super::device::DeviceComm;
 use super::{GpuBuffers, Nccl, UniqueId};
 use crate::backend::cuda::{Context, Span, Stream};
 use crate::backend::step::{Call, Frame, Primitive, Side, Step};
@@ -23,18 +24,20 @@ pub struct Config {
 }
 
 /// Inside a group, NCCL may read and write these as late as the group's end, so they are boxed.
-struct Handles {
+pub(super) struct Handles {
     config: ncclConfig_t,
-    comm: ncclComm_t,
-    registered: [*mut c_void; 2],
+    pub comm: ncclComm_t,
+    pub registered: [*mut c_void; 2],
+    pub own_window: ncclWindow_t,
+    pub device: Option<DeviceComm>,
 }
 
 pub struct Comm {
-    nccl: Nccl,
-    context: Context,
-    handles: Box<Handles>,
+    pub(super) nccl: Nccl,
+    pub(super) context: Context,
+    pub(super) handles: Box<Handles>,
     rank: usize,
-    ranks: usize,
+    pub(super) ranks: usize,
     registration: Registration,
     datatype: DataType,
     op: ncclRedOp_t,
@@ -64,6 +67,8 @@ impl Comm {
             },
             comm: null_mut(),
             registered: [null_mut(); 2],
+            own_window: null_mut(),
+            device: None,
         });
         let id = ncclUniqueId {
             internal: bytemuck::pod_read_unaligned(id),
@@ -265,6 +270,15 @@ impl Comm {
         // SAFETY: the communicator made each handle, and is itself destroyed last. Where NCCL has
         // no use for a registration it gives a null handle.
         unsafe {
+            if let Some(device) = &self.handles.device {
+                call!(nccl, ncclDevCommDestroy(comm, device.0.as_ptr().cast()))?;
+            }
+            if !self.handles.own_window.is_null() {
+                call!(
+                    nccl,
+                    ncclCommWindowDeregister(comm, self.handles.own_window)
+                )?;
+            }
             for handle in self
                 .handles
                 .registered

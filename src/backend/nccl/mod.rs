@@ -12,6 +12,9 @@ macro_rules! call {
 
 mod buffers;
 mod comm;
+mod cubin;
+mod device;
+mod gin;
 
 use std::ffi::{CStr, c_char};
 use std::ptr::null_mut;
@@ -19,8 +22,10 @@ use std::sync::OnceLock;
 
 use nccl_sys::{ncclResult_t, ncclUniqueId};
 
-pub use self::buffers::GpuBuffers;
+pub use self::buffers::{Allocation, GpuBuffers};
 pub use self::comm::{Comm, Config};
+pub use self::device::{Abilities, GinNeeds, Window};
+pub use self::gin::{Gin, Puts};
 use super::process::load_failure;
 use super::step::Dialect;
 use crate::error::{Error, ErrorKind, Result};
@@ -110,6 +115,12 @@ impl Nccl {
     pub fn group_end(self) -> Result<()> {
         // SAFETY: what the grouped calls point to is boxed or GPU memory, and still live.
         unsafe { call!(self, ncclGroupEnd()) }
+    }
+
+    pub fn grouped<T>(self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.group_start()?;
+        let value = calls()?;
+        self.group_end().map(|()| value)
     }
 
     /// The process's last warning, which NCCL keeps even when its log is off.

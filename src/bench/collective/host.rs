@@ -11,7 +11,7 @@ use super::{Course, Group, Offer, Plan, sweep, timed_out};
 use crate::backend::host::HostBuffers;
 use crate::backend::mpi::Runner;
 use crate::backend::step::{Dialect, Frame};
-use crate::bench::Venue;
+use crate::bench::{Venue, host_rank};
 use crate::error::{ErrorKind, Result};
 use crate::job::Crew;
 use crate::measure::pattern::Pattern;
@@ -25,13 +25,8 @@ pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
     let offer = Offer {
         backend: Backend::Mpi,
         ranks: vec![Rank {
-            rank: job.rank(),
-            host: job.host.clone(),
-            device: "host memory".into(),
-            process: job.rank(),
-            pid: std::process::id(),
             group: group.number,
-            gpu: None,
+            ..host_rank(job)
         }],
         versions: GpuVersions::default(),
         cap: job.decide(&cap, |caps| caps.into_iter().fold(cap, usize::min))?,

@@ -9,7 +9,7 @@ use super::{Means, Plan};
 use crate::backend::cuda::Driver;
 use crate::backend::nccl::Nccl;
 use crate::backend::nvml;
-use crate::bench::Venue;
+use crate::bench::{Venue, host_rank};
 use crate::error::{ErrorKind, Result};
 use crate::machine::Switches;
 use crate::record::{
@@ -155,14 +155,7 @@ fn read_topology(path: &Path) -> Result<Switches> {
 /// This rank, once for each GPU that it may use.
 fn gpus(means: &Means, venue: Venue) -> Result<(Vec<Rank>, GpuVersions)> {
     let job = venue.job;
-    let plain = Rank {
-        rank: job.rank(),
-        host: job.host.clone(),
-        device: "host memory".into(),
-        process: job.rank(),
-        pid: std::process::id(),
-        ..Rank::default()
-    };
+    let plain = host_rank(job);
     if means.buffers == Buffers::Host {
         return Ok((vec![plain], GpuVersions::default()));
     }

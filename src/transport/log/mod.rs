@@ -9,7 +9,7 @@ use std::io::{self, BufRead, Read};
 use serde::{Deserialize, Serialize};
 
 pub use self::trouble::TROUBLES;
-use crate::record::{Transport, Wire};
+use crate::record::{GinBackend, Transport, Wire, spelling};
 
 /// The rest of a longer line is read as further lines.
 const MAX_LINE_BYTES: u64 = 64 << 10;
@@ -43,6 +43,8 @@ pub enum Fact {
     NvlsUsed(bool),
     Gin(String),
     GdaUsed,
+    /// Not from the log: puts arrived through this backend of a device communicator.
+    Puts(GinBackend),
     /// An index into `TROUBLES`.
     Trouble(usize),
 }
@@ -97,6 +99,38 @@ impl Reading {
                 }
             });
         }
+    }
+
+    /// NCCL logs no connection for puts. They take the network that it has named.
+    pub fn add_puts(&mut self, backend: GinBackend) {
+        let evidence = format!(
+            "puts arrived through a device communicator whose backend is {}",
+            spelling(backend)
+        );
+        let connection = |fact: &Fact| match fact {
+            Fact::Network(network) => Some(Fact::Connection {
+                network: network.clone(),
+                gpudirect: self.wire(network) != Some(Wire::Socket),
+            }),
+            _ => None,
+        };
+        let facts = Vec::from_iter(
+            self.facts
+                .keys()
+                .filter_map(connection)
+                .chain([Fact::Puts(backend)]),
+        );
+        for fact in facts {
+            self.sighting(fact, &evidence)
+                .into_iter()
+                .for_each(|sighting| sighting.count += 1);
+        }
+    }
+
+    /// What the device communicators say outranks the log, and one proxy among them is enough.
+    fn used_gda(&self) -> bool {
+        !self.has(|fact| matches!(fact, &Fact::Puts(backend) if backend != GinBackend::EfaGda))
+            && self.has(|fact| matches!(fact, Fact::GdaUsed | Fact::Puts(_)))
     }
 
     pub fn to_facts(&self) -> Facts {
@@ -167,7 +201,7 @@ impl Reading {
         match wire_of_network(network)? {
             Wire::Efa if provides(&["tcp", "sockets", "udp", "net"]) => Some(Wire::Socket),
             Wire::Efa if !provides(&["efa"]) => None,
-            Wire::Efa if self.facts.contains_key(&Fact::GdaUsed) => Some(Wire::EfaGda),
+            Wire::Efa if self.used_gda() => Some(Wire::EfaGda),
             Wire::Verbs if has_link(Wire::Infiniband) && !has_link(Wire::Roce) => {
                 Some(Wire::Infiniband)
             }
@@ -221,6 +255,18 @@ impl Reading {
                 None
             }
         }));
+
+        let used = |fact: &Fact| {
+            if let Fact::Puts(backend) = fact {
+                Some(spelling(backend))
+            } else {
+                None
+            }
+        };
+        let used = Vec::from_iter(self.facts.keys().filter_map(used));
+        if !used.is_empty() {
+            transport.gin = Some(used.join(", "));
+        }
 
         let staged = self.has(|fact| {
             matches!(

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::time::Instant;
 
+use super::device::DeviceLane;
 use crate::backend::cuda::{Context, Event, Graph, PayloadKernels, Stream};
 use crate::backend::nccl::{Comm, GpuBuffers, Nccl};
 use crate::backend::step::{Dialect, Frame, Place, Side};
@@ -26,6 +27,9 @@ pub struct Lane {
 pub struct GpuEngine {
     nccl: Nccl,
     lanes: Vec<(Lane, Comm)>,
+    /// With `-D`, one for each lane.
+    pub devices: Vec<DeviceLane>,
+    datatype: DataType,
     timeout_s: Option<u64>,
     operation: Operation,
     slowest_lane: usize,
@@ -39,6 +43,8 @@ impl GpuEngine {
         Self {
             nccl,
             lanes,
+            devices: Vec::new(),
+            datatype: DataType::Float,
             timeout_s,
             operation: Operation::default(),
             slowest_lane: 0,
@@ -58,6 +64,7 @@ impl GpuEngine {
             .try_for_each(Event::close)?;
         let (lanes, comms): (Vec<_>, Vec<_>) = self.lanes.into_iter().unzip();
         comms.into_iter().try_for_each(Comm::close)?;
+        self.devices.into_iter().try_for_each(DeviceLane::close)?;
         lanes.into_iter().try_for_each(|lane| {
             lane.buffers.close()?;
             lane.kernels.close()?;
@@ -81,6 +88,7 @@ impl Engine for GpuEngine {
     }
 
     fn select(&mut self, datatype: DataType, op: Op) -> Result<()> {
+        self.datatype = datatype;
         self.lanes
             .iter_mut()
             .try_for_each(|(_, comm)| comm.select(datatype, op))
@@ -134,6 +142,15 @@ impl Engine for GpuEngine {
             &self.operation.schedules,
             self.operation.frame.shifted(shift),
         );
+        if !self.devices.is_empty() {
+            for ((device, lane), schedule) in self.devices.iter().zip(&self.lanes).zip(schedules) {
+                schedule
+                    .steps
+                    .iter()
+                    .try_for_each(|step| device.enqueue(step, self.datatype, frame, lane))?;
+            }
+            return Ok(());
+        }
         // Outside a group, a call for one GPU may wait for the next GPU's.
         let grouped = self.lanes.len() > 1;
         for step in 0..schedules[0].steps.len() {
@@ -166,10 +183,11 @@ impl Engine for GpuEngine {
                 std::thread::yield_now();
             }
         }
-        Ok(())
+        self.devices.iter().try_for_each(DeviceLane::check)
     }
 
     fn check_health(&self) -> Result<()> {
+        self.devices.iter().try_for_each(DeviceLane::check)?;
         self.lanes
             .iter()
             .try_for_each(|(_, comm)| comm.check_health())

@@ -1,7 +1,7 @@
 //! Collectives over NCCL, in GPU memory: `-t` threads to a process and `-g` GPUs to a thread.
 
+mod device;
 mod engine;
-mod placement;
 pub mod probe;
 mod survey;
 
@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+pub use self::device::Recipe;
+use self::device::Setting;
 use self::engine::{GpuEngine, Lane};
 use self::survey::Survey;
 use super::{Course, Group, Plan, sweep};
@@ -36,8 +38,17 @@ pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
     let link = Link::new(&survey, &course, group, venue)?;
 
     let crew = Crew::new(job, sweep.threads);
+    let setting = survey.recipe.map(|recipe| Setting {
+        nccl,
+        recipe,
+        cubin: &survey.cubin,
+        ranks: course.ranks,
+        timeout_s: sweep.timeout_s,
+        host: venue.host,
+    });
     let shared = Shared {
         nccl,
+        setting: setting.as_ref(),
         course: &course,
         link: &link,
         venue,
@@ -153,15 +164,12 @@ fn connect(nccl: Nccl, link: &Link, lanes: Vec<Lane>) -> Result<(Vec<(Lane, Comm
     let gauge = MemoryGauge::new(lanes.iter().map(|lane| lane.context))?;
     let started = Instant::now();
     let join = |lane: &Lane| Comm::join(nccl, lane.context, id, lane.rank, ranks, config);
-    nccl.group_start()?;
-    let mut comms: Vec<Comm> = lanes.iter().map(join).collect::<Result<_>>()?;
-    nccl.group_end()?;
+    let mut comms: Vec<Comm> = nccl.grouped(|| lanes.iter().map(join).collect())?;
     if registration != Registration::Off {
-        nccl.group_start()?;
-        for (comm, lane) in comms.iter_mut().zip(&lanes) {
-            comm.register(&lane.buffers, registration)?;
-        }
-        nccl.group_end()?;
+        let mut pairs = comms.iter_mut().zip(&lanes);
+        nccl.grouped(|| {
+            pairs.try_for_each(|(comm, lane)| comm.register(&lane.buffers, registration))
+        })?;
     }
     let cost = Cost {
         time: started.elapsed(),
@@ -191,6 +199,7 @@ struct Cost {
 #[derive(Clone, Copy)]
 struct Shared<'a> {
     nccl: Nccl,
+    setting: Option<&'a Setting<'a>>,
     course: &'a Course<'a>,
     link: &'a Link,
     venue: Venue<'a>,
@@ -198,10 +207,14 @@ struct Shared<'a> {
 
 impl Shared<'_> {
     fn work(self, start: Start, member: Member) -> Result<(GpuEngine, GpuMemory, Duration)> {
-        let (lanes, cost) = match start {
+        let (mut lanes, cost) = match start {
             Start::Connected(lanes, cost) => (lanes, cost),
             Start::Unconnected(lanes) => connect(self.nccl, self.link, lanes)?,
         };
+        let devices = self
+            .setting
+            .map(|setting| setting.open(&mut lanes))
+            .transpose()?;
         let init_time_us = member.max(cost.time.as_secs_f64() * 1e6)?;
         let sink = self.venue.sink;
         member.meet(|| {
@@ -209,8 +222,14 @@ impl Shared<'_> {
                 .map(|()| sink.send(Event::Connected { init_time_us }))
         })?;
         let mut engine = GpuEngine::new(self.nccl, lanes, self.course.plan.sweep.timeout_s);
+        engine.devices = devices.unwrap_or_default();
         let gauge = MemoryGauge::new(engine.contexts())?;
         sweep::run(self.course, &mut engine, member, self.venue)?;
+        engine
+            .devices
+            .iter()
+            .filter_map(|device| device.gin_backend())
+            .for_each(|backend| sink.saw_puts(backend));
         let memory = GpuMemory {
             initialization_bytes: member.max(cost.bytes)? as i64,
             buffer_bytes: 0,

@@ -55,7 +55,7 @@ pub(super) fn run(
     let is_open = venue.job.decide(&saw, |all| {
         all.iter().any(|saw| saw.0) && !all.iter().any(|saw| saw.1)
     })?;
-    if !is_open || !plan.collective.can_use_nvls {
+    if !is_open || !plan.collective.can_use_nvls || survey.recipe.is_some() {
         return Ok(());
     }
     let first_rank = group.comm.rank() * plan.sweep.ranks_per_process();

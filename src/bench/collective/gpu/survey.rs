@@ -1,30 +1,38 @@
 //! What the job's GPUs and libraries can do, settled among all processes before any connects.
 
-use super::placement::{self, Claim};
-use crate::backend::cuda::{Device, Driver};
+use super::Recipe;
+use crate::backend::cuda::Device;
 use crate::backend::nccl::{Config, Nccl};
-use crate::backend::nvml;
 use crate::bench::Venue;
 use crate::bench::collective::{Group, Offer, Plan, warn};
+use crate::bench::gpus::{self, Claimed};
 use crate::error::{ErrorKind, Result};
 use crate::measure::sizes;
-use crate::record::{Backend, DataType, GpuVersions, Rank, Registration};
+use crate::record::{Backend, DataType, Registration, spelling};
 
 pub struct Survey {
     pub nccl: Nccl,
     pub devices: Vec<Device>,
     pub config: Config,
     pub registration: Registration,
+    /// With `-D`, and the GIN kernels if it has puts.
+    pub recipe: Option<Recipe>,
+    pub cubin: Vec<u8>,
 }
 
 pub fn take(plan: &Plan, group: Group, venue: Venue) -> Result<(Survey, Offer)> {
     let (job, sweep) = (venue.job, &plan.sweep);
-    let (driver, nccl) =
-        job.agree(Driver::load().and_then(|driver| Ok((driver, Nccl::load()?))))?;
-    let expected = job.broadcast(&nccl.version)?;
-    job.agree(check_same_version(nccl.version, expected))?;
-    let (devices, ranks) = job.agree(find_gpus(driver, plan, group, venue))?;
-    check_unshared(&ranks, venue)?;
+    let Claimed {
+        nccl,
+        devices,
+        ranks,
+        versions,
+    } = gpus::claim(
+        plan.first_gpu,
+        sweep.ranks_per_process(),
+        group.number,
+        venue,
+    )?;
 
     let gpus = ranks.iter().filter_map(|rank| rank.gpu.as_ref());
     let own: Vec<_> = gpus
@@ -37,16 +45,17 @@ pub fn take(plan: &Plan, group: Group, venue: Venue) -> Result<(Survey, Offer)> 
             .fold((usize::MAX, u32::MAX), least)
     })?;
     let has_fp8 = nccl.has_fp8() && compute_capability >= 90;
+    let recipe = Recipe::of_plan(plan)?;
+    let has_puts = recipe.is_some_and(|recipe| recipe.has_puts);
+    let cubin = has_puts
+        .then(|| gpus::gin_kernels(nccl, devices[0], venue))
+        .transpose()?;
     let offer = Offer {
         backend: Backend::Nccl,
         ranks,
-        versions: GpuVersions {
-            nccl: Some(nccl.version),
-            cuda: Some(driver.cuda_version),
-            driver: (job.rank() == 0).then(nvml::driver_version).flatten(),
-        },
+        versions,
         cap: job.agree(memory_cap(memory_bytes, sweep.check_rounds > 0))?,
-        datatypes: job.agree(datatypes(sweep.datatype, has_fp8))?,
+        datatypes: job.agree(datatypes(sweep.datatype, has_fp8, recipe))?,
     };
     let survey = Survey {
         nccl,
@@ -56,65 +65,10 @@ pub fn take(plan: &Plan, group: Group, venue: Venue) -> Result<(Survey, Offer)> 
             max_peers: plan.collective.max_peers,
         },
         registration: registration(sweep.registration, nccl, venue),
+        recipe,
+        cubin: cubin.unwrap_or_default(),
     };
     Ok((survey, offer))
-}
-
-fn check_same_version(own: u32, expected: u32) -> Result<()> {
-    if own == expected {
-        return Ok(());
-    }
-    Err(ErrorKind::Nccl.error(
-        format!("NCCL's version code is {own} here, but {expected} for rank 0"),
-        "Give every rank the same library: mpirun passes LD_LIBRARY_PATH only with -x.",
-    ))
-}
-
-fn find_gpus(
-    driver: Driver,
-    plan: &Plan,
-    group: Group,
-    venue: Venue,
-) -> Result<(Vec<Device>, Vec<Rank>)> {
-    let (job, wanted) = (venue.job, plan.sweep.ranks_per_process());
-    let indices = placement::indices(
-        plan.first_gpu,
-        job.local_rank,
-        wanted,
-        driver.device_count()?,
-    )?;
-    let describe = |(lane, index)| {
-        let device = driver.device(index)?;
-        let rank = Rank {
-            rank: job.rank() * wanted + lane,
-            host: job.host.clone(),
-            device: device.name()?,
-            process: job.rank(),
-            pid: std::process::id(),
-            group: group.number,
-            gpu: Some(device.describe()?),
-        };
-        Ok((device, rank))
-    };
-    indices.enumerate().map(describe).collect()
-}
-
-fn check_unshared(ranks: &[Rank], venue: Venue) -> Result<()> {
-    let variable = |name| std::env::var(name).ok();
-    let may_share = variable("NCCL_MULTI_RANK_GPU_ENABLE").is_some_and(|value| value == "1");
-    let claim = |rank: &Rank| {
-        Some(Claim {
-            rank: rank.rank,
-            host: rank.host.clone(),
-            uuid: rank.gpu.as_ref().filter(|_| !may_share)?.uuid.clone(),
-            host_id: variable("NCCL_HOSTID"),
-        })
-    };
-    let claims: Vec<Claim> = ranks.iter().filter_map(claim).collect();
-    let all = venue.job.gather(&claims)?.unwrap_or_default();
-    venue
-        .job
-        .agree_with_first(placement::check_unshared(&all.concat()).err())
 }
 
 fn memory_cap(memory_bytes: usize, checking: bool) -> Result<usize> {
@@ -127,11 +81,20 @@ fn memory_cap(memory_bytes: usize, checking: bool) -> Result<usize> {
     }
 }
 
-fn datatypes(asked: Option<DataType>, has_fp8: bool) -> Result<Vec<DataType>> {
-    let usable = |datatype: &DataType| has_fp8 || !datatype.is_fp8();
+fn datatypes(
+    asked: Option<DataType>,
+    has_fp8: bool,
+    recipe: Option<Recipe>,
+) -> Result<Vec<DataType>> {
+    let is_taken = |datatype| recipe.is_none_or(|recipe| recipe.takes(datatype));
+    let usable = |datatype: &DataType| (has_fp8 || !datatype.is_fp8()) && is_taken(*datatype);
     match asked {
         None => Ok(DataType::ALL.into_iter().filter(usable).collect()),
         Some(datatype) if usable(&datatype) => Ok(vec![datatype]),
+        Some(datatype) if !is_taken(datatype) => Err(ErrorKind::Unsupported.error(
+            format!("this -D has no kernel for {}", spelling(datatype)),
+            "-D 1 and 2 add integers, half, float and double; -D 3 and 4 add float and double.",
+        )),
         Some(_) => Err(ErrorKind::Unsupported.error(
             "8-bit floats need NCCL 2.24 and GPUs of compute capability 9.0",
             "Give -d another type.",

@@ -1,0 +1,332 @@
+//! The four steps of dispatch and combine, in host memory. `kernels/expert.cu` has the same steps
+//! and structs for a GPU, which is why addresses are plain numbers.
+//!
+//! A hop takes rows to buckets: `route` gives each row its places, `fan_out` copies it there, and
+//! `fold` later sums what has come back to those places.
+
+use crate::streaming::line;
+
+/// Rows are whole lines, and start at one.
+pub const LINE: usize = 64;
+/// From one count to the next. A GPU adds to counts in the same cache line one at a time.
+pub const COUNT_BYTES: usize = 128;
+/// The expert of an unused choice, and the bucket of a choice that has no place.
+pub const NOWHERE: u32 = !0;
+pub const MAX_TOPK: usize = 32;
+pub const MAX_BIASES: usize = 2;
+
+/// A row has one for each choice. Of the choices that share a bucket, the last has the place.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    bucket: u32,
+    slot: u32,
+}
+
+/// The addresses of a region's rows, and of where their number goes. The second may be 0.
+pub type Target = [u64; 2];
+
+/// Regions of rows, each with a count.
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Rows {
+    pub start: u64,
+    pub counts: u64,
+    pub places: u64,
+    pub region_bytes: u64,
+    pub regions: u32,
+    pub capacity: u32,
+    pub row_bytes: u32,
+    pub topk: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Buckets {
+    /// A `Target` for each.
+    pub table: u64,
+    pub counts: u64,
+    /// 0, or where buckets share a region, the first slot of each.
+    pub starts: u64,
+    pub number: u32,
+    /// The slots of a region.
+    pub room: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    pub rows: Rows,
+    pub buckets: Buckets,
+    /// Where a row has its experts' numbers.
+    pub ids_at: u32,
+    pub first_expert: u32,
+    pub experts_each: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Arrange {
+    pub buckets: Buckets,
+    pub alignment: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct FanOut {
+    pub rows: Rows,
+    pub buckets: Buckets,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug)]
+pub struct Fold {
+    /// Only their counts and places are read.
+    pub rows: Rows,
+    pub buckets: Buckets,
+    /// A `Target` for each region's sums.
+    pub targets: u64,
+    pub bias: u64,
+    pub bias_stride: u64,
+    pub biases: u32,
+    /// So much of a row is BF16, and the rest is f32.
+    pub value_bytes: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Kernel {
+    Route(Route),
+    Arrange(Arrange),
+    FanOut(FanOut),
+    Fold(Fold),
+}
+
+type Words = [u32; LINE / 4];
+
+impl Kernel {
+    /// With `streams`, rows are written without reading them first.
+    ///
+    /// # Safety
+    /// Every address, those in the tables too, is of aligned memory that is as large as the structs
+    /// say, and that nothing else writes meanwhile. Counts and ids may be anything.
+    pub unsafe fn run(&self, streams: bool) {
+        // SAFETY: the caller vouches for the memory, and the processor has the instructions.
+        unsafe {
+            match self {
+                Self::Route(job) => route(job),
+                Self::Arrange(job) => arrange(job),
+                Self::FanOut(job) if streams && line::is_available() => fan_out_streaming(job),
+                Self::FanOut(job) => fan_out(job),
+                Self::Fold(job) if line::is_available() => fold_wide(job, streams),
+                Self::Fold(job) => fold(job, |to, words| to.write(words)),
+            }
+        }
+    }
+}
+
+// All that follows is unsafe on the terms of `Kernel::run`.
+
+fn count(counts: u64, index: u32) -> *mut u32 {
+    (counts as usize + index as usize * COUNT_BYTES) as *mut u32
+}
+
+impl Rows {
+    /// Each row's region, slot and places.
+    unsafe fn each(&self) -> impl Iterator<Item = (u32, u32, &mut [Place])> {
+        (0..self.regions).flat_map(move |region| {
+            // SAFETY: each region has a count.
+            let rows = unsafe { *count(self.counts, region) }.min(self.capacity);
+            (0..rows).map(move |slot| {
+                let row = region as usize * self.capacity as usize + slot as usize;
+                let (places, topk) = (self.places as *mut Place, self.topk as usize);
+                // SAFETY: each slot has places of its own, and is visited once.
+                let places =
+                    unsafe { std::slice::from_raw_parts_mut(places.add(row * topk), topk) };
+                (region, slot, places)
+            })
+        })
+    }
+
+    fn offset(&self, slot: u32) -> u64 {
+        u64::from(slot) * u64::from(self.row_bytes)
+    }
+
+    fn row(&self, region: u32, slot: u32) -> u64 {
+        self.start + u64::from(region) * self.region_bytes + self.offset(slot)
+    }
+}
+
+unsafe fn target(table: u64, index: u32) -> Target {
+    // SAFETY: the table has that entry.
+    unsafe { *(table as *const Target).add(index as usize) }
+}
+
+impl Buckets {
+    /// Add the addresses of a row's places to `found`, but for any that damaged ids have led to.
+    unsafe fn find(&self, rows: &Rows, places: &[Place], found: &mut Vec<u64>) {
+        for place in places.iter().filter(|place| place.bucket != NOWHERE) {
+            // SAFETY: `route` gives only buckets that exist.
+            unsafe {
+                let starts = (self.starts as *const u32).wrapping_add(place.bucket as usize);
+                let slot = place.slot + if self.starts == 0 { 0 } else { *starts };
+                if slot < self.room {
+                    found.push(target(self.table, place.bucket)[0] + rows.offset(slot));
+                }
+            }
+        }
+    }
+}
+
+unsafe fn route(job: &Route) {
+    // SAFETY: a row has an id for each place, and each bucket has a count.
+    unsafe {
+        for (region, slot, places) in job.rows.each() {
+            let ids = (job.rows.row(region, slot) + u64::from(job.ids_at)) as *const u32;
+            // An unused choice, or an expert before the first, wraps round to far beyond the last.
+            let bucket_of = |choice: usize| {
+                (*ids.add(choice)).wrapping_sub(job.first_expert) / job.experts_each
+            };
+            for choice in 0..places.len() {
+                let bucket = bucket_of(choice);
+                let is_last = (choice + 1..places.len()).all(|later| bucket_of(later) != bucket);
+                places[choice] = if bucket < job.buckets.number && is_last {
+                    let count = count(job.buckets.counts, bucket);
+                    Place {
+                        bucket,
+                        slot: count.replace(*count + 1),
+                    }
+                } else {
+                    Place {
+                        bucket: NOWHERE,
+                        slot: 0,
+                    }
+                };
+            }
+        }
+    }
+}
+
+unsafe fn arrange(&Arrange { buckets, alignment }: &Arrange) {
+    let mut start = 0;
+    for bucket in 0..buckets.number {
+        // SAFETY: each bucket has a start and a count.
+        unsafe {
+            *(buckets.starts as *mut u32).add(bucket as usize) = start;
+            start += (*count(buckets.counts, bucket)).next_multiple_of(alignment);
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn each_copy(FanOut { rows, buckets }: &FanOut, copy: impl Fn(u64, &[u64])) {
+    let mut to = Vec::with_capacity(MAX_TOPK);
+    // SAFETY: each bucket has a target and a count.
+    unsafe {
+        for bucket in 0..buckets.number {
+            if let Some(theirs) = (target(buckets.table, bucket)[1] as *mut u32).as_mut() {
+                *theirs = *count(buckets.counts, bucket);
+            }
+        }
+        for (region, slot, places) in rows.each() {
+            to.clear();
+            buckets.find(rows, places, &mut to);
+            copy(rows.row(region, slot), &to);
+        }
+    }
+}
+
+unsafe fn fan_out(job: &FanOut) {
+    let bytes = job.rows.row_bytes as usize;
+    // SAFETY: these are different rows.
+    unsafe {
+        each_copy(job, |from, places| {
+            for &to in places {
+                std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, bytes);
+            }
+        });
+    }
+}
+
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2"))]
+unsafe fn fan_out_streaming(job: &FanOut) {
+    // SAFETY: these are lines of different rows, and the fence follows.
+    unsafe {
+        each_copy(job, |from, places| {
+            for offset in (0..u64::from(job.rows.row_bytes)).step_by(LINE) {
+                let held = *((from + offset) as *const line::Line);
+                for &to in places {
+                    line::store((to + offset) as *mut u8, held);
+                }
+            }
+        });
+        line::fence();
+    }
+}
+
+#[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2"))]
+unsafe fn fold_wide(job: &Fold, streams: bool) {
+    // SAFETY: each address is of an aligned line, and the fence follows.
+    unsafe {
+        match streams {
+            true => fold(job, |to, words| {
+                line::store(to.cast(), std::mem::transmute::<Words, line::Line>(words))
+            }),
+            false => fold(job, |to, words| to.write(words)),
+        }
+        line::fence();
+    }
+}
+
+#[inline(always)]
+unsafe fn fold(job: &Fold, store: impl Fn(*mut Words, Words)) {
+    let (rows, mut terms) = (&job.rows, Vec::with_capacity(MAX_BIASES + MAX_TOPK));
+    // SAFETY: each region has a target, and these are lines of whole rows.
+    unsafe {
+        for (region, slot, places) in rows.each() {
+            let bias = |index| job.bias + index * job.bias_stride + rows.offset(slot);
+            terms.clear();
+            terms.extend((0..job.biases.into()).map(bias));
+            job.buckets.find(rows, places, &mut terms);
+            let to = target(job.targets, region)[0] + rows.offset(slot);
+            for offset in (0..u64::from(rows.row_bytes)).step_by(LINE) {
+                let lines = terms.iter().map(|term| *((term + offset) as *const Words));
+                let sum = match terms[..] {
+                    [only] => *((only + offset) as *const Words),
+                    _ if offset < job.value_bytes.into() => sum_values(lines),
+                    _ => sum_weights(lines),
+                };
+                store((to + offset) as *mut Words, sum);
+            }
+        }
+    }
+}
+
+/// A word is two BF16 values. They are added as f32, and rounded once: to the nearest, ties to even.
+#[inline(always)]
+fn sum_values(lines: impl Iterator<Item = Words>) -> Words {
+    const HIGH: u32 = 0xffff_0000;
+    let (mut low, mut high) = ([0f32; LINE / 4], [0f32; LINE / 4]);
+    for words in lines {
+        for lane in 0..words.len() {
+            low[lane] += f32::from_bits(words[lane] << 16);
+            high[lane] += f32::from_bits(words[lane] & HIGH);
+        }
+    }
+    let rounded = |sum: f32| {
+        sum.to_bits()
+            .wrapping_add(0x7fff + (sum.to_bits() >> 16 & 1))
+    };
+    let mut words = [0; LINE / 4];
+    for lane in 0..words.len() {
+        words[lane] = rounded(high[lane]) & HIGH | rounded(low[lane]) >> 16;
+    }
+    words
+}
+
+#[inline(always)]
+fn sum_weights(lines: impl Iterator<Item = Words>) -> Words {
+    let add = |sums: [f32; LINE / 4], words: Words| {
+        std::array::from_fn(|lane| sums[lane] + f32::from_bits(words[lane]))
+    };
+    lines.fold([0.0; LINE / 4], add).map(f32::to_bits)
+}

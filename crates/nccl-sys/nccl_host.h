@@ -1,0 +1,3 @@
+// What the bindings are made from.
+#include <nccl.h>
+#include <nccl_device/host.h>

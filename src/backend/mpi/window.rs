@@ -1,0 +1,118 @@
+//! Memory that the ranks of one host share, and exchanges of whole lines.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::null_mut;
+use std::sync::atomic::{Ordering::SeqCst, fence};
+
+use mpi::ffi;
+
+use super::{Comm, int};
+use crate::error::Result;
+use crate::measure::tokens::LINE;
+
+pub struct SharedWindow {
+    comm: Comm,
+    handle: ffi::MPI_Win,
+    /// Where this process has each rank's part. Each starts at a line.
+    pub members: Vec<u64>,
+}
+
+impl SharedWindow {
+    /// Every rank of `comm`, which is on one host, calls this.
+    pub fn new(comm: Comm, bytes: usize) -> Result<Self> {
+        // SAFETY: each pointer is to a value of the type that the call writes.
+        unsafe {
+            let (mut own, mut handle): (*mut c_void, _) = (null_mut(), std::mem::zeroed());
+            // MPI promises no alignment.
+            let (size, no_hints) = ((bytes + LINE) as ffi::MPI_Aint, ffi::RSMPI_INFO_NULL);
+            call!(MPI_Win_allocate_shared(
+                size,
+                1,
+                no_hints,
+                comm.handle,
+                (&raw mut own).cast(),
+                &mut handle
+            ))?;
+            let member = |rank| {
+                let mut start: *mut c_void = null_mut();
+                call!(MPI_Win_shared_query(
+                    handle,
+                    int(rank)?,
+                    &mut 0,
+                    &mut 0,
+                    (&raw mut start).cast()
+                ))?;
+                Ok((start as u64).next_multiple_of(LINE as u64))
+            };
+            let members = (0..comm.size).map(member).collect::<Result<_>>()?;
+            Ok(Self {
+                comm,
+                handle,
+                members,
+            })
+        }
+    }
+
+    /// After it, each rank sees what the others stored before.
+    pub fn barrier(&self) -> Result<()> {
+        fence(SeqCst);
+        self.comm.barrier()?;
+        fence(SeqCst);
+        Ok(())
+    }
+
+    pub fn close(mut self) -> Result<()> {
+        // SAFETY: `new` made it.
+        unsafe { call!(MPI_Win_free(&mut self.handle)) }
+    }
+}
+
+impl Comm {
+    /// Rank r gets the start of region r of `from`, in the sender's region of `to`. All lengths are
+    /// whole lines, which MPI counts in order to get past 2 GiB.
+    ///
+    /// # Safety
+    /// Both addresses are of a region for each rank, they are apart, and no length is above a region's.
+    pub unsafe fn exchange(
+        &self,
+        from: u64,
+        to: u64,
+        region_bytes: usize,
+        sent: &[usize],
+        received: &[usize],
+    ) -> Result<()> {
+        let lines = |bytes: &[usize]| {
+            bytes
+                .iter()
+                .map(|bytes| int(bytes / LINE))
+                .collect::<Result<Vec<_>>>()
+        };
+        let starts = lines(&Vec::from_iter(
+            (0..self.size).map(|rank| rank * region_bytes),
+        ))?;
+        let (sent, received) = (lines(sent)?, lines(received)?);
+        assert!(sent.len() == self.size && received.len() == self.size);
+        // SAFETY: the caller vouches for the regions, and each list has an entry for each rank.
+        unsafe {
+            let mut line = ffi::RSMPI_DATATYPE_NULL;
+            call!(MPI_Type_contiguous(
+                LINE as c_int,
+                ffi::RSMPI_UINT8_T,
+                &mut line
+            ))?;
+            call!(MPI_Type_commit(&mut line))?;
+            call!(MPI_Alltoallv(
+                from as *const c_void,
+                sent.as_ptr(),
+                starts.as_ptr(),
+                line,
+                to as *mut c_void,
+                received.as_ptr(),
+                starts.as_ptr(),
+                line,
+                self.handle
+            ))?;
+            call!(MPI_Type_free(&mut line))
+        }
+    }
+}

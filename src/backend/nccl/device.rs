@@ -1,0 +1,187 @@
+//! The host's side of NCCL's device API: windows, their peers' addresses, and device communicators.
+
+use std::ffi::{c_int, c_void};
+use std::mem::offset_of;
+use std::ptr::null_mut;
+
+use nccl_sys::{
+    NCCL_API_MAGIC, NCCL_WIN_STRICT_ORDERING, ncclCommProperties_t, ncclDevCommRequirements_t,
+    ncclGinConnectionType_t as Connection, ncclGinType_t, ncclWindow_t,
+};
+
+use super::{Comm, HEADER_VERSION, Nccl};
+use crate::backend::cuda::Span;
+use crate::backend::step::Side;
+use crate::error::Result;
+
+/// What a communicator offers to kernels.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Abilities {
+    /// The ranks form teams of this many in a row, which reach each other by load and store.
+    pub team: Option<usize>,
+    pub has_windows: bool,
+    pub has_multicast: bool,
+    pub gin_to_all: bool,
+    /// To the ranks that have the same place in their teams.
+    pub gin_on_rail: bool,
+}
+
+/// A buffer that is registered for kernels. It lasts until its communicator is closed.
+#[derive(Clone, Copy)]
+pub struct Window {
+    nccl: Nccl,
+    pub(super) handle: ncclWindow_t,
+}
+
+// SAFETY: it is a GPU address.
+unsafe impl Send for Window {}
+
+#[derive(Clone, Copy, Debug)]
+pub struct GinNeeds {
+    pub signals: usize,
+    /// Only a hint.
+    pub contexts: usize,
+    pub is_railed: bool,
+    pub traffic_class: Option<i32>,
+}
+
+/// Room for the `ncclDevComm` of any release. Only kernels built for that release read it.
+#[repr(C, align(16))]
+pub(super) struct DeviceComm(pub [u8; 4096]);
+
+impl Nccl {
+    /// The host can ask for a peer's address from 2.29.2.
+    pub fn has_device_api(self) -> bool {
+        self.library.ncclGetLsaDevicePointer.is_ok()
+    }
+}
+
+impl Comm {
+    pub fn abilities(&self) -> Result<Abilities> {
+        let (nccl, comm) = (self.nccl, self.handles.comm);
+        self.context.make_current()?;
+        // SAFETY: the communicator is live.
+        let team = (nccl.library.ncclTeamLsa.as_ref().ok())
+            .map(|team| unsafe { team(comm) }.nRanks as usize);
+        let team = team.filter(|&team| team > 0 && self.ranks.is_multiple_of(team));
+        if !nccl.has_device_api() {
+            return Ok(Abilities {
+                team,
+                ..Abilities::default()
+            });
+        }
+        // SAFETY: all zeros is a valid value, and NCCL writes only the fields of this version.
+        let properties = unsafe {
+            let mut properties = ncclCommProperties_t {
+                size: size_of::<ncclCommProperties_t>(),
+                magic: NCCL_API_MAGIC,
+                version: nccl.version.min(HEADER_VERSION),
+                ..std::mem::zeroed()
+            };
+            call!(nccl, ncclCommQueryProperties(comm, &mut properties))?;
+            properties
+        };
+        let has = |kind| kind != ncclGinType_t::NCCL_GIN_TYPE_NONE;
+        Ok(Abilities {
+            team,
+            has_windows: properties.deviceApiSupport,
+            has_multicast: properties.multimemSupport,
+            gin_to_all: has(properties.ginType),
+            gin_on_rail: has(properties.ginType) || has(properties.railedGinType),
+        })
+    }
+
+    /// Call it in a group. The span is a whole `Allocation`, and `own_window` is then its window.
+    pub fn register_own(&mut self, span: Span) -> Result<()> {
+        self.context.make_current()?;
+        let (comm, window) = (self.handles.comm, &raw mut self.handles.own_window);
+        // A signal must not overtake its put's data on the PCI bus.
+        let flags = NCCL_WIN_STRICT_ORDERING as c_int;
+        let data = span.address() as *mut c_void;
+        // SAFETY: the span is live, and the handle is in the box.
+        unsafe {
+            call!(
+                self.nccl,
+                ncclCommWindowRegister(comm, data, span.bytes(), window, flags)
+            )
+        }
+    }
+
+    pub fn own_window(&self) -> Window {
+        Window {
+            nccl: self.nccl,
+            handle: self.handles.own_window,
+        }
+    }
+
+    /// After a symmetric `register`.
+    pub fn window(&self, side: Side) -> Window {
+        Window {
+            nccl: self.nccl,
+            handle: self.handles.registered[side as usize].cast(),
+        }
+    }
+
+    /// Call it in a group, once. Every rank takes part.
+    pub fn open_to_kernels(&mut self, multicast: bool, gin: Option<GinNeeds>) -> Result<()> {
+        self.context.make_current()?;
+        let needs = ncclDevCommRequirements_t {
+            // NCCL copies this much without looking at its own size, and has defaults for the rest.
+            size: match gin {
+                Some(_) => offset_of!(ncclDevCommRequirements_t, ginCustomStride),
+                None => offset_of!(ncclDevCommRequirements_t, ginForceEnable),
+            },
+            magic: NCCL_API_MAGIC,
+            // It decides the layout of the result, and our kernels are built for this release.
+            version: self.nccl.version,
+            lsaMultimem: multicast,
+            ginContextCount: gin.map_or(0, |gin| gin.contexts as c_int),
+            ginSignalCount: gin.map_or(0, |gin| gin.signals as c_int),
+            ginConnectionType: match gin.is_some_and(|gin| gin.is_railed) {
+                true => Connection::NCCL_GIN_CONNECTION_RAIL,
+                false => Connection::NCCL_GIN_CONNECTION_FULL,
+            },
+            ginTrafficClass: gin.and_then(|gin| gin.traffic_class).unwrap_or(c_int::MIN),
+            // EFA-GDA has neither.
+            ginStrongSignalsRequired: false,
+            ginVaSignalsRequired: false,
+            // SAFETY: all zeros is a valid value, and asks for nothing.
+            ..unsafe { std::mem::zeroed() }
+        };
+        let comm = self.handles.comm;
+        let device: *mut DeviceComm = self.handles.device.insert(DeviceComm([0; 4096]));
+        // SAFETY: the requirements are copied at once, and the result is in the box.
+        unsafe { call!(self.nccl, ncclDevCommCreate(comm, &needs, device.cast())) }
+    }
+}
+
+impl Window {
+    /// Where this GPU reaches the buffer of each member of its team.
+    pub fn members(self, team: usize) -> Result<Vec<u64>> {
+        let member = |member| {
+            let mut pointer = null_mut();
+            // SAFETY: the window is live, and the last argument points to a pointer.
+            unsafe {
+                call!(
+                    self.nccl,
+                    ncclGetLsaDevicePointer(self.handle, 0, member, &mut pointer)
+                )?
+            };
+            Ok(pointer as u64)
+        };
+        (0..team as c_int).map(member).collect()
+    }
+
+    /// After `open_to_kernels` with multicast.
+    pub fn multicast(self) -> Result<u64> {
+        let mut pointer = null_mut();
+        // SAFETY: as in `members`.
+        unsafe {
+            call!(
+                self.nccl,
+                ncclGetLsaMultimemDevicePointer(self.handle, 0, &mut pointer)
+            )?
+        };
+        Ok(pointer as u64)
+    }
+}

@@ -1,0 +1,79 @@
+//! Which path a run takes, and why.
+
+use super::shape::Topology;
+use crate::error::{Error, ErrorKind, Result};
+use crate::record::{ExpertPath, Finding, GinBackend, Host, Severity, Wire};
+use crate::transport::gda;
+
+pub const DOWNGRADE: &str = "downgrade";
+
+pub struct Choice {
+    pub path: ExpertPath,
+    pub reason: String,
+    /// What stood in the way of a faster one.
+    pub obstacle: Option<Error>,
+}
+
+/// `prepare` is asked once, for the one path that would be faster than an exchange.
+pub fn choose(
+    asked: Option<ExpertPath>,
+    topology: &Topology,
+    prepare: impl FnOnce(ExpertPath) -> Result<()>,
+) -> Result<Choice> {
+    use ExpertPath::{Alltoall, Gin, Window};
+    let (path, reason) = match asked {
+        Some(Alltoall) => {
+            return Ok(Choice {
+                path: Alltoall,
+                reason: "it was asked for".into(),
+                obstacle: None,
+            });
+        }
+        Some(Gin) if topology.team_size == topology.ranks => (Window, "a single node needs no GIN"),
+        _ if topology.team_size == topology.ranks => {
+            (Window, "all ranks reach each other by load and store")
+        }
+        Some(Window) => {
+            let cause = "--path window needs all ranks in one host or NVLink domain";
+            return Err(
+                ErrorKind::Unsupported.error(cause, "Leave --path out, or run it in one node.")
+            );
+        }
+        _ => (
+            Gin,
+            "the ranks span nodes, and NCCL offers GPU-initiated puts",
+        ),
+    };
+    match prepare(path) {
+        Ok(()) => Ok(Choice {
+            path,
+            reason: reason.into(),
+            obstacle: None,
+        }),
+        Err(error) if asked.is_some() => Err(error),
+        Err(error) => Ok(Choice {
+            path: Alltoall,
+            reason: error.cause.clone(),
+            obstacle: Some(error),
+        }),
+    }
+}
+
+impl Choice {
+    pub fn downgrade(&self) -> Option<Finding> {
+        let Error { cause, remedy, .. } = self.obstacle.as_ref()?;
+        let message = format!("the slower alltoall path is taken: {cause}");
+        Some(Finding::new(Severity::Warning, DOWNGRADE, message, remedy))
+    }
+}
+
+pub fn proxied(backend: GinBackend, host: &Host) -> Option<Finding> {
+    let could = host.is_product(&gda::PLATFORMS)
+        || matches!(
+            host.selected,
+            Some(Wire::Infiniband | Wire::Roce | Wire::Gib)
+        );
+    let message = "puts go through NCCL's CPU proxy, though this hardware lets the GPU post them";
+    (backend == GinBackend::Proxy && could)
+        .then(|| Finding::new(Severity::Warning, DOWNGRADE, message, gda::remedy(host)))
+}

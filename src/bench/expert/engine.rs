@@ -1,0 +1,108 @@
+//! What takes a program's steps, in host or GPU memory.
+
+use super::layout::{Area, Bases, Layout};
+use super::program::{Lengths, Step};
+use crate::backend::nccl::Puts;
+use crate::error::Result;
+use crate::measure::tokens::{COUNT_BYTES, Kernel};
+
+/// Areas are those of the layout that it was made for. Work may be queued until `wait`.
+pub trait Engine {
+    fn bases(&self) -> &Bases;
+
+    fn fill(&mut self, area: Area, byte: u8) -> Result<()>;
+
+    fn write(&mut self, area: Area, bytes: &[u8]) -> Result<()>;
+
+    fn read(&mut self, area: Area) -> Result<Vec<u8>>;
+
+    fn kernel(&mut self, kernel: &Kernel) -> Result<()>;
+
+    fn barrier(&mut self) -> Result<()>;
+
+    /// Each area has a region for every member of the hop. `lengths` are bytes sent and received.
+    fn exchange(&mut self, hop: usize, areas: [Area; 2], lengths: [Vec<usize>; 2]) -> Result<()>;
+
+    fn put(&mut self, puts: &Puts) -> Result<()>;
+
+    fn await_puts(&mut self, puts: &Puts, flushes: bool) -> Result<()>;
+
+    /// Empty the cache, where there is one to empty.
+    fn chill(&mut self) -> Result<()>;
+
+    /// Note the time at this point of the work: 0, 1 or 2.
+    fn mark(&mut self, index: usize) -> Result<()>;
+
+    /// Returns the seconds from each mark to the next.
+    fn finish(&mut self) -> Result<[f64; 2]>;
+}
+
+pub struct Runner<'a> {
+    pub engine: &'a mut dyn Engine,
+    pub layout: &'a Layout,
+    /// By hop, the rows that the latest dispatch sent to each member and received from it.
+    counts: Vec<[Vec<usize>; 2]>,
+}
+
+impl<'a> Runner<'a> {
+    pub fn new(engine: &'a mut dyn Engine, layout: &'a Layout) -> Result<Self> {
+        for (area, targets) in layout.tables(engine.bases()) {
+            engine.write(area, bytemuck::cast_slice(&targets))?;
+        }
+        Ok(Self {
+            engine,
+            layout,
+            counts: vec![Default::default(); layout.hops.len()],
+        })
+    }
+
+    pub fn run(&mut self, steps: &[Step]) -> Result<()> {
+        steps.iter().try_for_each(|step| match step {
+            &Step::Zero(area) => self.engine.fill(area, 0),
+            Step::Kernel(kernel) => self.engine.kernel(kernel),
+            Step::Barrier => self.engine.barrier(),
+            &Step::Learn { hop } => {
+                let (outbox, inbox) = (self.layout.hops[hop].outbox, self.layout.hops[hop].inbox);
+                let mut counts = [
+                    self.read_counts(outbox.counts)?,
+                    self.read_counts(inbox.counts)?,
+                ];
+                // Only a damaged count is too large.
+                counts
+                    .iter_mut()
+                    .flatten()
+                    .for_each(|count| *count = inbox.capacity.min(*count));
+                self.counts[hop] = counts;
+                Ok(())
+            }
+            &Step::Exchange {
+                hop,
+                areas,
+                row_bytes,
+                lengths,
+            } => {
+                let ones = vec![1; self.layout.hops[hop].team.size];
+                let [sent, received] = &self.counts[hop];
+                let rows = match lengths {
+                    Lengths::One => [&ones, &ones],
+                    Lengths::Forward => [sent, received],
+                    Lengths::Back => [received, sent],
+                };
+                let bytes = rows.map(|rows| rows.iter().map(|rows| rows * row_bytes).collect());
+                self.engine.exchange(hop, areas, bytes)
+            }
+            Step::Put(puts) => self.engine.put(puts),
+            Step::Await { puts, flushes } => self.engine.await_puts(puts, *flushes),
+        })
+    }
+
+    pub fn read_counts(&mut self, area: Area) -> Result<Vec<usize>> {
+        let count = |bytes: &[u8]| bytemuck::pod_read_unaligned::<u32>(&bytes[..4]) as usize;
+        Ok(self
+            .engine
+            .read(area)?
+            .chunks(COUNT_BYTES)
+            .map(count)
+            .collect())
+    }
+}

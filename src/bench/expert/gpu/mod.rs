@@ -1,0 +1,199 @@
+//! Dispatch and combine in GPU memory: connecting, and finding out which path can work.
+
+pub(super) mod engine;
+
+use std::time::Instant;
+
+use self::engine::{GpuEngine, Links};
+use super::choice::{self, Choice};
+use super::program::Compiler;
+use super::shape::Topology;
+use super::{Course, Plan};
+use crate::backend::cuda::{PeerKernel, Peers};
+use crate::backend::nccl::{Abilities, Allocation, Comm, Config, Gin, GinNeeds, Nccl};
+use crate::bench::Venue;
+use crate::bench::gpus;
+use crate::error::{ErrorKind, Result};
+use crate::record::{Backend, Event, ExpertPath, ExpertRun, Host};
+use crate::transport::log::Fact;
+
+pub fn run(plan: &Plan, venue: Venue) -> Result<()> {
+    let Venue {
+        job, sink, host, ..
+    } = venue;
+    let claimed = gpus::claim(None, 1, 0, venue)?;
+    let (nccl, device) = (claimed.nccl, claimed.devices[0]);
+    let ranks = job.gather(&claimed.ranks)?.unwrap_or_default().concat();
+    sink.send(Event::Placed {
+        ranks,
+        versions: claimed.versions.clone(),
+    });
+    let context = job.agree(device.open())?;
+    let id = job.agree((job.rank() == 0).then(|| nccl.unique_id()).transpose())?;
+    let (id, started) = (job.world.broadcast(id.unwrap_or_default())?, Instant::now());
+    let mut comm = nccl.grouped(|| {
+        Comm::join(
+            nccl,
+            context,
+            &id,
+            job.rank(),
+            job.world.size(),
+            Config::default(),
+        )
+    })?;
+
+    let abilities = job.agree(comm.abilities())?;
+    let topology = topology(plan, abilities, venue)?;
+    let mut cubin = Vec::new();
+    let choice = choice::choose(plan.path, &topology, |path| {
+        job.agree(check_abilities(path, abilities, &topology, nccl, host))?;
+        if path == ExpertPath::Gin {
+            cubin = gpus::gin_kernels(nccl, device, venue)?;
+        }
+        Ok(())
+    });
+    let choice = job.agree(choice)?;
+    note_downgrade(&choice, &topology, venue);
+
+    let course = Course::new(plan, topology, choice.path, venue)?;
+    let layout = &course.layout;
+    let opened = GpuEngine::check_room(device, layout)
+        .and_then(|()| Allocation::new(nccl, context, layout.shared_bytes));
+    let shared = job.agree(opened)?;
+    let mut engine = job.agree(GpuEngine::open(
+        device,
+        layout,
+        shared.span(),
+        job.rank(),
+        plan,
+    ))?;
+    let mut links = Links::default();
+    if choice.path != ExpertPath::Alltoall {
+        nccl.grouped(|| comm.register_own(shared.span()))?;
+        engine.bases.team = comm.own_window().members(course.topology.team_size)?;
+        let flags = engine
+            .bases
+            .team
+            .iter()
+            .map(|base| base + layout.flags.offset as u64)
+            .collect();
+        // SAFETY: `open` has zeroed the flags, and no kernel runs before all ranks have agreed below.
+        let peers = unsafe {
+            Peers::load(
+                &engine.stream,
+                PeerKernel::Barrier,
+                1,
+                job.rank(),
+                &[flags],
+                plan.gpu_patience,
+            )
+        };
+        links.peers = Some(job.agree(peers)?);
+    }
+    if choice.path == ExpertPath::Gin {
+        let signals = Compiler::signals(layout.stages);
+        let is_railed = course.topology.groups() > 1;
+        let needs = GinNeeds {
+            signals,
+            contexts: plan.contexts,
+            is_railed,
+            traffic_class: plan.traffic_class,
+        };
+        nccl.grouped(|| comm.open_to_kernels(false, Some(needs)))?;
+        links.gin = Some(job.agree(Gin::load(&comm, &cubin, signals, &engine.stream))?);
+    }
+    let run = ExpertRun {
+        blocks: Some(engine.blocks),
+        gin: links.gin.as_ref().map(|gin| gin.backend),
+        contexts: links.gin.as_ref().map(|gin| gin.contexts),
+        ..ExpertRun::default()
+    };
+    let proxied = run
+        .gin
+        .and_then(|backend| choice::proxied(backend, host))
+        .map(|finding| finding.at(&job.host));
+    let proxied = job.gather(&proxied)?.into_iter().flatten().flatten().next();
+    proxied
+        .into_iter()
+        .for_each(|finding| sink.send(Event::Finding(finding)));
+
+    let gin = run.gin;
+    engine.links = Links {
+        nccl: Some((nccl, comm)),
+        ..links
+    };
+    course.measure(&mut engine, Backend::Nccl, &choice, run, started, venue)?;
+    gin.into_iter().for_each(|backend| sink.saw_puts(backend));
+    engine.close()?;
+    shared.close()?;
+    // No rank may fail in closing after rank 0 has said that all is well.
+    job.world.barrier()?;
+    sink.relay_logs()?;
+    sink.send(Event::Finished {
+        gpu_memory: None,
+        library_warning: nccl.last_warning(),
+    });
+    Ok(())
+}
+
+fn topology(plan: &Plan, abilities: Abilities, venue: Venue) -> Result<Topology> {
+    let (job, size) = (venue.job, venue.job.world.size());
+    if plan.network_only {
+        let own_hosts = Vec::from_iter(0..size);
+        return Ok(Topology::new(job.rank(), &own_hosts, None, plan.is_hybrid));
+    }
+    // A release that has no teams still says in its log whether NVLink spans the job.
+    let is_one_node = venue.sink.log().has(|fact| {
+        matches!(
+            fact,
+            Fact::Shape {
+                several_nodes: false,
+                ..
+            }
+        )
+    });
+    let team = job.broadcast(&abilities.team.or(is_one_node.then_some(size)))?;
+    // NCCL_HOSTID splits a machine into hosts that only the network joins.
+    let hosts = Vec::from_iter(
+        job.machines()?
+            .into_iter()
+            .zip(job.share(&std::env::var("NCCL_HOSTID").ok())?),
+    );
+    Ok(Topology::new(job.rank(), &hosts, team, plan.is_hybrid))
+}
+
+fn check_abilities(
+    path: ExpertPath,
+    abilities: Abilities,
+    topology: &Topology,
+    nccl: Nccl,
+    host: &Host,
+) -> Result<()> {
+    let has_gin = if topology.groups() > 1 {
+        abilities.gin_on_rail
+    } else {
+        abilities.gin_to_all
+    };
+    match path {
+        ExpertPath::Gin => gpus::check_gin(nccl, has_gin && abilities.has_windows, host),
+        _ => gpus::check_windows(nccl, abilities),
+    }?;
+    match abilities.team == Some(topology.team_size) {
+        true => Ok(()),
+        false => Err(ErrorKind::Unsupported.error(
+            "NCCL's teams are not those of this run",
+            "Leave --network-only out, or use --path alltoall.",
+        )),
+    }
+}
+
+/// Without an RDMA fabric there is nothing better to be had between nodes.
+fn note_downgrade(choice: &Choice, topology: &Topology, venue: Venue) {
+    let could = match topology.team_size == topology.ranks {
+        true => topology.ranks > 1,
+        false => venue.host.fabric().next().is_some(),
+    };
+    if let Some(finding) = choice.downgrade().filter(|_| could) {
+        venue.sink.send(Event::Finding(finding));
+    }
+}

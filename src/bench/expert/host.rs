@@ -1,0 +1,226 @@
+//! Dispatch and combine in host memory: over MPI_Alltoallv, or through an MPI shared window.
+
+use std::time::Instant;
+
+use memmap2::MmapMut;
+
+use super::engine::Engine;
+use super::layout::{Area, Bases, Layout};
+use super::shape::Topology;
+use super::{Course, Plan, choice};
+use crate::backend::host::{reserve, shared_memory_free};
+use crate::backend::mpi::{Comm, SharedWindow};
+use crate::backend::nccl::Puts;
+use crate::bench::{Venue, host_rank};
+use crate::error::{Error, ErrorKind, Result};
+use crate::measure::tokens::Kernel;
+use crate::record::{Backend, Event, ExpertPath, ExpertRun, GpuVersions};
+
+const SMALLER: &str = "Lower --num-tokens or --hidden, or start fewer ranks per host.";
+
+pub fn run(plan: &Plan, venue: Venue) -> Result<()> {
+    let (Venue { job, sink, .. }, started) = (venue, Instant::now());
+    let no_gin = || {
+        ErrorKind::Unsupported.error(
+            "the gin path and efa-gda need GPUs, and this run measures host memory",
+            "Use --path window or alltoall.",
+        )
+    };
+    job.agree(if plan.path == Some(ExpertPath::Gin) {
+        Err(no_gin())
+    } else {
+        Ok(())
+    })?;
+    let ranks = job.gather(&host_rank(job))?.unwrap_or_default();
+    sink.send(Event::Placed {
+        ranks,
+        versions: GpuVersions::default(),
+    });
+
+    let topology = Topology::new(job.rank(), &job.machines()?, None, plan.is_hybrid);
+    let mut fitted = None;
+    let choice = choice::choose(plan.path, &topology, |path| {
+        if path == ExpertPath::Gin {
+            return Err(ErrorKind::Unsupported.error("the ranks span hosts", ""));
+        }
+        let course = fitted.insert(Course::new(plan, topology.clone(), path, venue)?);
+        job.agree(check_shared_memory(
+            course.layout.shared_bytes * job.local_size,
+        ))
+    });
+    let choice = job.agree(choice)?;
+    if let Some(finding) = choice.downgrade().filter(|_| fitted.is_some()) {
+        sink.send(Event::Finding(finding));
+    }
+    let course = match fitted.filter(|_| choice.path == ExpertPath::Window) {
+        Some(course) => course,
+        None => Course::new(plan, topology, choice.path, venue)?,
+    };
+    job.agree(check_memory(&course.layout, venue))?;
+
+    let mut engine = HostEngine::open(&course.layout, choice.path, venue)?;
+    course.measure(
+        &mut engine,
+        Backend::Mpi,
+        &choice,
+        ExpertRun::default(),
+        started,
+        venue,
+    )?;
+    engine.close()?;
+    sink.send(Event::Finished {
+        gpu_memory: None,
+        library_warning: None,
+    });
+    Ok(())
+}
+
+/// MPI's windows are files there, and one that outgrows it ends in SIGBUS.
+fn check_shared_memory(needed: usize) -> Result<()> {
+    match shared_memory_free().filter(|&free| free < needed) {
+        None => Ok(()),
+        Some(free) => Err(ErrorKind::Unsupported.error(
+            format!("the window needs {needed} bytes of /dev/shm, which has {free}"),
+            "Enlarge /dev/shm (docker's --shm-size), or lower --num-tokens.",
+        )),
+    }
+}
+
+fn check_memory(layout: &Layout, venue: Venue) -> Result<()> {
+    let needed = (layout.private_bytes + layout.shared_bytes) * venue.job.local_size;
+    match venue.machine.available_memory().filter(|&available| available < needed) {
+        None => Ok(()),
+        Some(available) => Err(ErrorKind::Unsupported.error(
+            format!("too little host memory: this host's ranks need {needed} bytes, and {available} are free"),
+            SMALLER,
+        )),
+    }
+}
+
+struct HostEngine {
+    bases: Bases,
+    /// What `bases` points into, besides the window.
+    _memory: Vec<MmapMut>,
+    window: Option<SharedWindow>,
+    /// By hop.
+    teams: Vec<Comm>,
+    marks: [Instant; 3],
+}
+
+impl HostEngine {
+    fn open(layout: &Layout, path: ExpertPath, venue: Venue) -> Result<Self> {
+        let (job, is_window) = (venue.job, path == ExpertPath::Window);
+        let sizes = [
+            layout.private_bytes,
+            if is_window { 0 } else { layout.shared_bytes },
+        ];
+        let mut memory: Vec<_> = job.agree(
+            sizes
+                .into_iter()
+                .map(|bytes| reserve(bytes, "--num-tokens"))
+                .collect(),
+        )?;
+        let window = is_window
+            .then(|| SharedWindow::new(job.world, layout.shared_bytes))
+            .transpose()?;
+        let [private, own] = [0, 1].map(|index| memory[index].as_mut_ptr() as u64);
+        let team = window
+            .as_ref()
+            .map_or(vec![own], |window| window.members.clone());
+        let mut engine = Self {
+            bases: Bases {
+                private,
+                team,
+                rank: job.rank(),
+            },
+            _memory: memory,
+            window,
+            teams: layout
+                .hops
+                .iter()
+                .map(|hop| job.world.split(hop.team.first))
+                .collect::<Result<_>>()?,
+            marks: [Instant::now(); 3],
+        };
+        // Each rank touches its own pages first, so that they are on its NUMA node.
+        layout
+            .wholes()
+            .into_iter()
+            .try_for_each(|area| engine.fill(area, 0))?;
+        Ok(engine)
+    }
+
+    fn bytes(&mut self, area: Area) -> &mut [u8] {
+        // SAFETY: the area lies in this rank's memory, and peers write there only during a hop, when
+        // no area that they write to is asked for.
+        unsafe { std::slice::from_raw_parts_mut(self.bases.address(area) as *mut u8, area.bytes) }
+    }
+
+    fn close(self) -> Result<()> {
+        self.window.map(SharedWindow::close).transpose()?;
+        self.teams.into_iter().try_for_each(Comm::close)
+    }
+}
+
+impl Engine for HostEngine {
+    fn bases(&self) -> &Bases {
+        &self.bases
+    }
+
+    fn fill(&mut self, area: Area, byte: u8) -> Result<()> {
+        self.bytes(area).fill(byte);
+        Ok(())
+    }
+
+    fn write(&mut self, area: Area, bytes: &[u8]) -> Result<()> {
+        self.bytes(area).copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn read(&mut self, area: Area) -> Result<Vec<u8>> {
+        Ok(self.bytes(area).to_vec())
+    }
+
+    /// An exchange reads what was packed at once, so there the rows are left in the cache.
+    fn kernel(&mut self, kernel: &Kernel) -> Result<()> {
+        // SAFETY: its addresses are of areas of the layout, and barriers keep peers' stores apart.
+        unsafe { kernel.run(self.window.is_some()) };
+        Ok(())
+    }
+
+    fn barrier(&mut self) -> Result<()> {
+        self.window.iter().try_for_each(SharedWindow::barrier)
+    }
+
+    fn exchange(
+        &mut self,
+        hop: usize,
+        areas: [Area; 2],
+        [sent, received]: [Vec<usize>; 2],
+    ) -> Result<()> {
+        let ([from, to], team) = (areas.map(|area| self.bases.address(area)), self.teams[hop]);
+        // SAFETY: the areas differ, and the runner keeps each length within its region.
+        unsafe { team.exchange(from, to, areas[0].bytes / team.size(), &sent, &received) }
+    }
+
+    fn put(&mut self, _: &Puts) -> Result<()> {
+        Err(Error::bug("host memory has no puts"))
+    }
+
+    fn await_puts(&mut self, puts: &Puts, _: bool) -> Result<()> {
+        self.put(puts)
+    }
+
+    fn chill(&mut self) -> Result<()> {
+        Ok(())
+    }
+
+    fn mark(&mut self, index: usize) -> Result<()> {
+        self.marks[index] = Instant::now();
+        Ok(())
+    }
+
+    fn finish(&mut self) -> Result<[f64; 2]> {
+        Ok([0, 1].map(|index| (self.marks[index + 1] - self.marks[index]).as_secs_f64()))
+    }
+}

@@ -1,0 +1,234 @@
+//! Each operation in turn: timed, run once more to be checked, and reported.
+
+use serde::{Deserialize, Serialize};
+
+use super::Plan;
+use super::check::{Checker, Delivery, Wrong};
+use super::engine::Runner;
+use super::program::{Compiler, Program};
+use crate::bench::Venue;
+use crate::error::Result;
+use crate::measure::stats;
+use crate::record::{
+    DataType, Event, Exchange, Finding, Phase, RankExchange, Row, Severity, Variant, operation_name,
+};
+
+pub struct Trials<'a> {
+    pub plan: &'a Plan,
+    pub runner: Runner<'a>,
+    pub checker: Checker<'a>,
+    pub venue: Venue<'a>,
+}
+
+/// One rank's part of a row.
+#[derive(Serialize, Deserialize)]
+struct Report {
+    host: String,
+    figures: Option<RankExchange>,
+    times_us: Vec<f64>,
+    wrong: Option<Wrong>,
+}
+
+impl Trials<'_> {
+    /// A combine is in BF16 whatever was dispatched, so it follows only the first type.
+    pub fn run(&mut self) -> Result<()> {
+        for (index, &datatype) in self.plan.datatypes.iter().enumerate() {
+            let plain = self.dispatch(Variant::Plain, datatype, None)?;
+            let cached = self.dispatch(Variant::Cached, datatype, Some(&plain))?;
+            if index == 0 {
+                self.combine(Variant::Plain, &cached)?;
+            }
+            let expanded = self.dispatch(Variant::Expanded, datatype, None)?;
+            if index == 0 {
+                self.combine(Variant::Expanded, &expanded)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn compiler(&self) -> Compiler<'_> {
+        Compiler {
+            layout: self.runner.layout,
+            bases: self.runner.engine.bases(),
+        }
+    }
+
+    /// A cached one must repeat the order of the `earlier`, with a new payload.
+    fn dispatch(
+        &mut self,
+        variant: Variant,
+        datatype: DataType,
+        earlier: Option<&Delivery>,
+    ) -> Result<Delivery> {
+        let (row, round) = (self.plan.shape.token_row(datatype), variant as u64);
+        let program = self.compiler().dispatch(variant, row);
+        self.checker.give_tokens(&mut self.runner, row, round)?;
+        let times = self.measure(&program, Phase::Dispatch, variant)?;
+        let checked = self.plan.checks.then(|| {
+            self.checker
+                .dispatched(&mut self.runner, variant, row, round)
+        });
+        let (mut wrong, delivery) = checked.transpose()?.unzip();
+        if let (Some(wrong), Some(_)) = (
+            &mut wrong,
+            earlier.filter(|&earlier| Some(earlier) != delivery.as_ref()),
+        ) {
+            wrong.add(|| "the tokens are not in the order of the dispatch that it repeats".into());
+        }
+        self.report((Phase::Dispatch, variant, datatype), times, wrong)?;
+        Ok(delivery.unwrap_or_default())
+    }
+
+    fn combine(&mut self, variant: Variant, delivery: &Delivery) -> Result<()> {
+        let program = self.compiler().combine(variant);
+        self.checker.give_answers(&mut self.runner, delivery)?;
+        let times = self.measure(&program, Phase::Combine, variant)?;
+        let wrong = self
+            .plan
+            .checks
+            .then(|| self.checker.combined(&mut self.runner));
+        self.report(
+            (Phase::Combine, variant, DataType::Bfloat16),
+            times,
+            wrong.transpose()?,
+        )
+    }
+
+    /// Returns the seconds of each iteration's communication and tail, and leaves a result to check.
+    fn measure(
+        &mut self,
+        program: &Program,
+        phase: Phase,
+        variant: Variant,
+    ) -> Result<Vec<[f64; 2]>> {
+        let Plan {
+            warmups,
+            iterations,
+            checks,
+            ..
+        } = *self.plan;
+        let mut times = Vec::with_capacity(iterations);
+        for iteration in 0..warmups + iterations {
+            let seconds = self.once(program)?;
+            times.extend((iteration >= warmups).then_some(seconds));
+        }
+        if checks {
+            // A peer may still be writing here until all have finished.
+            self.venue.job.world.barrier()?;
+            self.checker.poison(&mut self.runner, phase, variant)?;
+            self.once(program)?;
+        }
+        Ok(times)
+    }
+
+    fn once(&mut self, program: &Program) -> Result<[f64; 2]> {
+        // It keeps one operation's stores and signals from meeting the next one's.
+        self.venue.job.world.barrier()?;
+        self.runner.engine.chill()?;
+        for (mark, steps) in [&program.line_up, &program.communication, &program.tail]
+            .into_iter()
+            .enumerate()
+        {
+            self.runner.run(steps)?;
+            self.runner.engine.mark(mark)?;
+        }
+        self.runner.engine.finish()
+    }
+
+    fn report(
+        &self,
+        operation: (Phase, Variant, DataType),
+        times: Vec<[f64; 2]>,
+        wrong: Option<Wrong>,
+    ) -> Result<()> {
+        let (Venue { job, sink, .. }, plan) = (self.venue, self.plan);
+        let bytes =
+            self.checker
+                .census
+                .bytes(&plan.shape, job.rank(), operation, plan.ignores_local);
+        let [times_us, tails_us] =
+            [0, 1].map(|part| Vec::from_iter(times.iter().map(|seconds| 1e6 * seconds[part])));
+        let (time_us, tail_us) = (stats::mean(&times_us), stats::mean(&tails_us));
+        let figures = (!times.is_empty()).then(|| RankExchange {
+            rank: job.rank(),
+            time_us,
+            scale_up_bytes: bytes.scale_up,
+            scale_out_gb_s: gb_s(bytes.scale_out, time_us),
+            scale_up_gb_s: gb_s(bytes.scale_up, time_us),
+            network_bytes: Some(bytes.network),
+            tail_us,
+            tail_gb_s: gb_s(bytes.tail, tail_us),
+        });
+        let reports = job.gather(&Report {
+            host: job.host.clone(),
+            figures,
+            times_us,
+            wrong,
+        })?;
+        sink.relay_logs()?;
+        if let Some(reports) = reports {
+            let finding = wrong_data(operation, &reports);
+            sink.send(Event::Row(Box::new(row(operation, reports))));
+            finding
+                .into_iter()
+                .for_each(|finding| sink.send(Event::Finding(finding)));
+        }
+        Ok(())
+    }
+}
+
+/// Nothing moved in no time is no rate either.
+fn gb_s(bytes: usize, time_us: f64) -> f64 {
+    if time_us > 0.0 {
+        bytes as f64 / time_us / 1e3
+    } else {
+        0.0
+    }
+}
+
+fn row((phase, variant, datatype): (Phase, Variant, DataType), reports: Vec<Report>) -> Row {
+    let ranks = Vec::from_iter(reports.iter().filter_map(|report| report.figures.clone()));
+    let slowest = ranks.iter().max_by(|a, b| a.time_us.total_cmp(&b.time_us));
+    let wrong = || {
+        reports
+            .iter()
+            .map(|report| report.wrong.as_ref().map(|wrong| wrong.count))
+    };
+    Row {
+        bytes: slowest.map_or(0, |slowest| slowest.scale_up_bytes),
+        datatype: Some(datatype),
+        iterations: reports[0].times_us.len(),
+        time_us: slowest.map(|slowest| slowest.time_us),
+        wrong: wrong().sum(),
+        failed_checks: wrong().filter(|&count| count > Some(0)).count() as u64,
+        fastest_time_us: ranks.iter().map(|rank| rank.time_us).reduce(f64::min),
+        slowest_time_us: slowest.map(|slowest| slowest.time_us),
+        slowest_rank: slowest.map(|slowest| slowest.rank),
+        phase: Some(phase),
+        scale_out_gb_s: slowest.map(|slowest| slowest.scale_out_gb_s),
+        scale_up_gb_s: slowest.map(|slowest| slowest.scale_up_gb_s),
+        network_gb_s: slowest
+            .and_then(|slowest| Some(gb_s(slowest.network_bytes?, slowest.time_us))),
+        per_iteration: slowest.map(|_| {
+            stats::per_iteration(
+                reports.into_iter().map(|report| report.times_us).collect(),
+                0,
+            )
+        }),
+        exchange: Some(Exchange { variant, ranks }),
+        ..Row::default()
+    }
+}
+
+fn wrong_data(
+    (phase, variant, _): (Phase, Variant, DataType),
+    reports: &[Report],
+) -> Option<Finding> {
+    reports.iter().enumerate().find_map(|(rank, Report { host, wrong, .. })| {
+        let Wrong { count, first } = wrong.as_ref()?;
+        let name = operation_name(phase, variant);
+        let message = format!("wrong data at rank {rank} (host {host}) after {name}: {}; {count} wrong there", first.as_ref()?);
+        let remedy = "Any rank or link before this one may be the source: try another --path, and halve the job.";
+        Some(Finding::new(Severity::Error, "wrong_data", message, remedy).at(host))
+    })
+}

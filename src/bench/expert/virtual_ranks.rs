@@ -1,0 +1,167 @@
+//! The window path with several ranks on one GPU, for machines that have no more. The ranks take
+//! turns, and a barrier is the end of a turn.
+
+use super::census::{self, Census};
+use super::check::{Checker, Wrong};
+use super::data::Data;
+use super::engine::Runner;
+use super::gpu::engine::GpuEngine;
+use super::layout::Layout;
+use super::program::{Compiler, Program, Step};
+use super::routing::Routing;
+use super::shape::Topology;
+use super::{Plan, Shape};
+use crate::backend::cuda::{Device, DeviceBuffer};
+use crate::error::Result;
+use crate::record::{DataType, ExpertPath, Phase, Variant, operation_name};
+
+const RANKS: usize = 8;
+
+pub struct Outcome {
+    pub name: &'static str,
+    pub wrong: u64,
+    /// Bytes read and written by the communication of all ranks, over the sum of their times.
+    pub gb_s: f64,
+}
+
+pub fn run(device: Device, tokens: usize, hidden: usize) -> Result<Vec<Outcome>> {
+    let training = Plan::training();
+    let plan = Plan {
+        shape: Shape {
+            tokens,
+            hidden,
+            biases: 1,
+            ..training.shape
+        },
+        ..training
+    };
+    let (shape, row) = (plan.shape, plan.shape.token_row(DataType::F8e4m3));
+    let (routing, data) = (
+        Routing::new(&shape, RANKS, plan.gating),
+        Data::new(shape, 0),
+    );
+    let topologies =
+        Vec::from_iter((0..RANKS).map(|rank| Topology::new(rank, &[0; RANKS], None, true)));
+    let censuses = Vec::from_iter(
+        topologies
+            .iter()
+            .map(|topology| Census::take(&shape, topology, &routing, 1)),
+    );
+    let fullest = census::fullest(censuses.iter().map(|census| census.fullest).collect());
+    let checkers = topologies
+        .iter()
+        .zip(&censuses)
+        .map(|(topology, census)| Checker {
+            topology,
+            routing: &routing,
+            census,
+            data: &data,
+        });
+    let checkers = Vec::from_iter(checkers);
+    let lay_out = |own: &Checker| {
+        Layout::new(
+            shape,
+            own.topology,
+            ExpertPath::Window,
+            1,
+            fullest,
+            own.census.expanded_slots(shape.alignment),
+        )
+    };
+    let layouts = Vec::from_iter(checkers.iter().map(lay_out));
+    let windows = layouts
+        .iter()
+        .map(|layout| DeviceBuffer::new(device.open()?, layout.shared_bytes));
+    let windows: Vec<_> = windows.collect::<Result<_>>()?;
+    let (mut engines, mut runners) = (Vec::new(), Vec::new());
+    for (rank, layout) in layouts.iter().enumerate() {
+        let mut engine = GpuEngine::open(device, layout, windows[rank].span(), rank, &plan)?;
+        engine.bases.team = windows
+            .iter()
+            .map(|window| window.span().address())
+            .collect();
+        engines.push(engine);
+    }
+    for ((engine, layout), checker) in engines.iter_mut().zip(&layouts).zip(&checkers) {
+        let mut runner = Runner::new(engine, layout)?;
+        checker.give_tokens(&mut runner, row, 0)?;
+        runners.push(runner);
+    }
+
+    let received: usize = censuses.iter().map(|census| census.received.len()).sum();
+    let sent: usize = (0..RANKS).map(|rank| shape.tokens_of(rank)).sum();
+    let answers: usize = censuses
+        .iter()
+        .flat_map(|census| &census.by_expert)
+        .map(Vec::len)
+        .sum();
+    let mut outcomes = Vec::new();
+    for (variant, answers) in [(Variant::Plain, received), (Variant::Expanded, answers)] {
+        for (phase, bytes) in [
+            (Phase::Dispatch, (sent + received) * row.bytes),
+            (Phase::Combine, (answers + received) * shape.sum_row().bytes),
+        ] {
+            let compile = |runner: &Runner| {
+                let compiler = Compiler {
+                    layout: runner.layout,
+                    bases: runner.engine.bases(),
+                };
+                match phase {
+                    Phase::Dispatch => compiler.dispatch(variant, row),
+                    Phase::Combine => compiler.combine(variant),
+                }
+            };
+            let programs = Vec::from_iter(runners.iter().map(compile));
+            take_turns(&mut runners, &programs)?;
+            for (runner, checker) in runners.iter_mut().zip(&checkers) {
+                checker.poison(runner, phase, variant)?;
+            }
+            let (seconds, mut wrong) = (take_turns(&mut runners, &programs)?, 0);
+            for (runner, checker) in runners.iter_mut().zip(&checkers) {
+                let Wrong { count, .. } = match phase {
+                    Phase::Combine => checker.combined(runner)?,
+                    Phase::Dispatch => {
+                        let (wrong, delivery) = checker.dispatched(runner, variant, row, 0)?;
+                        checker.give_answers(runner, &delivery)?;
+                        wrong
+                    }
+                };
+                wrong += count;
+            }
+            outcomes.push(Outcome {
+                name: operation_name(phase, variant),
+                wrong,
+                gb_s: bytes as f64 / seconds / 1e9,
+            });
+        }
+    }
+    drop(runners);
+    engines.into_iter().try_for_each(GpuEngine::close)?;
+    windows.into_iter().try_for_each(DeviceBuffer::close)?;
+    Ok(outcomes)
+}
+
+/// Returns the seconds of all the communication.
+fn take_turns(runners: &mut [Runner], programs: &[Program]) -> Result<f64> {
+    let turn = |runner: &mut Runner, steps: &[Step]| {
+        runner.engine.chill()?;
+        runner.engine.mark(0)?;
+        runner.run(
+            steps
+                .split(|step| matches!(step, Step::Barrier))
+                .next()
+                .unwrap_or_default(),
+        )?;
+        runner.engine.mark(1)?;
+        runner.engine.mark(2)?;
+        Result::Ok(runner.engine.finish()?[0])
+    };
+    let ranks = runners.iter_mut().zip(programs);
+    let seconds = ranks
+        .map(|(runner, program)| turn(runner, &program.communication))
+        .sum::<Result<f64>>()?;
+    for (runner, program) in runners.iter_mut().zip(programs) {
+        turn(runner, &program.tail)?;
+    }
+    Ok(seconds)
+}

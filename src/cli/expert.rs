@@ -1,0 +1,356 @@
+//! The flags of `dispatch_combine_perf`. Those that begin with `--num`, and the switches, are DeepEP's.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{ArgAction::Set, Parser, ValueEnum};
+
+use super::flags::BackendFlag;
+use super::output::{OUTPUT, OutputFlags, StallFlag, seconds};
+use super::transport::{self, RequireFlag, TransportFlags};
+use super::values::{self, between, switch};
+use super::variables::Variables;
+use crate::bench::expert::{Gating, Plan, Shape};
+use crate::error::{ErrorKind, Result};
+use crate::measure::tokens::MAX_BIASES;
+use crate::output::expert::Style;
+use crate::record::{DataType, ExpertPath, Finding, Severity, Wire};
+use crate::run::{Outputs, Request, Work};
+use crate::transport::{Ask, Wish};
+
+const SHAPE: &str = "Shape";
+const PATH: &str = "Path";
+const TIMING: &str = "Timing and checks";
+
+const AFTER_HELP: &str = "\
+Variables:
+  BUSBW_REQUIRE_GPU=1      Never measure host memory
+  BUSBW_KERNELS            A folder made by --prebuild
+  CUDA_HOME, NCCL_HOME     Where nvcc and NCCL's headers are, to build the GIN kernels
+
+Examples:
+  mpirun -np 8 dispatch_combine_perf --preset training
+  srun -N 2 --ntasks-per-node 8 --mpi=pmix dispatch_combine_perf --preset decode --transport efa-gda";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Preset {
+    Training,
+    Decode,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+enum Payload {
+    Fp8,
+    Bf16,
+    All,
+}
+
+/// Time and check a mixture of experts' dispatch and combine. Start one rank for each GPU.
+#[derive(Debug, Parser)]
+#[command(version, after_help = AFTER_HELP, args_override_self = true)]
+pub struct Flags {
+    /// training: 8192 tokens, top-8, FP8; decode: the same with 128 tokens, as latency percentiles
+    #[arg(long, ignore_case = true, hide_possible_values = true, help_heading = SHAPE)]
+    preset: Option<Preset>,
+    /// Of rank 0; rank r has r fewer [default: 4096]
+    #[arg(long, value_name = "N", value_parser = between(1, 1 << 20), help_heading = SHAPE)]
+    num_tokens: Option<usize>,
+    /// Channels of a token [default: 7168]
+    #[arg(long, value_name = "N", value_parser = between(1, 1 << 16), help_heading = SHAPE)]
+    hidden: Option<usize>,
+    /// Experts that a token chooses [default: 6]
+    #[arg(long, value_name = "N", value_parser = values::at_least(1), help_heading = SHAPE)]
+    num_topk: Option<usize>,
+    /// In the whole job [default: 256]
+    #[arg(long, value_name = "N", value_parser = values::at_least(1), help_heading = SHAPE)]
+    num_experts: Option<usize>,
+    /// What is dispatched [default: all, or with a preset fp8]
+    #[arg(long, ignore_case = true, help_heading = SHAPE)]
+    dtype: Option<Payload>,
+    /// In the expanded layout, each expert's rows start at a multiple of this [default: 128]
+    #[arg(long, value_name = "N", value_parser = between(1, 4096), help_heading = SHAPE)]
+    expert_alignment: Option<usize>,
+    /// Tensors that a combine adds
+    #[arg(long, value_name = "0..2", default_value = "0", value_parser = between(0, MAX_BIASES), help_heading = SHAPE)]
+    num_bias: usize,
+    /// Rank 0's received tokens over the mean of the others'
+    #[arg(long, value_name = "RATIO", default_value = "1", value_parser = ratio(1.0, 1e6), allow_hyphen_values = true, help_heading = SHAPE)]
+    unbalanced_ratio: f64,
+    /// A choice's chance of being unused
+    #[arg(long, value_name = "SHARE", default_value = "0", value_parser = ratio(0.0, 1.0), allow_hyphen_values = true, help_heading = SHAPE)]
+    masked_ratio: f64,
+    /// Of the routing and the payload
+    #[arg(long, value_name = "N", default_value = "0", help_heading = SHAPE)]
+    seed: u64,
+
+    /// nccl measures GPU memory, mpi host memory; auto takes the GPUs if there are any
+    #[arg(long, default_value = "auto", ignore_case = true, help_heading = PATH)]
+    backend: BackendFlag,
+    /// auto (the fastest that can work), alltoall, window or gin
+    #[arg(long, default_value = "auto", value_parser = path, help_heading = PATH)]
+    path: values::Choice<ExpertPath>,
+    /// 1: a token crosses the network once for each node; 0: once for each rank
+    #[arg(long, value_name = "0|1", default_value = "1", action = Set, value_parser = switch, help_heading = PATH)]
+    allow_hybrid_mode: bool,
+    /// Blocks of each kernel; 0 fills the GPU
+    #[arg(long, value_name = "N", default_value = "0", value_parser = between(0, 4096), help_heading = PATH)]
+    num_sms: usize,
+    /// GIN contexts to ask for; 0 is 4
+    #[arg(long, value_name = "N", default_value = "0", value_parser = between(0, 256), help_heading = PATH)]
+    num_qps: usize,
+    /// On the gin path, tokens go in so many parts [default: one for each 1024, up to 8]
+    #[arg(long, value_name = "N", value_parser = between(1, 64), help_heading = PATH)]
+    num_stages: Option<usize>,
+    /// GIN's service level or traffic class [default: NCCL's]
+    #[arg(long, value_name = "N", value_parser = between(0, 255), help_heading = PATH)]
+    sl_idx: Option<usize>,
+    /// Only build the GIN kernels into this folder. It needs nvcc and NCCL's headers, but no GPU
+    #[arg(long, value_name = "DIR", help_heading = PATH)]
+    pub prebuild: Option<PathBuf>,
+
+    /// Timed iterations [default: 30, or for decode 500]
+    #[arg(short = 'n', long, value_name = "N", value_parser = between(1, 1_000_000), help_heading = TIMING)]
+    iters: Option<usize>,
+    /// Untimed ones before them, at least one [default: 5, or for decode 30]
+    #[arg(short = 'w', long, alias = "warmup_iters", value_name = "N", value_parser = between(0, 1_000_000), help_heading = TIMING)]
+    warmup_iters: Option<usize>,
+    /// Only the first type
+    #[arg(long, help_heading = TIMING)]
+    test_first_only: bool,
+    /// Leave out of SO and SU what never left the node or the GPU
+    #[arg(long, help_heading = TIMING)]
+    ignore_local_traffic: bool,
+    /// Only time
+    #[arg(long, conflicts_with = "skip_perf_test", help_heading = TIMING)]
+    skip_check: bool,
+    /// Only check
+    #[arg(long, help_heading = TIMING)]
+    skip_perf_test: bool,
+    /// A kernel gives up waiting for a peer after this long [default: 100]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, help_heading = TIMING)]
+    num_gpu_timeout_secs: Option<Duration>,
+    /// The processor gives up waiting for its GPU after this long [default: 100]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, help_heading = TIMING)]
+    num_cpu_timeout_secs: Option<Duration>,
+    #[command(flatten)]
+    stall: StallFlag,
+    #[command(flatten)]
+    foreign: ForeignFlags,
+
+    #[command(flatten)]
+    transport: TransportFlags,
+    #[command(flatten)]
+    require: RequireFlag,
+    /// Also print DeepEP's line for each rank
+    #[arg(long, help_heading = OUTPUT)]
+    per_rank: bool,
+    #[command(flatten)]
+    output: OutputFlags,
+}
+
+/// DeepEP's flags that have nothing to steer here. Scripts pass them.
+#[derive(Debug, clap::Args)]
+struct ForeignFlags {
+    #[arg(long, hide = true)]
+    num_processes: Option<usize>,
+    #[arg(long, hide = true)]
+    num_allocated_qps: Option<usize>,
+    #[arg(long, hide = true)]
+    dump_profile_traces: Option<String>,
+    #[arg(long, hide = true, value_parser = switch)]
+    do_cpu_sync: Option<bool>,
+    #[arg(long, hide = true, value_parser = switch)]
+    prefer_overlap_with_compute: Option<bool>,
+    #[arg(long, hide = true, value_parser = switch)]
+    allow_multiple_reduction: Option<bool>,
+    #[arg(long, hide = true)]
+    deterministic: bool,
+    #[arg(long, hide = true)]
+    precise_unbalanced_ratio: bool,
+    #[arg(long, hide = true)]
+    do_pressure_test: bool,
+    #[arg(long, hide = true)]
+    reuse_elastic_buffer: bool,
+}
+
+fn path(name: &str) -> std::result::Result<Option<ExpertPath>, String> {
+    match name.eq_ignore_ascii_case("auto") {
+        true => Ok(None),
+        false => values::one_of(&[ExpertPath::Alltoall, ExpertPath::Window, ExpertPath::Gin])(name)
+            .map(Some),
+    }
+}
+
+fn ratio(least: f64, most: f64) -> impl Fn(&str) -> std::result::Result<f64, String> + Clone {
+    move |text| {
+        let ratio = text
+            .trim()
+            .parse()
+            .ok()
+            .filter(|ratio| (least..=most).contains(ratio));
+        ratio.ok_or(format!("expected a number from {least} to {most}"))
+    }
+}
+
+impl Flags {
+    pub fn request(self, variables: Variables) -> Result<Request> {
+        let wish = Wish {
+            required: self.require.require.clone(),
+            gpu_initiated: matches!(self.path, None | Some(ExpertPath::Gin)),
+            ..self.transport.wish(variables)?
+        };
+        let style = Style {
+            per_rank: self.per_rank,
+            percentiles: self.preset == Some(Preset::Decode),
+        };
+        Ok(Request {
+            work: Work::Experts(Box::new(self.plan(&wish)?)),
+            backend: self.backend.backend(),
+            require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
+            wish,
+            sysroot: transport::sysroot(None, variables)?,
+            min_busbw_gb_s: None,
+            notices: self.foreign.notices()?,
+            outputs: Outputs {
+                expert_style: style,
+                ..self.output.outputs()?
+            },
+        })
+    }
+
+    fn plan(&self, wish: &Wish) -> Result<Plan> {
+        let usual = match self.preset {
+            None => Plan::default(),
+            Some(Preset::Training) => Plan::training(),
+            Some(Preset::Decode) => Plan::decode(),
+        };
+        let mut datatypes = match self.dtype {
+            None => usual.datatypes,
+            Some(Payload::Fp8) => vec![DataType::F8e4m3],
+            Some(Payload::Bf16) => vec![DataType::Bfloat16],
+            Some(Payload::All) => Plan::default().datatypes,
+        };
+        datatypes.truncate(if self.test_first_only { 1 } else { 2 });
+        let path = match (wish.ask == Ask::Named(Wire::EfaGda), self.path) {
+            (true, None) => Some(ExpertPath::Gin),
+            (true, Some(ExpertPath::Alltoall)) => {
+                let cause = "efa-gda is for puts that GPUs start themselves, and the alltoall path has none";
+                return Err(ErrorKind::Usage.error(cause, "Use --path gin, or --transport efa."));
+            }
+            (_, path) => path,
+        };
+        let patience = |own: Option<Duration>, usual: Duration| {
+            own.unwrap_or(usual).min(self.stall.stall_timeout)
+        };
+        Ok(Plan {
+            shape: Shape {
+                tokens: self.num_tokens.unwrap_or(usual.shape.tokens),
+                hidden: self.hidden.unwrap_or(usual.shape.hidden),
+                topk: self.num_topk.unwrap_or(usual.shape.topk),
+                experts: self.num_experts.unwrap_or(usual.shape.experts),
+                alignment: self.expert_alignment.unwrap_or(usual.shape.alignment),
+                biases: self.num_bias,
+            },
+            gating: Gating {
+                seed: self.seed,
+                unbalanced_ratio: self.unbalanced_ratio,
+                masked_ratio: self.masked_ratio,
+            },
+            datatypes,
+            path,
+            is_hybrid: self.allow_hybrid_mode,
+            ignores_local: self.ignore_local_traffic,
+            network_only: wish.network_only,
+            iterations: if self.skip_perf_test {
+                0
+            } else {
+                self.iters.unwrap_or(usual.iterations)
+            },
+            warmups: if self.skip_perf_test {
+                0
+            } else {
+                self.warmup_iters.unwrap_or(usual.warmups).max(1)
+            },
+            checks: !self.skip_check,
+            blocks: Some(self.num_sms).filter(|&blocks| blocks > 0),
+            contexts: if self.num_qps > 0 {
+                self.num_qps
+            } else {
+                usual.contexts
+            },
+            stages: self.num_stages,
+            traffic_class: self.sl_idx.map(|class| class as i32),
+            gpu_patience: patience(self.num_gpu_timeout_secs, usual.gpu_patience),
+            cpu_patience: patience(self.num_cpu_timeout_secs, usual.cpu_patience),
+        })
+    }
+}
+
+impl ForeignFlags {
+    fn notices(&self) -> Result<Vec<Finding>> {
+        // To go on would pass off another traffic's figures as that one's.
+        if self.allow_multiple_reduction == Some(false) {
+            let cause = "--allow-multiple-reduction 0 is not supported: each hop sums what it can";
+            return Err(ErrorKind::Unsupported.error(cause, "Leave it out."));
+        }
+        let flags = [
+            (
+                self.num_processes.is_some(),
+                "--num-processes",
+                "the launcher starts the ranks",
+            ),
+            (
+                self.num_allocated_qps > Some(0),
+                "--num-allocated-qps",
+                "--num-qps sets the contexts",
+            ),
+            (
+                self.dump_profile_traces.is_some(),
+                "--dump-profile-traces",
+                "no profiler is used",
+            ),
+            (
+                self.do_cpu_sync == Some(false),
+                "--do-cpu-sync",
+                "only the alltoall path waits for the processor",
+            ),
+            (
+                self.prefer_overlap_with_compute == Some(true),
+                "--prefer-overlap-with-compute",
+                "--num-sms sets the blocks",
+            ),
+            (
+                self.deterministic,
+                "--deterministic",
+                "a GPU's rows may come in any order",
+            ),
+            (
+                self.precise_unbalanced_ratio,
+                "--precise-unbalanced-ratio",
+                "the Record has the ratio reached",
+            ),
+            (
+                self.do_pressure_test,
+                "--do-pressure-test",
+                "busbw suite --soak repeats with checks",
+            ),
+            (
+                self.reuse_elastic_buffer,
+                "--reuse-elastic-buffer",
+                "the buffers are always reused",
+            ),
+        ];
+        let notice = |(is_given, flag, reason): (bool, &str, &str)| {
+            let message = format!("{flag} is ignored: {reason}");
+            is_given.then(|| {
+                Finding::new(
+                    Severity::Warning,
+                    "flag_ignored",
+                    message,
+                    "The run continues without it.",
+                )
+            })
+        };
+        Ok(flags.into_iter().filter_map(notice).collect())
+    }
+}
