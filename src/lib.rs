@@ -27,6 +27,8 @@ mod verdict;
 
 mod bench;
 
+mod import;
+
 mod output;
 
 mod run;

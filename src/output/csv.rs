@@ -7,7 +7,7 @@ use crate::record::{Benchmark, Record, Row, spelling};
 
 type Column = (&'static str, fn(&Record, &Benchmark, &Row) -> String);
 
-const COLUMNS: [Column; 30] = [
+const COLUMNS: [Column; 41] = [
     ("benchmark", |_, benchmark, _| as_text(&benchmark.name)),
     ("backend", |_, benchmark, _| spelling(benchmark.backend)),
     ("status", |record, _, _| spelling(record.status)),
@@ -38,8 +38,8 @@ const COLUMNS: [Column; 30] = [
     ("p99_us", |_, _, row| {
         number(row.per_iteration.as_ref().map(|s| s.p99_us))
     }),
-    ("src", |_, _, row| number(row.src.as_ref())),
-    ("dst", |_, _, row| number(row.dst.as_ref())),
+    ("src", |_, _, row| as_text(&number(row.src.as_ref()))),
+    ("dst", |_, _, row| as_text(&number(row.dst.as_ref()))),
     ("host", |_, _, row| {
         as_text(row.host.as_deref().unwrap_or_default())
     }),
@@ -68,6 +68,45 @@ const COLUMNS: [Column; 30] = [
                 .unwrap_or_default(),
         )
     }),
+    ("scope", |_, benchmark, _| {
+        spelling(benchmark.scope.as_ref().map(|scope| scope.kind))
+    }),
+    ("first_host", |record, benchmark, _| {
+        let first = benchmark
+            .scope
+            .as_ref()
+            .map_or(Some(&0), |scope| scope.ranks.first());
+        let rank = first.and_then(|&rank| record.ranks.get(rank));
+        rank.map(|rank| as_text(&rank.host)).unwrap_or_default()
+    }),
+    ("first_rank", |_, benchmark, _| {
+        number(
+            benchmark
+                .scope
+                .as_ref()
+                .and_then(|scope| scope.ranks.first()),
+        )
+    }),
+    ("network_only", |_, benchmark, _| {
+        number(benchmark.scope.as_ref().map(|scope| scope.network_only))
+    }),
+    ("ideal_gb_s", |_, benchmark, _| {
+        number(benchmark.ideal_gb_s())
+    }),
+    ("share_of_ideal", |_, benchmark, row| {
+        number(
+            row.busbw_gb_s
+                .zip(benchmark.ideal_gb_s())
+                .map(|(rate, ideal)| rate / ideal),
+        )
+    }),
+    ("phase", |_, _, row| spelling(row.phase)),
+    ("variant", |_, _, row| {
+        spelling(row.exchange.as_ref().map(|exchange| exchange.variant))
+    }),
+    ("scale_out_gb_s", |_, _, row| number(row.scale_out_gb_s)),
+    ("scale_up_gb_s", |_, _, row| number(row.scale_up_gb_s)),
+    ("network_gb_s", |_, _, row| number(row.network_gb_s)),
 ];
 
 fn port(benchmark: &Benchmark, row: &Row, side: usize) -> String {
@@ -76,11 +115,29 @@ fn port(benchmark: &Benchmark, row: &Row, side: usize) -> String {
 }
 
 pub fn document(record: &Record) -> io::Result<Vec<u8>> {
+    table(None, [(None, record)])
+}
+
+/// With a last column for each result's name.
+pub fn of_results<'a>(results: impl Iterator<Item = (&'a str, &'a Record)>) -> io::Result<Vec<u8>> {
+    table(
+        Some("result"),
+        results.map(|(name, record)| (Some(name), record)),
+    )
+}
+
+fn table<'a>(
+    heading: Option<&str>,
+    results: impl IntoIterator<Item = (Option<&'a str>, &'a Record)>,
+) -> io::Result<Vec<u8>> {
     let mut writer = csv::Writer::from_writer(Vec::new());
-    writer.write_record(COLUMNS.map(|(name, _)| name))?;
-    for benchmark in &record.benchmarks {
-        for row in &benchmark.rows {
-            writer.write_record(COLUMNS.map(|(_, cell)| cell(record, benchmark, row)))?;
+    writer.write_record(COLUMNS.iter().map(|&(name, _)| name).chain(heading))?;
+    for (name, record) in results {
+        for benchmark in &record.benchmarks {
+            for row in &benchmark.rows {
+                let cells = COLUMNS.iter().map(|(_, cell)| cell(record, benchmark, row));
+                writer.write_record(cells.chain(name.map(as_text)))?;
+            }
         }
     }
     writer.into_inner().map_err(|error| error.into_error())

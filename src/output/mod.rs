@@ -7,6 +7,7 @@ pub mod nccl_json;
 pub mod notice;
 pub mod nvbandwidth;
 pub mod pairs;
+pub mod report;
 pub mod table;
 pub mod transport;
 mod view;

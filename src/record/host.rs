@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Wire;
+use super::{Links, Wire};
 
 /// One machine's evidence. A null is a file that was missing or a question that went unanswered.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -201,6 +201,19 @@ impl Host {
 
     pub fn fabric(&self) -> impl Iterator<Item = &Port> {
         self.ports.iter().filter(|port| port.in_fabric)
+    }
+
+    pub fn links(&self) -> Links {
+        let up = self.fabric().filter(|port| port.is_up());
+        let mut cliques = self.gpus.iter().filter_map(|gpu| gpu.nvlink.as_ref());
+        Links {
+            host: self.name.clone(),
+            product: self.product.clone(),
+            gpus: self.gpus.len(),
+            ports: self.fabric().count(),
+            port_gbit_s: up.filter_map(|port| port.rate_gbit_s).reduce(f64::max),
+            clique: cliques.find_map(|fabric| fabric.clique.clone()),
+        }
     }
 
     pub fn is_product(&self, starts: &[&str]) -> bool {

@@ -5,8 +5,10 @@ mod element;
 mod event;
 mod expert;
 mod host;
+mod judgement;
 mod pairs;
 mod row;
+mod scope;
 mod sweep;
 mod transport;
 
@@ -20,15 +22,19 @@ pub use element::{DataType, Op};
 pub use event::Event;
 pub use expert::*;
 pub use host::*;
+pub use judgement::{Expected, Ideal, Judgement, Outcome};
 pub use pairs::*;
 pub use row::{End, PerIteration, RankTraffic, Row, Spread};
+pub use scope::{Scope, ScopeKind};
 pub use sweep::{Average, Blocking, Registration, Split, SplitOp, Sweep, Traffic};
-pub use transport::{PortActivity, Transport, Wire};
+pub use transport::{Links, PortActivity, Transport, Wire};
 
 pub const SCHEMA: u32 = 1;
 
 /// The result of one busbw run. GB is 10^9 bytes. What was not measured is null.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(!default)]
 pub struct Record {
     /// The version of this format. Keys may be added without raising it.
     #[schemars(extend("const" = SCHEMA))]
@@ -60,6 +66,9 @@ pub struct Record {
     pub benchmarks: Vec<Benchmark>,
     pub findings: Vec<Finding>,
     pub suspects: Vec<Suspect>,
+    /// The stages of a suite, and then whatever `check` judged.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub stages: Vec<Judgement>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -78,6 +87,8 @@ pub enum Status {
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(!default)]
 pub struct Versions {
     pub busbw: String,
     pub mpi: Option<String>,
@@ -96,6 +107,8 @@ pub struct GpuVersions {
 
 /// One GPU, or one process when host memory is measured.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(!default)]
 pub struct Rank {
     /// Its number in the whole job.
     pub rank: usize,
@@ -143,6 +156,14 @@ pub enum Backend {
 pub struct Benchmark {
     pub name: String,
     pub backend: Backend,
+    /// Without it, the ranks are those of rank 0's group.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scope: Option<Scope>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub imported: Option<Imported>,
+    /// What a collective should reach over these links.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expected: Option<Expected>,
     /// A collective's settings, as asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sweep: Option<Sweep>,
@@ -155,7 +176,9 @@ pub struct Benchmark {
     /// Why it could not run here.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub waived: Option<String>,
-    /// The ranks in rank 0's communicator: the n of the bus bandwidth.
+    /// The ranks in rank 0's communicator: the n of the bus bandwidth. 0 if a log does not say.
+    #[serde(default)]
+    #[schemars(!default)]
     pub group_size: usize,
     /// The largest size, where memory allowed less than was asked.
     pub capped_max_bytes: Option<usize>,
@@ -171,6 +194,9 @@ impl Benchmark {
         Self {
             name: name.into(),
             backend,
+            scope: None,
+            imported: None,
+            expected: None,
             sweep: None,
             copy: None,
             pairs: None,
@@ -183,6 +209,32 @@ impl Benchmark {
             summary: None,
         }
     }
+
+    pub fn ideal_gb_s(&self) -> Option<f64> {
+        Some(self.expected.as_ref()?.ideal?.busbw_gb_s)
+    }
+
+    pub fn is_expert(&self) -> bool {
+        self.expert.is_some() || self.rows.first().is_some_and(|row| row.phase.is_some())
+    }
+
+    pub fn is_collective(&self) -> bool {
+        matches!(self.backend, Backend::Nccl | Backend::Mpi)
+            && self.pairs.is_none()
+            && !self.is_expert()
+    }
+}
+
+/// Where in another tool's output a benchmark was found.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Imported {
+    /// `nccl-tests`, `nvbandwidth` or `DeepEP`.
+    pub tool: String,
+    pub version: Option<String>,
+    /// Where its run starts, counted from 1.
+    pub line: u64,
+    /// Those that the log states. A collective's have the names that they have in `sweep`.
+    pub settings: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -284,6 +336,19 @@ pub struct Suspect {
 }
 
 impl Suspect {
+    /// Its name, in words.
+    pub fn part(&self) -> String {
+        let end = |end: &Endpoint| match &end.device {
+            Some(device) => format!("{} {device}", end.host),
+            None => end.host.clone(),
+        };
+        match (&self.path, &self.switch) {
+            (Some([from, to]), _) => format!("{} to {}", end(from), end(to)),
+            (_, Some(switch)) => format!("switch {switch}"),
+            _ => Vec::from_iter(self.host.iter().chain(&self.device).cloned()).join(" "),
+        }
+    }
+
     pub fn is_same_part(&self, other: &Self) -> bool {
         (&self.host, &self.device, &self.path, &self.switch)
             == (&other.host, &other.device, &other.path, &other.switch)

@@ -7,6 +7,8 @@ use super::{Cell, DataType, Exchange, Flow, Op, Phase};
 
 /// One size in one placement, or one cell of a table of copies. Times are for one operation.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(!default)]
 pub struct Row {
     /// nccl-tests' size column.
     pub bytes: usize,
@@ -54,7 +56,7 @@ pub struct Row {
     pub cell: Option<Cell>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub spread: Option<Spread>,
-    /// How the processor moved the data, and with how many threads.
+    /// How the processor moved the data, and with how many threads. From DeepEP's log, the case.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub method: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -53,6 +53,8 @@ impl fmt::Display for Wire {
 
 /// The wire between hosts. Unknown is null, never a guess.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+#[schemars(!default)]
 pub struct Transport {
     /// `auto`, `inherit` or a transport's name.
     pub requested: Option<String>,
@@ -80,6 +82,23 @@ pub struct Transport {
     pub variables: BTreeMap<String, String>,
     /// A line of NCCL's log for each thing that it showed.
     pub evidence: Vec<String>,
+    /// Each host's share of the fabric, where the Record has no `hosts`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub links: Vec<Links>,
+}
+
+/// What the expected rates need to know of a host.
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
+pub struct Links {
+    pub host: String,
+    pub product: Option<String>,
+    pub gpus: usize,
+    /// Its fabric's ports, the dead ones too.
+    pub ports: usize,
+    /// Of the fastest of them that is up.
+    pub port_gbit_s: Option<f64>,
+    /// Hosts with the same one share NVLink.
+    pub clique: Option<String>,
 }
 
 /// How a port's counters moved during the run. They count every user of the port.

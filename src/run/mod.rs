@@ -3,6 +3,7 @@
 mod choice;
 mod console;
 mod doctor;
+pub mod offline;
 mod progress;
 mod proof;
 mod provenance;

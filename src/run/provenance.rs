@@ -56,7 +56,7 @@ pub fn now() -> String {
     chrono::Local::now().to_rfc3339_opts(chrono::SecondsFormat::Secs, false)
 }
 
-fn is_relevant(name: &str) -> bool {
+pub fn is_relevant(name: &str) -> bool {
     let is_secret = |word: &str| {
         SECRET_WORDS
             .iter()

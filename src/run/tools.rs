@@ -19,7 +19,7 @@ use crate::transport::{Ask, Wish};
 use crate::verdict;
 use crate::verdict::wire::{self, Circumstances};
 
-const PROGRAM: &str = "busbw";
+pub const PROGRAM: &str = "busbw";
 
 #[derive(Clone, Debug)]
 pub enum Tool {
@@ -170,15 +170,19 @@ pub fn show(mut record: Record, json: bool, console: &Console) -> Result<u8> {
         output::diagnosis::text(&record).into()
     };
     print(&text, console)?;
-    Ok(match record.status {
+    Ok(exit_code(record.status))
+}
+
+pub fn exit_code(status: Status) -> u8 {
+    match status {
         Status::Passed => 0,
         Status::Failed => 1,
         _ => 3,
-    })
+    }
 }
 
 /// A reader that has left, as `head` does, changes nothing about the verdict.
-fn print(text: &[u8], console: &Console) -> Result<()> {
+pub fn print(text: &[u8], console: &Console) -> Result<()> {
     match console.print(text) {
         Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(ErrorKind::Internal.error(
             format!("cannot write to standard output: {cause}"),

@@ -1,12 +1,19 @@
 //! Judging results: pure functions of the Record.
 
+pub mod check;
+pub mod compare;
 pub mod copies;
 pub mod culprit;
+pub mod expected;
+pub mod figures;
 pub mod fleet;
 pub mod host;
+pub mod platforms;
 pub mod wire;
 
-use crate::record::{Benchmark, Finding, Record, Row, Severity, Status, Summary};
+use crate::record::{
+    Benchmark, Finding, Judgement, Outcome, Record, Row, Severity, Status, Summary,
+};
 
 /// nccl-tests lets the average fall this far short of `NCCL_TESTS_MIN_BW`.
 const FLOOR_SHARE: f64 = 0.9;
@@ -51,6 +58,18 @@ pub fn status_of_findings(findings: &[Finding]) -> Status {
     }
 }
 
+/// One failure fails all. What was not tested counts for nothing, so it cannot pass by itself.
+pub fn status_of_judgements(judgements: &[Judgement]) -> Status {
+    let any = |outcome| judgements.iter().any(|own| own.outcome == outcome);
+    if any(Outcome::Failed) {
+        Status::Failed
+    } else if any(Outcome::Inconclusive) || !any(Outcome::Passed) {
+        Status::Inconclusive
+    } else {
+        Status::Passed
+    }
+}
+
 /// Of a run that reached its end.
 pub fn status(record: &Record) -> Status {
     let run = || {
@@ -64,14 +83,17 @@ pub fn status(record: &Record) -> Status {
     let unmeasured = |benchmark: &Benchmark| {
         benchmark.summary.is_none() || benchmark.rows.iter().all(|row| row.time_us.is_none())
     };
+    let stages = (!record.stages.is_empty()).then(|| status_of_judgements(&record.stages));
     if run()
         .filter_map(|benchmark| benchmark.summary.as_ref())
         .any(failed)
         || status_of_findings(&record.findings) == Status::Failed
+        || stages == Some(Status::Failed)
     {
         Status::Failed
     } else if run().next().is_none()
         || !record.suspects.is_empty()
+        || stages == Some(Status::Inconclusive)
         || run().any(unmeasured)
         || record
             .findings
@@ -85,8 +107,25 @@ pub fn status(record: &Record) -> Status {
 }
 
 #[cfg(test)]
+pub mod specimens;
+
+#[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_stage_can_fail_a_run_and_untested_ones_cannot_pass_it() {
+        let status_with = |outcomes: &[Outcome]| {
+            let mut record = specimens::cluster(1, 8, 400.0);
+            record.stages = Vec::from_iter(outcomes.iter().map(|own| own.of("stage", "")));
+            status(&record)
+        };
+        use Outcome::*;
+        assert_eq!(status_with(&[Passed, NotTested]), Status::Passed);
+        assert_eq!(status_with(&[NotTested]), Status::Inconclusive);
+        assert_eq!(status_with(&[Passed, Inconclusive]), Status::Inconclusive);
+        assert_eq!(status_with(&[Inconclusive, Failed]), Status::Failed);
+    }
 
     #[test]
     fn the_floor_is_ninety_percent_of_the_plain_mean_and_needs_rows() {

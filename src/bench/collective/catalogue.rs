@@ -16,17 +16,17 @@ pub enum OpColumn {
 pub struct Collective {
     pub name: &'static str,
     pub op_column: OpColumn,
-    pub(super) rooted: bool,
+    pub rooted: bool,
     /// The size is shared out among the ranks, and the count is one rank's share.
-    pub(super) divided: bool,
+    pub divided: bool,
     /// NCCL leaves the result of the others undefined when their buffers overlap.
-    pub(super) works_in_place: bool,
+    pub works_in_place: bool,
     pub(super) needs_power_of_two: bool,
     pub(super) can_use_nvls: bool,
     pub(super) max_peers: Option<i32>,
     /// algbw over size per time, and busbw over algbw, for n ranks.
     pub(super) alg_factor: fn(f64) -> f64,
-    pub(super) bus_factor: fn(f64) -> f64,
+    pub bus_factor: fn(f64) -> f64,
     pub(super) schedule: fn(&Case) -> Schedule,
 }
 

@@ -24,6 +24,7 @@ use self::gpus::{Gpus, Shared};
 use self::host::HostRig;
 use self::rig::Rig;
 use self::trial::Trial;
+pub use self::trial::{Topology, trials};
 use super::Venue;
 use crate::error::{ErrorKind, Result};
 use crate::machine::Machine;

@@ -1,0 +1,286 @@
+//! The lines of DeepEP V2's `test_ep.py`: one for each rank and operation, and no summary.
+//!
+//! Each node prints its own headings and ranks. Their logs may be mixed or one after another, so a
+//! line finds its row by its run's settings, its case, and how often its rank has had that row.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::figure;
+use super::harvest::Harvest;
+use super::prefix::Source;
+use crate::record::{
+    Backend, Benchmark, DataType, Exchange, Expert, Imported, Phase, RankExchange, Row, Summary,
+    Variant,
+};
+
+const OPERATIONS: [(&str, Phase, Variant); 5] = [
+    ("dispatch", Phase::Dispatch, Variant::Plain),
+    ("expanded dispatch", Phase::Dispatch, Variant::Expanded),
+    ("cached dispatch", Phase::Dispatch, Variant::Cached),
+    ("combine", Phase::Combine, Variant::Plain),
+    ("reduced combine", Phase::Combine, Variant::Expanded),
+];
+const MARK: &str = " EP: ";
+
+type Settings = BTreeMap<&'static str, usize>;
+
+/// What a node's headings have said so far.
+#[derive(Clone, Default)]
+struct Context {
+    settings: Settings,
+    case: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Log {
+    contexts: HashMap<Source, Context>,
+    /// For ranks whose lines have a label of their own.
+    latest: Source,
+    runs: Vec<Run>,
+    /// Indices of `runs`, by settings and count of ranks.
+    places: HashMap<(Settings, usize), usize>,
+}
+
+#[derive(Default)]
+struct Run {
+    line: u64,
+    settings: Settings,
+    ranks: usize,
+    cases: Vec<Case>,
+    /// By a case's heading: the indices of its repeats, and how often each operation and rank came.
+    repeats: HashMap<Option<String>, (Vec<usize>, HashMap<(usize, usize), usize>)>,
+}
+
+#[derive(Default)]
+struct Case {
+    heading: Option<String>,
+    operations: [Vec<RankExchange>; OPERATIONS.len()],
+}
+
+impl Log {
+    /// Whether the line was DeepEP's.
+    pub fn add(&mut self, source: Source, body: &str, harvest: &mut Harvest) -> bool {
+        let is_result = body.contains(MARK) && body.contains(" | ");
+        // Ranks may run their lines together.
+        for text in body.split(MARK).skip(1).filter(|_| is_result) {
+            match result(text) {
+                Some(result) => self.add_result(source, result, harvest),
+                None => harvest.unread(body),
+            }
+        }
+        self.add_heading(source, body, harvest) || is_result
+    }
+
+    fn add_heading(&mut self, source: Source, body: &str, harvest: &mut Harvest) -> bool {
+        let case = body.split_once("Testing with ").map(|(_, case)| case);
+        let case = case.filter(|case| case.contains("use_fp8_dispatch="));
+        let names: &[&str] = match body.split_once(": ") {
+            _ if case.is_some() => &[],
+            Some(("Ranks", _)) => &["scale_out_groups", "scale_up_ranks"],
+            Some(("Experts", _)) => &["topk", "experts"],
+            // The first is the count of the rank that prints it.
+            Some(("Tokens", _)) => &["", "tokens", "hidden"],
+            Some(("#SM", _)) => &["sms", "qps", "allocated_qps"],
+            _ => return false,
+        };
+        harvest.items += usize::from(!self.contexts.contains_key(&source));
+        let context = self.contexts.entry(source).or_default();
+        let words = body.split(|own: char| !own.is_ascii_digit());
+        let numbers = words.filter_map(|word| word.parse::<usize>().ok());
+        context.settings.extend(names.iter().copied().zip(numbers));
+        context.settings.remove("");
+        context.case = case.map(|case| case.trim_end_matches([' ', '.']).into());
+        self.latest = source;
+        true
+    }
+
+    fn add_result(&mut self, source: Source, result: Line, harvest: &mut Harvest) {
+        let context = self
+            .contexts
+            .get(&source)
+            .or(self.contexts.get(&self.latest));
+        let Context { settings, case } = context.cloned().unwrap_or_default();
+        let at = *self
+            .places
+            .entry((settings.clone(), result.ranks))
+            .or_insert_with(|| {
+                self.runs.push(Run {
+                    line: harvest.line,
+                    settings,
+                    ranks: result.ranks,
+                    ..Run::default()
+                });
+                self.runs.len() - 1
+            });
+        let run = &mut self.runs[at];
+        let (cases, counts) = run.repeats.entry(case.clone()).or_default();
+        let count = counts
+            .entry((result.operation, result.figures.rank))
+            .or_default();
+        if *count == cases.len() {
+            cases.push(run.cases.len());
+            run.cases.push(Case {
+                heading: case,
+                ..Case::default()
+            });
+        }
+        run.cases[cases[*count]].operations[result.operation].push(result.figures);
+        *count += 1;
+        harvest.items += 1;
+    }
+
+    pub fn close(self, harvest: &mut Harvest) {
+        // A case that was announced and has no line is where the run stopped.
+        let last = self
+            .contexts
+            .get(&self.latest)
+            .filter(|own| own.case.is_some());
+        let has_lines = |last: &Context| {
+            let is_it =
+                |run: &Run| run.settings == last.settings && run.repeats.contains_key(&last.case);
+            self.runs.iter().any(is_it)
+        };
+        if last.is_some_and(|last| !has_lines(last)) {
+            harvest.cut_short(self.runs.last().map_or(1, |run| run.line));
+        }
+        self.runs.into_iter().for_each(|run| run.close(harvest));
+    }
+}
+
+struct Line {
+    ranks: usize,
+    operation: usize,
+    figures: RankExchange,
+}
+
+/// `  3/16 | dispatch: 90 GB/s (SO), 300 GB/s (SU), 1064.000 us, 400593024 bytes | copy: 5000 GB/s, 160.000 us`
+fn result(text: &str) -> Option<Line> {
+    let mut parts = text.split(" | ");
+    let (rank, ranks) = parts.next()?.trim().split_once('/')?;
+    let (rank, ranks): (usize, usize) = (rank.parse().ok()?, ranks.parse().ok()?);
+    let (name, own) = parts.next()?.split_once(':')?;
+    let tail = parts.next()?.split_once(':')?.1;
+    let mut figures = own.split(',').chain(tail.split(','));
+    let mut next = |unit: &str| {
+        let (value, rest) = figures.next()?.trim().split_once(' ')?;
+        figure(value)?.filter(|_| rest.starts_with(unit))
+    };
+    let figures = RankExchange {
+        rank,
+        scale_out_gb_s: next("GB/s (SO)")?,
+        scale_up_gb_s: next("GB/s (SU)")?,
+        time_us: next("us")?,
+        scale_up_bytes: next("bytes")? as usize,
+        tail_gb_s: next("GB/s")?,
+        tail_us: next("us")?,
+        network_bytes: None,
+    };
+    let operation = OPERATIONS.iter().position(|own| own.0 == name.trim())?;
+    (rank < ranks).then_some(Line {
+        ranks,
+        operation,
+        figures,
+    })
+}
+
+impl Run {
+    fn close(self, harvest: &mut Harvest) {
+        let line = self.line;
+        let counts = |case: &Case| case.operations.each_ref().map(Vec::len);
+        let most = self.cases.iter().flat_map(counts).max().unwrap_or(0);
+        // Every case has the same operations, and a combine comes after each dispatch.
+        let whole = counts(&self.cases[0]).map(|count| if count > 0 { most } else { 0 });
+        let has_combine = OPERATIONS
+            .iter()
+            .zip(whole)
+            .any(|(own, count)| own.1 == Phase::Combine && count > 0);
+        let lacks_last = whole[1] > 0 && whole[OPERATIONS.len() - 1] == 0;
+        let is_finished =
+            has_combine && !lacks_last && self.cases.iter().all(|own| counts(own) == whole);
+        if !is_finished {
+            harvest.cut_short(line);
+        } else if most < self.ranks {
+            let ranks = self.ranks;
+            let message = format!(
+                "the run at line {line} has lines of only {most} of its {ranks} ranks: join the logs of all its nodes"
+            );
+            harvest.damaged(message, None);
+        }
+        let settings = self.settings.iter();
+        harvest.record.benchmarks.push(Benchmark {
+            expert: expert(&self.settings),
+            imported: Some(Imported {
+                tool: "DeepEP".into(),
+                version: None,
+                line,
+                settings: settings
+                    .map(|(&name, own)| (name.into(), own.to_string()))
+                    .collect(),
+            }),
+            rows: self.cases.into_iter().flat_map(Case::into_rows).collect(),
+            summary: is_finished.then(Summary::default),
+            ..Benchmark::new("dispatch_combine", Backend::Nccl, self.ranks)
+        });
+        // Its ranks have no hosts, so they must not be taken for those of another tool's run.
+        if !harvest.record.ranks.is_empty() {
+            let rows = harvest
+                .record
+                .benchmarks
+                .last_mut()
+                .into_iter()
+                .flat_map(|own| &mut own.rows);
+            rows.for_each(|row| row.slowest_rank = None);
+        }
+    }
+}
+
+fn expert(settings: &Settings) -> Option<Expert> {
+    let get = |name| settings.get(name).copied();
+    Some(Expert {
+        tokens: get("tokens")?,
+        hidden: get("hidden")?,
+        topk: get("topk")?,
+        experts: get("experts")?,
+        scale_out_groups: get("scale_out_groups")?,
+        scale_up_ranks: get("scale_up_ranks")?,
+        run: None,
+    })
+}
+
+impl Case {
+    fn into_rows(self) -> impl Iterator<Item = Row> {
+        let payload =
+            self.heading
+                .as_ref()
+                .map(|heading| match heading.contains("use_fp8_dispatch=1") {
+                    true => DataType::F8e4m3,
+                    false => DataType::Bfloat16,
+                });
+        let operations = self.operations.into_iter().zip(OPERATIONS);
+        operations.filter_map(move |(mut ranks, (_, phase, variant))| {
+            ranks.sort_by_key(|own| own.rank);
+            let slowest = ranks
+                .iter()
+                .max_by(|a, b| a.time_us.total_cmp(&b.time_us))?
+                .clone();
+            Some(Row {
+                bytes: slowest.scale_up_bytes,
+                datatype: if phase == Phase::Combine {
+                    Some(DataType::Bfloat16)
+                } else {
+                    payload
+                },
+                time_us: Some(slowest.time_us),
+                fastest_time_us: ranks.iter().map(|own| own.time_us).reduce(f64::min),
+                slowest_time_us: Some(slowest.time_us),
+                slowest_rank: Some(slowest.rank),
+                method: self.heading.clone(),
+                phase: Some(phase),
+                scale_out_gb_s: Some(slowest.scale_out_gb_s),
+                scale_up_gb_s: Some(slowest.scale_up_gb_s),
+                exchange: Some(Exchange { variant, ranks }),
+                ..Row::default()
+            })
+        })
+    }
+}

@@ -1,0 +1,121 @@
+//! A JSON document among a log's lines, or by itself.
+
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
+
+use super::harvest::Harvest;
+use super::prefix::Source;
+use super::{FORMATS, nccl, nvbandwidth, too_large, unreadable};
+use crate::error::Result;
+use crate::record::{Record, SCHEMA};
+
+pub const MAX_BYTES: usize = 1 << 30;
+const MAX_DEPTH: usize = 32;
+
+#[derive(Default)]
+pub struct Draft {
+    /// Where it starts.
+    pub line: u64,
+    /// None if its lines have no prefix.
+    pub source: Option<Source>,
+    text: String,
+    depth: usize,
+    in_string: bool,
+    is_escaped: bool,
+}
+
+/// The keys that tell whose document it is.
+#[derive(Deserialize)]
+struct Marks {
+    schema: Option<serde_json::Value>,
+    nvbandwidth: Option<IgnoredAny>,
+    args: Option<IgnoredAny>,
+    nccl_version: Option<IgnoredAny>,
+    out_of_bounds: Option<IgnoredAny>,
+}
+
+impl Draft {
+    pub fn new(line: u64, source: Option<Source>) -> Self {
+        Self {
+            line,
+            source,
+            ..Self::default()
+        }
+    }
+
+    pub fn can_start(body: &str) -> bool {
+        body.strip_prefix('{').is_some_and(Self::can_follow_brace)
+    }
+
+    pub fn can_follow_brace(text: &str) -> bool {
+        let text = text.trim_start();
+        text.is_empty() || text.starts_with('"')
+    }
+
+    /// So far it may be any program's brace.
+    pub fn is_bare(&self) -> bool {
+        self.text.len() < 64 && self.text.trim() == "{"
+    }
+
+    /// If the document ends in this line, returns the rest of the line.
+    pub fn add<'a>(&mut self, line: &'a str) -> Result<Option<&'a str>> {
+        if self.text.len() + line.len() > MAX_BYTES {
+            return Err(too_large("it has a JSON document of more than 1 GiB"));
+        }
+        for (at, byte) in line.bytes().enumerate() {
+            match byte {
+                _ if self.is_escaped => self.is_escaped = false,
+                b'"' => self.in_string = !self.in_string,
+                _ if self.in_string => self.is_escaped = byte == b'\\',
+                b'{' | b'[' if self.depth == MAX_DEPTH => {
+                    let cause = format!("its JSON is nested more than {MAX_DEPTH} deep");
+                    return Err(unreadable(cause, FORMATS));
+                }
+                b'{' | b'[' => self.depth += 1,
+                b'}' | b']' if self.depth <= 1 => {
+                    self.text += &line[..=at];
+                    return Ok(Some(&line[at + 1..]));
+                }
+                b'}' | b']' => self.depth -= 1,
+                _ => {}
+            }
+        }
+        self.text += line;
+        self.text.push('\n');
+        Ok(None)
+    }
+
+    /// Returns a Record of our own. Another tool's runs go to the harvest, and a document that is
+    /// no result at all is passed over like any other line of a log.
+    pub fn read(self, harvest: &mut Harvest) -> Result<Option<Record>> {
+        let marks: Marks = self.parse()?;
+        match marks.schema.as_ref().and_then(serde_json::Value::as_u64) {
+            Some(schema) if schema == u64::from(SCHEMA) => return self.parse().map(Some),
+            Some(schema) if schema > u64::from(SCHEMA) => {
+                return Err(unreadable(
+                    format!("it is a Record of schema {schema}, and this busbw reads {SCHEMA}"),
+                    "Use a newer busbw.",
+                ));
+            }
+            _ => {}
+        }
+        if marks.nvbandwidth.is_some() {
+            nvbandwidth::json::read(self.parse()?, self.line, harvest);
+        } else if marks
+            .args
+            .and(marks.nccl_version)
+            .or(marks.out_of_bounds)
+            .is_some()
+        {
+            nccl::json::read(self.parse()?, self.line, harvest);
+        }
+        Ok(None)
+    }
+
+    fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_json::from_str(&self.text).map_err(|cause| {
+            let cause = format!("in the JSON that starts at line {}: {cause}", self.line);
+            unreadable(cause, "Keep other output out of it, and do not edit it.")
+        })
+    }
+}

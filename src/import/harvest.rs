@@ -1,0 +1,219 @@
+//! The Record that a log's runs go into, with all that was amiss in them.
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
+use aho_corasick::AhoCorasick;
+
+use super::{COLLECTIVES, FORMATS, too_large, unreadable};
+use crate::error::Result;
+use crate::record::{Benchmark, Finding, Rank, Record, SCHEMA, Scope, ScopeKind, Severity, Status};
+use crate::transport::Wish;
+use crate::transport::log::Reading;
+use crate::verdict::wire::{self, Circumstances};
+use crate::verdict::{self, UNJUDGED};
+
+/// Rows, ranks and runs together.
+const MAX_ITEMS: usize = 2_000_000;
+/// Of one code.
+const MAX_FINDINGS: usize = 20;
+const MAX_EVIDENCE_CHARS: usize = 400;
+
+/// How the tools and their launchers say that a run failed.
+const FAILURES: [&str; 16] = [
+    "Test NCCL failure",
+    "Test CUDA failure",
+    "Test timeout",
+    "Test failure",
+    "Invalid number of GPUs",
+    "Invalid value when checking the pattern",
+    " in expression ",
+    "ERROR: Testcase",
+    "ERROR: Invalid Arguments",
+    "_perf: error: ",
+    "noticed that process rank",
+    "detected that one or more processes exited with non-zero",
+    "BAD TERMINATION OF ONE OF YOUR APPLICATION PROCESSES",
+    ": Exited with exit code",
+    "Segmentation fault",
+    "Traceback (most recent call last)",
+];
+
+#[derive(Default)]
+pub struct Harvest {
+    pub record: Record,
+    /// The one being read.
+    pub line: u64,
+    /// What the readers hold, as it counts towards the limit.
+    pub items: usize,
+    /// As the user named it.
+    pub collective: Option<String>,
+    /// The latest that a command line in the log named.
+    pub command: Option<&'static str>,
+    library: Reading,
+    /// Where each distinct list of ranks starts in the Record's.
+    placements: HashMap<Vec<(String, String, usize)>, usize>,
+    counts: HashMap<String, usize>,
+    is_cut_short: bool,
+}
+
+impl Harvest {
+    pub fn check_size(&self) -> Result<()> {
+        match self.items {
+            ..=MAX_ITEMS => Ok(()),
+            _ => Err(too_large("it has more than 2,000,000 rows")),
+        }
+    }
+
+    /// `marked` is the line from its `NCCL` on.
+    pub fn add_library_line(&mut self, line: &str, marked: &str) {
+        match marked.starts_with("NCCL version") {
+            true => self.library.add_line(&format!("NCCL INFO {marked}")),
+            false => self.library.add_line(line),
+        }
+    }
+
+    /// Whether the line tells of a failure.
+    pub fn add_failure(&mut self, line: &str) -> bool {
+        static MARKS: LazyLock<AhoCorasick> =
+            LazyLock::new(|| AhoCorasick::new(FAILURES).expect("the marks are few and short"));
+        let is_failure = MARKS.is_match(line);
+        if is_failure {
+            self.failed(self.line, line);
+        }
+        is_failure
+    }
+
+    pub fn failed(&mut self, line: u64, text: &str) {
+        let message = format!("line {line} tells of a failure: {}", excerpt(text));
+        let remedy = "The lines around it say more; busbw explain reads NCCL's.";
+        self.add(Finding::new(Severity::Error, "run_failed", message, remedy));
+    }
+
+    /// Scripts often print the command that they are about to run.
+    pub fn note_command(&mut self, body: &str) {
+        if let Some((before, _)) = body.split_once("_perf") {
+            let program = before.rsplit([' ', '/', '"', '\'']).next();
+            let named = COLLECTIVES.into_iter().find(|&name| Some(name) == program);
+            self.command = named.or(self.command);
+        }
+    }
+
+    /// A figure may have been lost, so the result cannot pass.
+    pub fn damaged(&mut self, message: String, text: Option<&str>) {
+        let remedy = "The result is not whole. Save the output with nothing else mixed into it.";
+        let finding = Finding::new(Severity::Warning, UNJUDGED, message, remedy);
+        self.add(finding.with_evidence(text.map(excerpt)));
+    }
+
+    pub fn unread(&mut self, text: &str) {
+        let message = format!("line {} has figures that cannot be read", self.line);
+        self.damaged(message, Some(text));
+    }
+
+    pub fn cut_short(&mut self, line: u64) {
+        self.is_cut_short = true;
+        let message = format!("the run that starts at line {line} does not reach its end");
+        self.warn(
+            "cut_short",
+            message,
+            "It was stopped, or the log is not whole.",
+        );
+    }
+
+    pub fn warn(&mut self, code: &str, message: String, remedy: &str) {
+        self.add(Finding::new(Severity::Warning, code, message, remedy));
+    }
+
+    pub fn add(&mut self, finding: Finding) {
+        let count = self.counts.entry(finding.code.clone()).or_default();
+        *count += 1;
+        if *count <= MAX_FINDINGS {
+            self.record.findings.push(finding);
+        }
+    }
+
+    /// Put a run's ranks in the Record, unless an earlier run had the same. The scope is rank 0's
+    /// group.
+    pub fn place(&mut self, ranks: Vec<Rank>) -> Scope {
+        let identity = |rank: &Rank| {
+            let gpu = rank.gpu.as_ref().map(|gpu| (gpu.index, &gpu.pci));
+            let device = format!("{} {gpu:?}", rank.device);
+            (rank.host.clone(), device, rank.group)
+        };
+        let all = &mut self.record.ranks;
+        let is_member = |(_, rank): &(usize, &Rank)| rank.group == ranks[0].group;
+        let members = || ranks.iter().enumerate().filter(is_member);
+        let key = Vec::from_iter(ranks.iter().map(identity));
+        let first = *self.placements.entry(key).or_insert_with(|| {
+            let first = all.len();
+            all.extend(ranks.iter().zip(first..).map(|(own, rank)| Rank {
+                rank,
+                ..own.clone()
+            }));
+            first
+        });
+        let is_node = !ranks.is_empty() && members().all(|(_, rank)| rank.host == ranks[0].host);
+        Scope {
+            kind: if is_node {
+                ScopeKind::Node
+            } else {
+                ScopeKind::Job
+            },
+            ranks: members().map(|(at, _)| first + at).collect(),
+            network_only: false,
+        }
+    }
+
+    pub fn into_record(mut self) -> Result<Record> {
+        if self.record.benchmarks.is_empty() && !self.counts.contains_key("run_failed") {
+            let cause = match self.line {
+                0 => "it is empty",
+                _ => "no result was found in it",
+            };
+            return Err(unreadable(cause, FORMATS));
+        }
+        self.describe_transport();
+        let mut record = self.record;
+        let line = |own: &Benchmark| own.imported.as_ref().map(|imported| imported.line);
+        record.benchmarks.sort_by_cached_key(line);
+        if self.placements.len() <= 1 {
+            record
+                .benchmarks
+                .iter_mut()
+                .for_each(|own| own.scope = None);
+        }
+        record.schema = SCHEMA;
+        let has = |code| self.counts.contains_key(code);
+        let has_rows = record.benchmarks.iter().any(|own| !own.rows.is_empty());
+        record.status = match verdict::status_of_findings(&record.findings) {
+            _ if self.is_cut_short || record.benchmarks.is_empty() => Status::Aborted,
+            Status::Passed if has(UNJUDGED) || !has_rows => Status::Inconclusive,
+            status => status,
+        };
+        Ok(record)
+    }
+
+    fn describe_transport(&mut self) {
+        let (record, library) = (&mut self.record, &self.library);
+        record.versions.gpu.nccl = record.versions.gpu.nccl.or(library.nccl_version);
+        library.describe(&mut record.transport);
+        let mut troubles = wire::troubles(library);
+        // A run that finished has got past whatever the log called fatal.
+        if !self.is_cut_short {
+            troubles.iter_mut().for_each(Finding::soften);
+        }
+        let job = Circumstances {
+            needs_network: record.transport.proven,
+            ..Circumstances::default()
+        };
+        let wrong_wires = wire::of_nccl(&record.transport, library, &Wish::default(), &job);
+        record
+            .findings
+            .extend(troubles.into_iter().chain(wrong_wires));
+    }
+}
+
+fn excerpt(text: &str) -> String {
+    text.trim().chars().take(MAX_EVIDENCE_CHARS).collect()
+}

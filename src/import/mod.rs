@@ -1,0 +1,230 @@
+//! Reading results: our own Record, and the output of nccl-tests, nvbandwidth and DeepEP.
+//!
+//! The input is read once, a line at a time. `prefix` takes off what a launcher put before a line,
+//! a reader for each tool takes what it knows, and `harvest` puts their runs into one Record.
+
+mod deep_ep;
+mod document;
+mod harvest;
+mod nccl;
+mod nvbandwidth;
+mod prefix;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+use std::io::{BufRead, BufReader, Read};
+use std::sync::LazyLock;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use memchr::memmem::Finder;
+
+use self::document::Draft;
+use self::harvest::Harvest;
+pub use self::nccl::NAMES as COLLECTIVES;
+use self::prefix::Source;
+use crate::error::{Error, ErrorKind, Result};
+use crate::record::Record;
+
+const MAX_INPUT_BYTES: u64 = 16 << 30;
+/// Of a line that is not JSON.
+const MAX_LINE_BYTES: u64 = 1 << 20;
+
+/// `collective` names the runs of nccl-tests whose log does not.
+pub fn read(input: impl Read, collective: Option<&str>) -> Result<Record> {
+    let mut input = BufReader::with_capacity(1 << 18, decoded(input));
+    let mut reader = Reader::default();
+    reader.harvest.collective = collective.map(String::from);
+    let (mut line, mut total) = (Vec::new(), 0);
+    while next_line(&mut input, &mut line, &reader)? {
+        total += line.len() as u64;
+        if total > MAX_INPUT_BYTES {
+            return Err(too_large("it is longer than 16 GiB"));
+        }
+        reader.harvest.line += 1;
+        // The strict check is several times faster, and nearly every line passes it.
+        let text =
+            str::from_utf8(&line).map_or_else(|_| String::from_utf8_lossy(&line), Into::into);
+        for part in text.trim_end().split('\r') {
+            match memchr::memchr(0x1b, part.as_bytes()) {
+                Some(_) => reader.add(&anstream::adapter::strip_str(part).to_string())?,
+                None => reader.add(part)?,
+            }
+        }
+        reader.harvest.check_size()?;
+    }
+    reader.finish()
+}
+
+/// UTF-8 without a byte order mark.
+pub fn decoded(input: impl Read) -> impl Read {
+    let mut decoder = DecodeReaderBytesBuilder::new();
+    decoder.utf8_passthru(true).strip_bom(true).build(input)
+}
+
+fn next_line(input: &mut impl BufRead, line: &mut Vec<u8>, reader: &Reader) -> Result<bool> {
+    let mut read = |line: &mut Vec<u8>, most| {
+        let count = input.take(most).read_until(b'\n', line);
+        count.map_err(|cause| unreadable(cause.to_string(), "Name a file that can be read."))
+    };
+    line.clear();
+    if read(line, MAX_LINE_BYTES)? as u64 == MAX_LINE_BYTES && !line.ends_with(b"\n") {
+        let start = String::from_utf8_lossy(line);
+        let (number, body) = (reader.harvest.line + 1, prefix::strip(&start).1);
+        if reader.draft.is_none() && !Draft::can_start(body) {
+            let cause = format!("line {number} is longer than 1 MiB");
+            return Err(unreadable(cause, FORMATS));
+        }
+        // Nesting without end is refused before the rest is read.
+        Draft::default().add(body)?;
+        read(line, document::MAX_BYTES as u64)?;
+    }
+    Ok(!line.is_empty())
+}
+
+const FORMATS: &str = "Give it a Record, or the uncompressed output of nccl-tests, nvbandwidth or DeepEP V2's test_ep.py.";
+
+fn unreadable(cause: impl Into<String>, remedy: &str) -> Error {
+    ErrorKind::Usage.error(cause, remedy)
+}
+
+fn too_large(cause: &str) -> Error {
+    unreadable(cause, "Split it into smaller files.")
+}
+
+#[derive(Default)]
+struct Reader {
+    harvest: Harvest,
+    /// Jobs that ran side by side are told apart by their lines' labels.
+    tables: HashMap<Source, nccl::Run>,
+    copies: HashMap<Source, nvbandwidth::Run>,
+    /// A launcher does not label the second piece of a line.
+    last_table: Source,
+    experts: deep_ep::Log,
+    draft: Option<Draft>,
+    records: Vec<Record>,
+}
+
+impl Reader {
+    fn add(&mut self, line: &str) -> Result<()> {
+        if self.add_json(line)? {
+            return Ok(());
+        }
+        if let Some(at) = library_mark(line) {
+            self.harvest.add_library_line(line, &line[at..]);
+            // nccl-tests writes a row in three pieces, and NCCL may print after any of them.
+            let head = line[..at].trim_start();
+            if head.contains("  ") {
+                let (source, body) = prefix::strip(head);
+                self.add_to_table(source, prefix::before_process(body), true);
+            }
+            return Ok(());
+        }
+        let (source, body) = prefix::strip(line);
+        if Draft::can_start(body) {
+            let is_labelled = body.len() < line.trim().len();
+            self.draft = Some(Draft::new(self.harvest.line, is_labelled.then_some(source)));
+            return self.add_json(line).map(drop);
+        }
+        let is_taken = body.is_empty()
+            || self.add_to_table(source, body, false)
+            || self.harvest.add_failure(line)
+            || self.experts.add(source, body, &mut self.harvest)
+            || nvbandwidth::add(&mut self.copies, source, body, &mut self.harvest);
+        if !is_taken {
+            self.harvest.note_command(body);
+        }
+        Ok(())
+    }
+
+    fn add_to_table(&mut self, mut source: Source, body: &str, ends_in_host: bool) -> bool {
+        let last = self.tables.get(&self.last_table);
+        if source == Source::default() && last.is_some_and(nccl::Run::is_within_row) {
+            source = self.last_table;
+        }
+        let is_taken = nccl::add(
+            &mut self.tables,
+            source,
+            body,
+            ends_in_host,
+            &mut self.harvest,
+        );
+        if is_taken {
+            self.last_table = source;
+        }
+        is_taken
+    }
+
+    /// Whether the line belongs to a JSON document that has begun.
+    fn add_json(&mut self, line: &str) -> Result<bool> {
+        let Some(draft) = &mut self.draft else {
+            return Ok(false);
+        };
+        let mut rest = match draft.source.map(|own| (own, prefix::strip(line))) {
+            None => line,
+            Some((own, (source, body))) if own == source => body,
+            Some(_) => return Ok(false),
+        };
+        if draft.is_bare() && !Draft::can_follow_brace(rest) {
+            self.draft = None;
+            return Ok(false);
+        }
+        // nccl-tests ends its document without a newline, so another may follow on the same line.
+        while let Some(after) = draft.add(rest)? {
+            let next = Draft::new(self.harvest.line, draft.source);
+            let whole = std::mem::replace(draft, next);
+            self.records.extend(whole.read(&mut self.harvest)?);
+            rest = after.trim_start();
+            if !Draft::can_start(rest) {
+                self.draft = None;
+                return self.add(rest).map(|()| true);
+            }
+        }
+        Ok(true)
+    }
+
+    fn finish(mut self) -> Result<Record> {
+        if let Some(draft) = self.draft.filter(|draft| !draft.is_bare()) {
+            let cause = format!("the JSON that starts at line {} is cut short", draft.line);
+            return Err(unreadable(cause, "Its run or its copying did not finish."));
+        }
+        let harvest = &mut self.harvest;
+        let mut tables = Vec::from_iter(self.tables.into_values());
+        tables.sort_by_key(|run| run.imported.line);
+        tables.into_iter().for_each(|run| run.close(harvest));
+        let mut copies = Vec::from_iter(self.copies.into_values());
+        copies.sort_by_key(|run| run.imported.line);
+        copies.into_iter().for_each(|run| run.close(harvest));
+        self.experts.close(harvest);
+        let has_runs = !harvest.record.benchmarks.is_empty();
+        match self.records.pop() {
+            Some(_) if has_runs || !self.records.is_empty() => Err(unreadable(
+                "it holds a Record and other results as well",
+                "Keep each Record in a file of its own.",
+            )),
+            Some(record) => Ok(record),
+            None => self.harvest.into_record(),
+        }
+    }
+}
+
+/// Where a line of NCCL's own starts to say what it is.
+fn library_mark(line: &str) -> Option<usize> {
+    static NCCL: LazyLock<Finder> = LazyLock::new(|| Finder::new("NCCL "));
+    let is_mark = |&at: &usize| {
+        let rest = &line[at + "NCCL ".len()..];
+        ["INFO ", "WARN ", "version "]
+            .iter()
+            .any(|word| rest.starts_with(word))
+    };
+    NCCL.find_iter(line.as_bytes()).find(is_mark)
+}
+
+/// A figure as the tools print one: never negative, and `None` for what is not a number.
+fn figure(word: &str) -> Option<Option<f64>> {
+    match word.parse::<f64>() {
+        Ok(value) if !value.is_finite() => Some(None),
+        Ok(value) => (value >= 0.0).then_some(Some(value)),
+        Err(_) => (word == "N/A").then_some(None),
+    }
+}

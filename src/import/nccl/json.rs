@@ -1,0 +1,231 @@
+//! nccl-tests' `-J` document. After an error it is closed early, so any key may be missing.
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use super::rows::{named, spread};
+use super::{Run, device_at};
+use crate::import::harvest::Harvest;
+use crate::record::{Rank, Row};
+
+/// No host has more, and each is made up from one entry of the document.
+const MAX_GPUS_PER_PROCESS: usize = 64;
+
+/// The document's settings, and what a `Sweep` calls them.
+const SETTINGS: [(&str, &str); 11] = [
+    ("nthreads", "threads"),
+    ("ngpus", "gpus_per_thread"),
+    ("minimum_bytes", "min_bytes"),
+    ("maximum_bytes", "max_bytes"),
+    ("step_factor", "step_factor"),
+    ("step_bytes", "step_bytes"),
+    ("warmup_iters", "warmup_iterations"),
+    ("iterations", "iterations"),
+    ("aggregated_iterations", "aggregated_iterations"),
+    ("validation", "check_rounds"),
+    ("graph", "graph_launches"),
+];
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Document {
+    args: Vec<String>,
+    env: Vec<String>,
+    nccl_version: Option<u32>,
+    config: Config,
+    results: Vec<Line>,
+    out_of_bounds: Value,
+    average_bus_bandwidth: Value,
+    average_bus_bandwidith: Value,
+    errors: Vec<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Config {
+    devices: Vec<Device>,
+    #[serde(flatten)]
+    settings: Map<String, Value>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Device {
+    group: usize,
+    pid: u32,
+    hostname: String,
+    device: usize,
+    device_hex: String,
+    device_info: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Line {
+    size: usize,
+    count: usize,
+    r#type: String,
+    redop: String,
+    root: String,
+    actual_iterations: usize,
+    out_of_place: Option<Placement>,
+    in_place: Option<Placement>,
+    out_of_place_per_iter: Option<PerIteration>,
+    in_place_per_iter: Option<PerIteration>,
+}
+
+/// A figure that is not a number is a string.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Placement {
+    time: Value,
+    cpu_time: Value,
+    alg_bw: Value,
+    bus_bw: Value,
+    nwrong: Value,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct PerIteration {
+    min_us: Value,
+    max_us: Value,
+    cv_pct: Value,
+}
+
+pub fn read(document: Document, line: u64, harvest: &mut Harvest) {
+    let config = &document.config;
+    let mut run = Run {
+        program: document.args.first().cloned(),
+        ranks: ranks(config),
+        rows: document.results.iter().flat_map(rows).collect(),
+        ..Run::default()
+    };
+    harvest.items += 1 + run.ranks.len() + run.rows.len();
+    run.imported.line = line;
+    let setting =
+        |&(key, name): &(&str, &str)| Some((name.into(), config.settings.get(key)?.to_string()));
+    run.imported.settings = SETTINGS.iter().filter_map(setting).collect();
+
+    let is_okay = |footer: &Value| {
+        footer["okay"]
+            .as_bool()
+            .or(footer["okay"].as_str()?.parse().ok())
+    };
+    let bounds = &document.out_of_bounds;
+    let least = u64::from(is_okay(bounds) == Some(false));
+    run.failed_checks = bounds["count"].as_u64().map(|count| count.max(least));
+    // It was misspelt before 2.17.9.
+    let averages = [
+        &document.average_bus_bandwidth,
+        &document.average_bus_bandwidith,
+    ];
+    run.average = averages.into_iter().find(|own| own.is_object()).map(|own| {
+        let rate = own["bandwidth"].as_f64().or(own["bandwidith"].as_f64());
+        (rate, is_okay(own))
+    });
+    for error in document
+        .errors
+        .iter()
+        .filter(|error| !error.trim().is_empty())
+    {
+        match run.average {
+            None => harvest.failed(line, error),
+            Some(_) => {
+                let message = format!("NCCL's last warning was: {error}");
+                harvest.warn("library_warning", message, "The run got past it.");
+            }
+        }
+    }
+    if run.average.is_some() && run.rows.len() < 2 * document.results.len() {
+        harvest.damaged(
+            format!("a result in the JSON at line {line} is not whole"),
+            None,
+        );
+    }
+    run.close(harvest);
+
+    let record = &mut harvest.record;
+    let library = document.nccl_version.filter(|&code| code > 0);
+    record.versions.gpu.nccl = record.versions.gpu.nccl.or(library);
+    let variables = document.env.iter().filter_map(|pair| pair.split_once('='));
+    let variables = variables.map(|(name, value)| (name.into(), value.into()));
+    if record.command.is_empty() {
+        (record.environment, record.command) = (variables.collect(), document.args);
+    } else {
+        // Of several runs, the Record has only what is true of all.
+        let own: std::collections::HashMap<String, String> = variables.collect();
+        record
+            .environment
+            .retain(|name, value| own.get(name) == Some(value));
+    }
+}
+
+/// The document lists only each process's first GPU.
+fn ranks(config: &Config) -> Vec<Rank> {
+    let count = |key| {
+        config
+            .settings
+            .get(key)
+            .and_then(Value::as_u64)
+            .unwrap_or(1) as usize
+    };
+    let each = count("nthreads").saturating_mul(count("ngpus"));
+    let each = if each <= MAX_GPUS_PER_PROCESS {
+        each
+    } else {
+        0
+    };
+    let devices = config.devices.iter().enumerate();
+    let of_process = devices.flat_map(|(process, own)| {
+        (0..each).map(move |lane| {
+            let pci = if lane == 0 { &own.device_hex[..] } else { "" };
+            let index = own.device.saturating_add(lane);
+            Rank {
+                process,
+                pid: own.pid,
+                group: own.group,
+                ..device_at(&own.hostname, &own.device_info, index, pci)
+            }
+        })
+    });
+    of_process.collect()
+}
+
+fn rows(line: &Line) -> impl Iterator<Item = Row> {
+    let placements = [
+        (false, &line.out_of_place, &line.out_of_place_per_iter),
+        (true, &line.in_place, &line.in_place_per_iter),
+    ];
+    placements
+        .into_iter()
+        .filter_map(|(in_place, own, statistics)| {
+            let own = own.as_ref()?;
+            let wrong = own.nwrong.as_f64().map(|count| count.abs().ceil() as u64);
+            let mut row = Row {
+                bytes: line.size,
+                count: line.count,
+                datatype: named(&line.r#type),
+                op: named(&line.redop),
+                root: line.root.trim().parse().ok(),
+                in_place,
+                iterations: line.actual_iterations,
+                time_us: own.time.as_f64(),
+                cpu_time_us: own.cpu_time.as_f64(),
+                algbw_gb_s: own.alg_bw.as_f64(),
+                busbw_gb_s: own.bus_bw.as_f64(),
+                wrong,
+                failed_checks: wrong.unwrap_or(0).min(1),
+                ..Row::default()
+            };
+            row.spread = statistics.as_ref().and_then(|own| {
+                spread(
+                    &row,
+                    own.min_us.as_f64()?,
+                    own.max_us.as_f64()?,
+                    own.cv_pct.as_f64()?,
+                )
+            });
+            Some(row)
+        })
+}

@@ -1,0 +1,303 @@
+//! nccl-tests: a run as either of its formats tells it, and the lines that start with `#`.
+
+mod identify;
+pub mod json;
+mod rows;
+
+use std::collections::HashMap;
+
+pub use self::identify::NAMES;
+use self::rows::{Columns, Lead};
+use super::harvest::Harvest;
+use super::prefix::Source;
+use crate::record::{Backend, Benchmark, Finding, Gpu, Imported, Rank, Row, Severity, Summary};
+use crate::verdict;
+
+/// The settings line's words, and what a `Sweep` calls them.
+const SETTINGS: [(&str, &str); 10] = [
+    ("nThread", "threads"),
+    ("nGpus", "gpus_per_thread"),
+    ("minBytes", "min_bytes"),
+    ("maxBytes", "max_bytes"),
+    ("warmup iters:", "warmup_iterations"),
+    ("agg iters:", "aggregated_iterations"),
+    ("iters:", "iterations"),
+    ("validation:", "check_rounds"),
+    ("graph:", "graph_launches"),
+    ("unalign:", "unalign"),
+];
+
+/// The parts of a run's output, in their order. A step back starts another run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Part {
+    #[default]
+    None,
+    Version,
+    Program,
+    Settings,
+    Ranks,
+    Headings,
+    Rows,
+    Footer,
+}
+
+#[derive(Default)]
+pub struct Run {
+    pub imported: Imported,
+    part: Part,
+    program: Option<String>,
+    /// The collective that a command line before it named.
+    command: Option<&'static str>,
+    ranks: Vec<Rank>,
+    capped_max_bytes: Option<usize>,
+    columns: Option<Columns>,
+    /// Of a line whose figures have not all come.
+    lead: Option<Lead>,
+    rows: Vec<Row>,
+    failed_checks: Option<u64>,
+    /// With whether it reached `NCCL_TESTS_MIN_BW`.
+    average: Option<(Option<f64>, Option<bool>)>,
+}
+
+/// Whether the line was nccl-tests'. With `ends_in_host`, NCCL's log cut it off.
+pub fn add(
+    runs: &mut HashMap<Source, Run>,
+    source: Source,
+    body: &str,
+    ends_in_host: bool,
+    harvest: &mut Harvest,
+) -> bool {
+    let (figures, comment) = body.split_once('#').unwrap_or((body, ""));
+    let ranks = runs.get(&source).map_or(&[][..], |run| &run.ranks);
+    let figures = match ends_in_host {
+        true => rows::without_host(figures, ranks),
+        false => figures,
+    };
+    let mut is_taken = false;
+    if let Some(piece) = rows::piece(figures, runs.get(&source)) {
+        // An error may have been printed into the row.
+        if piece.is_whole || !harvest.add_failure(body) {
+            enter(runs, source, Part::Rows, harvest).add_piece(piece, body, harvest);
+        }
+        is_taken = true;
+    }
+    let comment = comment.trim();
+    if let Some(part) = part_of(comment, runs.contains_key(&source)) {
+        enter(runs, source, part, harvest).add_comment(part, comment, harvest);
+        is_taken = true;
+    }
+    is_taken
+}
+
+fn part_of(comment: &str, has_begun: bool) -> Option<Part> {
+    let mut words = comment.split_ascii_whitespace();
+    Some(match (words.next()?, words.next()?) {
+        ("nccl-tests", "version") => Part::Version,
+        ("Collective", _) if comment.contains("test starting:") => Part::Program,
+        ("nThread", _) => Part::Settings,
+        ("Rank", _) if comment.contains(" device ") => Part::Ranks,
+        ("Reducing", "maxBytes") => Part::Ranks,
+        ("Out", "of") | ("Avg", "bus") if has_begun => Part::Footer,
+        _ if comment.contains(" algbw ") && comment.contains(" busbw ") => Part::Headings,
+        _ => return None,
+    })
+}
+
+fn enter<'a>(
+    runs: &'a mut HashMap<Source, Run>,
+    source: Source,
+    part: Part,
+    harvest: &mut Harvest,
+) -> &'a mut Run {
+    let run = runs.entry(source).or_default();
+    let repeats = matches!(part, Part::Ranks | Part::Rows | Part::Footer);
+    if part < run.part || (part == run.part && !repeats) {
+        std::mem::take(run).close(harvest);
+    }
+    if run.part == Part::None {
+        harvest.items += 1;
+        (run.imported.line, run.command) = (harvest.line, harvest.command.take());
+    }
+    run.part = part;
+    run
+}
+
+fn word_after<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+    text.split_once(key)?.1.split_ascii_whitespace().next()
+}
+
+fn number_after<T: std::str::FromStr>(text: &str, key: &str) -> Option<T> {
+    word_after(text, key)?.parse().ok()
+}
+
+impl Run {
+    pub fn is_within_row(&self) -> bool {
+        self.lead.is_some()
+    }
+
+    fn add_comment(&mut self, part: Part, text: &str, harvest: &mut Harvest) {
+        match part {
+            Part::Version => {
+                self.imported.version = word_after(text, "version ").map(String::from);
+                let library = number_after(text, "nccl-library=").filter(|&code| code > 0);
+                harvest.record.versions.gpu.nccl = harvest.record.versions.gpu.nccl.or(library);
+            }
+            Part::Program => self.program = word_after(text, "starting:").map(String::from),
+            Part::Settings => self.add_settings(text),
+            Part::Ranks if text.starts_with("Reducing") => {
+                self.capped_max_bytes = number_after(text, " to ");
+            }
+            Part::Ranks => match rank(text) {
+                Some(rank) if rank.rank == self.ranks.len() => {
+                    harvest.items += 1;
+                    self.ranks.push(rank);
+                }
+                _ => {
+                    let message = format!("line {} is not that of the next rank", harvest.line);
+                    harvest.damaged(message, Some(text));
+                }
+            },
+            Part::Headings => match Columns::of_headings(text) {
+                None => harvest.unread(text),
+                columns => self.columns = columns,
+            },
+            _ if text.starts_with("Out") => {
+                let is_whole = text.ends_with("OK") || text.ends_with("FAILED");
+                let count = number_after::<u64>(text, ":").filter(|_| is_whole);
+                self.failed_checks = count.map(|own| own.max(text.ends_with("FAILED").into()));
+            }
+            _ => {
+                let reached = text.ends_with("OK").then_some(true);
+                let reached = reached.or(text.ends_with("FAILED").then_some(false));
+                let average = word_after(text, ":").and_then(super::figure);
+                self.average = average.map(|average| (average, reached));
+            }
+        }
+    }
+
+    fn add_settings(&mut self, text: &str) {
+        let (settings, mut rest) = (&mut self.imported.settings, text.to_owned());
+        for (key, name) in SETTINGS {
+            settings.extend(word_after(&rest, key).map(|value| (name.into(), value.into())));
+            // One key ends two of the others.
+            rest = rest.replacen(key, "", 1);
+        }
+        if let Some((step, unit)) = word_after(text, "step:").and_then(|own| own.split_once('(')) {
+            settings.insert(format!("step_{}", unit.trim_end_matches(')')), step.into());
+        }
+    }
+
+    pub fn close(mut self, harvest: &mut Harvest) {
+        let line = self.imported.line;
+        let scope = harvest.place(self.ranks.clone());
+        let name = identify::name(&self, scope.ranks.len(), harvest);
+        let is_on_host = self.ranks.iter().any(|rank| rank.gpu.is_none());
+        let backend = if is_on_host {
+            Backend::Mpi
+        } else {
+            Backend::Nccl
+        };
+        let iterations = self.imported.settings.get("iterations");
+        let iterations = iterations.and_then(|own| own.parse().ok()).unwrap_or(0);
+        let counts_wrong = self.columns.as_ref().is_none_or(|own| own.counts_wrong);
+        for row in &mut self.rows {
+            row.iterations = if row.iterations > 0 {
+                row.iterations
+            } else {
+                iterations
+            };
+            // The old column is a largest difference: only the footer says if it was too large.
+            row.wrong = row
+                .wrong
+                .filter(|_| counts_wrong || self.failed_checks == Some(0));
+        }
+        let summary = self.summary(harvest);
+        let is_wrong = |row: &Row| row.failed_checks > 0;
+        if self.failed_checks.unwrap_or(0) > 0 || self.rows.iter().any(is_wrong) {
+            let message = format!("the run that starts at line {line} had wrong data");
+            let remedy = "Halve the job to find the rank or link that it comes from.";
+            harvest.add(Finding::new(Severity::Error, "wrong_data", message, remedy));
+        }
+        self.imported.tool = "nccl-tests".into();
+        harvest.record.benchmarks.push(Benchmark {
+            imported: Some(self.imported),
+            capped_max_bytes: self.capped_max_bytes,
+            rows: self.rows,
+            summary,
+            scope: Some(scope.clone()),
+            ..Benchmark::new(&name, backend, scope.ranks.len())
+        });
+    }
+
+    fn summary(&self, harvest: &mut Harvest) -> Option<Summary> {
+        let line = self.imported.line;
+        let Some((failed_checks, (average, reached))) = self.failed_checks.zip(self.average) else {
+            harvest.cut_short(line);
+            return None;
+        };
+        let run = format!("the run that starts at line {line}");
+        let own = verdict::summarise(&self.rows, None);
+        if self.lead.is_some() || self.rows.is_empty() {
+            harvest.damaged(format!("{run} has no whole last row"), None);
+        } else if let Some((stated, found)) = average.zip(own.average_busbw_gb_s)
+            // Rows are printed with two decimals, or from 1,000 on with one.
+            && (stated - found).abs() > 0.006 + 1e-4 * stated
+        {
+            let message =
+                format!("{run} states a mean busbw of {stated}, and its rows have {found:.3}");
+            harvest.warn(
+                "rows_missing",
+                message,
+                "Rows were taken out of the log, or changed.",
+            );
+        }
+        if reached == Some(false) {
+            let message = format!("{run} was below its NCCL_TESTS_MIN_BW");
+            let remedy = "Small sizes lower that average: look at the largest.";
+            harvest.add(Finding::new(
+                Severity::Error,
+                "below_floor",
+                message,
+                remedy,
+            ));
+        }
+        Some(Summary {
+            failed_checks: failed_checks.max(own.failed_checks),
+            average_busbw_gb_s: average,
+            reached_min_busbw: reached,
+            ..own
+        })
+    }
+}
+
+/// `Rank 0 Group 0 Pid 21 on node device 0 [0x35] Tesla T4`. Old releases have no group.
+fn rank(text: &str) -> Option<Rank> {
+    let (place, device) = text.split_once(" device ")?;
+    let (pci, name) = device.split_once('[')?.1.split_once(']')?;
+    Some(Rank {
+        rank: number_after(place, "Rank")?,
+        group: number_after(place, " Group").unwrap_or(0),
+        pid: number_after(place, " Pid").unwrap_or(0),
+        ..device_at(
+            place.split_once(" on ")?.1,
+            name,
+            number_after(device, "")?,
+            pci,
+        )
+    })
+}
+
+/// busbw's own tables, which have this layout, name host memory as the device.
+fn device_at(host: &str, name: &str, index: usize, pci: &str) -> Rank {
+    let gpu = Gpu {
+        index,
+        pci: pci.into(),
+        ..Gpu::default()
+    };
+    Rank {
+        host: host.trim().into(),
+        device: name.trim().into(),
+        gpu: Some(gpu).filter(|_| name.trim() != "host memory"),
+        ..Rank::default()
+    }
+}

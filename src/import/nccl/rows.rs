@@ -1,0 +1,272 @@
+//! The rows of nccl-tests' table, whole or in the pieces that it writes them in.
+
+use serde::de::DeserializeOwned;
+use serde::de::value::{Error, StrDeserializer};
+
+use super::{Part, Run};
+use crate::import::figure;
+use crate::import::harvest::Harvest;
+use crate::record::{DataType, Op, Rank, Row, Spread};
+
+/// Fewer numbers than this may be any program's message.
+const LEAST_FIGURES: usize = 3;
+/// Room for the columns of every release, and for any prefix.
+const MAX_WORDS: usize = 64;
+
+/// What the headings say of each row.
+#[derive(Clone, Debug)]
+pub struct Columns {
+    pub has_op: bool,
+    pub has_root: bool,
+    /// `#wrong`, not the older largest difference.
+    pub counts_wrong: bool,
+    placements: usize,
+    /// The figures of one placement. The first three are the time, algbw and busbw.
+    width: usize,
+    check: usize,
+    /// Where `i_min i_max i_p99 i_cv%` start.
+    per_iteration: Option<usize>,
+    is_cpu_time: bool,
+    us_per_unit: f64,
+}
+
+const CURRENT: Columns = Columns {
+    has_op: true,
+    has_root: true,
+    counts_wrong: true,
+    placements: 2,
+    width: 4,
+    check: 3,
+    per_iteration: None,
+    is_cpu_time: false,
+    us_per_unit: 1.0,
+};
+
+/// A line's first columns, and how many placements have followed them.
+#[derive(Clone, Copy)]
+pub struct Lead {
+    bytes: usize,
+    count: usize,
+    datatype: Option<DataType>,
+    op: Option<Op>,
+    root: Option<usize>,
+    placements: usize,
+}
+
+pub struct Piece<'a> {
+    /// Size, count and type, if it starts a line.
+    start: Option<(usize, usize, &'a str)>,
+    words: Vec<&'a str>,
+    /// Nothing but a row's words is in it.
+    pub is_whole: bool,
+}
+
+impl Columns {
+    pub fn of_headings(text: &str) -> Option<Self> {
+        let mut words = Vec::from_iter(text.split_ascii_whitespace());
+        words.retain(|&word| word != "timestamp");
+        let is_time = |word: &&str| matches!(*word, "time" | "cputime");
+        let (lead, figures) = words.split_at(words.iter().position(is_time)?);
+        let placements = figures.iter().filter(|word| is_time(word)).count();
+        let own = &figures[..figures.len() / placements];
+        let at = |names: &[&str]| own.iter().position(|word| names.contains(word));
+        let is_known = placements <= 2 && own.get(1..3) == Some(&["algbw", "busbw"]);
+        is_known.then_some(Self {
+            has_op: lead.contains(&"redop") || lead.contains(&"op"),
+            has_root: lead.contains(&"root"),
+            counts_wrong: own.contains(&"#wrong"),
+            placements,
+            width: own.len(),
+            check: at(&["#wrong", "error", "res"])?,
+            per_iteration: at(&["i_min"]).filter(|at| at + 4 <= own.len()),
+            is_cpu_time: own[0] == "cputime",
+            // The first release timed in milliseconds.
+            us_per_unit: if lead.first() == Some(&"bytes") {
+                1e3
+            } else {
+                1.0
+            },
+        })
+    }
+
+    /// For rows that were copied without their headings.
+    fn of_row(words: &[&str], has_op: bool) -> Self {
+        let figures = words
+            .iter()
+            .take_while(|word| word.parse::<f64>().is_ok() || **word == "N/A");
+        let figures = Vec::from_iter(figures);
+        Self {
+            has_op,
+            has_root: figures.len() % 2 == 1,
+            counts_wrong: !figures.last().is_some_and(|word| word.contains('e')),
+            ..CURRENT
+        }
+    }
+
+    fn row(&self, lead: Lead, figures: &[Option<f64>]) -> Row {
+        let time_us = figures[0].map(|time| time * self.us_per_unit);
+        let wrong = figures[self.check].map(|own| {
+            if self.counts_wrong {
+                own.ceil() as u64
+            } else {
+                0
+            }
+        });
+        let mut row = Row {
+            bytes: lead.bytes,
+            count: lead.count,
+            datatype: lead.datatype,
+            op: lead.op,
+            root: lead.root,
+            in_place: lead.placements == 1,
+            algbw_gb_s: figures[1],
+            busbw_gb_s: figures[2],
+            wrong,
+            failed_checks: wrong.unwrap_or(0).min(1),
+            ..Row::default()
+        };
+        // With -C, the column has the time that it took to issue the operation.
+        *(if self.is_cpu_time {
+            &mut row.cpu_time_us
+        } else {
+            &mut row.time_us
+        }) = time_us;
+        if let Some(&[Some(min_us), Some(max_us), _, Some(cv)]) =
+            self.per_iteration.map(|at| &figures[at..at + 4])
+        {
+            row.spread = spread(&row, min_us, max_us, cv);
+        }
+        row
+    }
+}
+
+/// `-I`'s statistics of the time, as those of the busbw.
+pub fn spread(row: &Row, min_us: f64, max_us: f64, cv_percent: f64) -> Option<Spread> {
+    let (rate, time_us) = row.busbw_gb_s.zip(row.time_us)?;
+    (rate > 0.0 && min_us.min(max_us) > 0.0).then(|| Spread {
+        min: rate * time_us / max_us,
+        max: rate * time_us / min_us,
+        stdev: rate * cv_percent / 100.0,
+        samples: Vec::new(),
+    })
+}
+
+/// A type or an op, as the Record spells it.
+pub fn named<T: DeserializeOwned>(word: &str) -> Option<T> {
+    T::deserialize(StrDeserializer::<Error>::new(word)).ok()
+}
+
+/// NCCL's line starts with its host's name, straight after the last figure.
+pub fn without_host<'a>(text: &'a str, ranks: &[Rank]) -> &'a str {
+    let known = ranks
+        .iter()
+        .filter_map(|rank| text.strip_suffix(&rank.host));
+    known.min_by_key(|rest| rest.len()).unwrap_or_else(|| {
+        let last = text.rfind(' ').map_or(0, |at| at + 1);
+        match text[last..].find(char::is_alphabetic) {
+            Some(0) if text[last..].starts_with("N/A") => &text[..last + "N/A".len()],
+            Some(at) => &text[..last + at],
+            None => text,
+        }
+    })
+}
+
+/// None unless the text looks like a part of a row.
+pub fn piece<'a>(text: &'a str, run: Option<&Run>) -> Option<Piece<'a>> {
+    // mpirun may put its tag between two pieces.
+    let words = text.split_ascii_whitespace().take(MAX_WORDS);
+    let words = words.map(|word| word.find('[').map_or(word, |at| &word[..at]));
+    let mut kept = Vec::with_capacity(16);
+    kept.extend(words.filter(|word| !word.is_empty()));
+    let mut words = kept;
+    let in_table = run.is_some_and(|run| matches!(run.part, Part::Headings | Part::Rows));
+    let start_at = |at: usize| {
+        let &[bytes, count, datatype] = words.get(at..at + 3)? else {
+            return None;
+        };
+        let start = (bytes.parse().ok()?, count.parse().ok()?, datatype);
+        let is_word = datatype.starts_with(char::is_lowercase) && figure(datatype).is_none();
+        // After a prefix that is not known, only a type's name shows where the row starts.
+        let is_type = (at == 0 && in_table && is_word) || named::<DataType>(datatype).is_some();
+        is_type.then_some((at, start))
+    };
+    let start = (0..words.len()).find_map(start_at);
+    match start {
+        Some((at, _)) => drop(words.drain(..at + 3)),
+        None if !in_table => return None,
+        None => {
+            let figures = words.iter().filter(|word| figure(word).is_some()).count();
+            if figures < LEAST_FIGURES || 2 * figures <= words.len() {
+                return None;
+            }
+        }
+    }
+    Some(Piece {
+        start: start.map(|(_, start)| start),
+        is_whole: !text.contains(':'),
+        words,
+    })
+}
+
+impl Run {
+    pub(super) fn add_piece(&mut self, piece: Piece, text: &str, harvest: &mut Harvest) {
+        if piece.start.is_some() && self.lead.is_some() {
+            let message = format!("the row before line {} is not whole", harvest.line);
+            harvest.damaged(message, None);
+        }
+        if self.take_piece(&piece, harvest).is_none() {
+            self.lead = None;
+            harvest.unread(text);
+        }
+    }
+
+    fn take_piece(&mut self, piece: &Piece, harvest: &mut Harvest) -> Option<()> {
+        let mut words = &piece.words[..];
+        if let Some((bytes, count, datatype)) = piece.start {
+            let is_op =
+                |word: &&&str| word.starts_with(char::is_lowercase) && figure(word).is_none();
+            let op = words.first().filter(is_op);
+            words = &words[usize::from(op.is_some())..];
+            let columns = self
+                .columns
+                .get_or_insert_with(|| Columns::of_row(words, op.is_some()));
+            let mut root = None;
+            if columns.has_root {
+                root = usize::try_from(words.split_off_first()?.parse::<i64>().ok()?).ok();
+            }
+            let lead = Lead {
+                bytes,
+                count,
+                datatype: named(datatype),
+                op: op.and_then(|word| named(word)),
+                root,
+                placements: 0,
+            };
+            let unknown_op = op.filter(|&&word| lead.op.is_none() && word != "none");
+            if let Some(word) = unknown_op.or(Some(&datatype).filter(|_| lead.datatype.is_none())) {
+                let message = format!("line {} has the type or op '{word}'", harvest.line);
+                harvest.warn(
+                    "unknown_type",
+                    message,
+                    "Its figures are kept, without that name.",
+                );
+            }
+            self.lead = Some(lead);
+        }
+        let (columns, mut lead) = self.columns.as_ref().zip(self.lead.take())?;
+        let mut figures = Vec::with_capacity(words.len());
+        figures.extend(words.iter().map_while(|word| figure(word)));
+        let placements = lead.placements + figures.len() / columns.width;
+        let is_empty = figures.is_empty() && piece.start.is_none();
+        if figures.len() % columns.width != 0 || placements > columns.placements || is_empty {
+            return None;
+        }
+        for figures in figures.chunks(columns.width) {
+            self.rows.push(columns.row(lead, figures));
+            lead.placements += 1;
+            harvest.items += 1;
+        }
+        self.lead = Some(lead).filter(|_| placements < columns.placements);
+        Some(())
+    }
+}

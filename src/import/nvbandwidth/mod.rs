@@ -1,0 +1,182 @@
+//! nvbandwidth: a run as either of its formats tells it.
+
+pub mod json;
+mod text;
+
+use std::collections::HashMap;
+
+pub use self::text::add;
+use super::harvest::Harvest;
+use crate::bench::memcpy::{CASES, Topology, trials};
+use crate::record::{
+    Backend, Benchmark, Cell, CopyCase, CopySettings, End, Gpu, Imported, Matrix, Rank, Row,
+    Summary,
+};
+
+/// The output states none of them.
+const UNKNOWN: CopySettings = CopySettings {
+    buffer_bytes: 0,
+    samples: 0,
+    loops: 0,
+    mean: false,
+    verify: false,
+    affinity: false,
+};
+/// Those of a rack.
+const MAX_GPUS: usize = 72;
+
+#[derive(Default)]
+pub struct Run {
+    pub imported: Imported,
+    ranks: Vec<Rank>,
+    cases: Vec<Case>,
+    is_cut_short: bool,
+    text: text::State,
+}
+
+#[derive(Default)]
+struct Case {
+    name: String,
+    is_waived: bool,
+    grids: Vec<Grid>,
+}
+
+struct Grid {
+    matrix: Matrix,
+    /// In GB/s or nanoseconds.
+    cells: Vec<Vec<Option<f64>>>,
+}
+
+impl Grid {
+    fn new(title: &str) -> Self {
+        Self {
+            matrix: Matrix {
+                name: String::new(),
+                title: title.into(),
+                rows: Vec::new(),
+                columns: Vec::new(),
+            },
+            cells: Vec::new(),
+        }
+    }
+
+    /// The tool's own sum shows whether every cell was read.
+    fn check_sum(&self, stated: f64, harvest: &mut Harvest) {
+        let values = || self.cells.iter().flatten().flatten();
+        let (sum, count) = (values().sum::<f64>(), values().count() as f64);
+        if (sum - stated).abs() > 0.005 * (count + 1.0) + 1e-5 * stated {
+            let name = &self.matrix.name;
+            let message = format!("the cells of {name} add up to {sum:.2}, not to {stated:.2}");
+            harvest.damaged(message, None);
+        }
+    }
+}
+
+/// `NAME (PCI)`. Old releases have no address.
+fn gpu_at(host: &str, index: &str, device: &str) -> Option<Rank> {
+    let (name, pci) = device.rsplit_once(" (").unwrap_or((device, ""));
+    Some(Rank {
+        host: host.into(),
+        device: name.trim().into(),
+        gpu: Some(Gpu {
+            index: index.trim().parse().ok()?,
+            pci: pci.trim_end_matches(')').into(),
+            ..Gpu::default()
+        }),
+        ..Rank::default()
+    })
+}
+
+impl Run {
+    pub fn close(mut self, harvest: &mut Harvest) {
+        if self.is_cut_short || self.text.is_unfinished(&self.imported) || self.cases.is_empty() {
+            harvest.cut_short(self.imported.line);
+        }
+        self.imported.tool = "nvbandwidth".into();
+        let host = self.ranks.first().map(|rank| rank.host.clone());
+        let host = host.filter(|host| !host.is_empty());
+        let scope = harvest.place(self.ranks);
+        let first_rank = scope.ranks.first().copied().unwrap_or(0);
+        for case in self.cases {
+            let mut benchmark = case.into_benchmark(host.as_deref(), first_rank);
+            (benchmark.group_size, benchmark.scope) = (scope.ranks.len(), Some(scope.clone()));
+            benchmark.imported = Some(self.imported.clone());
+            harvest.record.benchmarks.push(benchmark);
+        }
+    }
+}
+
+impl Case {
+    fn into_benchmark(self, host: Option<&str>, first_rank: usize) -> Benchmark {
+        let index = CASES.iter().position(|case| case.name == self.name);
+        let title = self.grids.first().map_or("", |grid| &grid.matrix.title);
+        let is_latency = title.ends_with("(ns)");
+        // busbw's own cases of host memory have this layout too.
+        let is_host = title.contains("CPU(column)");
+        let mut ends = self.ends(index, first_rank);
+        let mut rows = Vec::new();
+        for (matrix, grid) in self.grids.iter().enumerate() {
+            for (row, values) in grid.cells.iter().enumerate() {
+                let measured = values
+                    .iter()
+                    .enumerate()
+                    .filter_map(|(at, own)| Some((at, (*own)?)));
+                for (column, value) in measured {
+                    let (src, dst) = ends.remove(&[matrix, row, column]).unzip();
+                    let rate = Some(value).filter(|_| !is_latency);
+                    rows.push(Row {
+                        time_us: is_latency.then_some(value / 1e3),
+                        algbw_gb_s: rate,
+                        busbw_gb_s: rate,
+                        host: host
+                            .filter(|_| !self.name.starts_with("multinode_"))
+                            .map(Into::into),
+                        cell: Some(Cell {
+                            matrix,
+                            row,
+                            column,
+                        }),
+                        src,
+                        dst,
+                        ..Row::default()
+                    });
+                }
+            }
+        }
+        let backend = if is_host { Backend::Cpu } else { Backend::Cuda };
+        Benchmark {
+            summary: (self.is_waived || !rows.is_empty()).then(Summary::default),
+            waived: self.is_waived.then(|| "nvbandwidth waived it".into()),
+            copy: Some(CopyCase {
+                index,
+                settings: UNKNOWN,
+                is_latency,
+                matrices: self.grids.into_iter().map(|grid| grid.matrix).collect(),
+            }),
+            rows,
+            ..Benchmark::new(&self.name, backend, 0)
+        }
+    }
+
+    /// Whence and whither each cell's data went, for the cases that `memcpy_perf` has too.
+    fn ends(&self, index: Option<usize>, first_rank: usize) -> HashMap<[usize; 3], (End, End)> {
+        let side = |grid: &Grid| grid.matrix.rows.len().max(grid.matrix.columns.len());
+        // The work grows with the square of the GPUs, as a square matrix does.
+        let is_bounded =
+            |grid: &&Grid| side(grid) <= MAX_GPUS || grid.cells.len() == grid.matrix.columns.len();
+        let gpus = self.grids.first().filter(is_bounded).map(side);
+        let Some((index, gpus)) = index.zip(gpus) else {
+            return HashMap::new();
+        };
+        let in_record = |end| match end {
+            End::Rank(rank) => End::Rank(first_rank + rank),
+            part => part,
+        };
+        let trials = trials(&CASES[index], &Topology::complete(gpus), 1).into_iter();
+        let ends = trials.flat_map(|trial| trial.figures).map(|own| {
+            let cell = [own.cell.matrix, own.cell.row, own.cell.column];
+            (cell, (in_record(own.src), in_record(own.dst)))
+        });
+        ends.collect()
+    }
+}

@@ -1,0 +1,203 @@
+//! nvbandwidth's text.
+
+use std::collections::HashMap;
+
+use super::{Case, Grid, Run, gpu_at};
+use crate::import::figure;
+use crate::import::harvest::Harvest;
+use crate::import::prefix::Source;
+use crate::record::Imported;
+use crate::transport::is_at_least;
+
+/// The names of the three matrices of a case that copies both ways.
+const PARTS: [&str; 5] = ["_read1", "_read2", "_write1", "_write2", "_total"];
+
+#[derive(Default)]
+pub struct State {
+    /// The latest line of one word: before the devices, it is the host.
+    host: String,
+    /// One whose `SUM` has not come.
+    grid: Option<Grid>,
+    /// The latest case has more to come.
+    is_running: bool,
+    /// A case was announced, so this is a log and not one table copied from it.
+    is_log: bool,
+    has_ended: bool,
+}
+
+impl State {
+    pub fn is_unfinished(&self, imported: &Imported) -> bool {
+        let version = imported.version.as_deref().unwrap_or_default();
+        let has_closing_note = is_at_least(version.trim_start_matches('v'), &[0, 7]);
+        self.is_running
+            || self.grid.is_some()
+            || (self.is_log && has_closing_note && !self.has_ended)
+    }
+}
+
+/// Whether the line was nvbandwidth's.
+pub fn add(
+    runs: &mut HashMap<Source, Run>,
+    source: Source,
+    body: &str,
+    harvest: &mut Harvest,
+) -> bool {
+    let version = body.strip_prefix("nvbandwidth Version:");
+    let is_start = version.is_some()
+        || ((is_title(body) || running(body).is_some()) && !runs.contains_key(&source));
+    if is_start {
+        let mut run = Run::default();
+        run.imported.line = harvest.line;
+        run.imported.version = version.map(|own| own.trim().into());
+        harvest.items += 1;
+        runs.insert(source, run)
+            .into_iter()
+            .for_each(|old| old.close(harvest));
+    }
+    let run = runs.get_mut(&source);
+    run.is_some_and(|run| run.add_case_line(body, harvest) || run.add_setting(body, harvest))
+        || is_start
+}
+
+fn is_title(body: &str) -> bool {
+    let starts = [
+        "memcpy ",
+        "memory latency ",
+        "Device to Device Latency ",
+        "multicast ",
+    ];
+    (starts.iter().any(|start| body.starts_with(start))
+        && (body.ends_with("(GB/s)") || body.ends_with("(ns)")))
+        || body.starts_with("Bisect benchmarking")
+}
+
+/// Scripts say `Running` too.
+fn running(body: &str) -> Option<&str> {
+    let name = body.strip_prefix("Running ")?.strip_suffix('.')?;
+    let is_plain = name
+        .chars()
+        .all(|own| own.is_ascii_alphanumeric() || own == '_');
+    let is_case = ["device", "host", "all_to", "to_all", "multinode"]
+        .iter()
+        .any(|word| name.contains(word));
+    (is_plain && is_case && name.contains('_')).then_some(name)
+}
+
+impl Run {
+    fn add_case_line(&mut self, body: &str, harvest: &mut Harvest) -> bool {
+        let sum = body
+            .strip_prefix("SUM ")
+            .or(body.strip_prefix("&&&& PERF "));
+        if let Some(name) = running(body) {
+            self.is_cut_short |= self.text.is_running || self.text.grid.take().is_some();
+            (self.text.is_running, self.text.is_log, self.text.has_ended) = (true, true, false);
+            self.add_case(name, false, harvest);
+        } else if body.starts_with("Waived") || body.starts_with("Waiving ") {
+            let name = body
+                .strip_prefix("Waiving ")
+                .map(|own| own.trim_end_matches('.'));
+            self.add_case(name.unwrap_or("unnamed"), true, harvest);
+        } else if is_title(body) {
+            self.is_cut_short |= self.text.grid.replace(Grid::new(body)).is_some();
+        } else if let Some(sum) = sum {
+            if self.add_sum(sum, harvest).is_none() {
+                harvest.unread(body);
+            }
+        } else if let Some(grid) = &mut self.text.grid
+            && body.starts_with(|first: char| first.is_ascii_digit())
+        {
+            match grid.add_line(body) {
+                Some(cells) => harvest.items += cells,
+                None => harvest.unread(body),
+            }
+        } else {
+            return false;
+        }
+        true
+    }
+
+    fn add_case(&mut self, name: &str, is_waived: bool, harvest: &mut Harvest) {
+        harvest.items += 1;
+        self.cases.push(Case {
+            name: name.into(),
+            is_waived,
+            grids: Vec::new(),
+        });
+    }
+
+    fn add_sum(&mut self, text: &str, harvest: &mut Harvest) -> Option<()> {
+        let mut words = text.split_ascii_whitespace();
+        let (name, sum) = (words.next()?, figure(words.next()?)??);
+        let mut grid = self.text.grid.take()?;
+        grid.matrix.name = name.into();
+        grid.check_sum(sum, harvest);
+        let whole = PARTS.iter().find_map(|part| name.strip_suffix(part));
+        if !self.text.is_running {
+            self.add_case(whole.unwrap_or(name), false, harvest);
+        }
+        self.text.is_running = whole.is_some() && !name.ends_with("_total");
+        self.cases.last_mut()?.grids.push(grid);
+        Some(())
+    }
+
+    fn add_setting(&mut self, body: &str, harvest: &mut Harvest) -> bool {
+        let versions = &mut harvest.record.versions.gpu;
+        let device = || {
+            let (index, device) = body.strip_prefix("Device ")?.split_once(": ")?;
+            gpu_at(&self.text.host, index, device)
+        };
+        let process = || {
+            let (host, rest) = body
+                .strip_prefix("Process ")?
+                .split_once('(')?
+                .1
+                .split_once("): device ")?;
+            rest.split_once(": ")
+                .and_then(|(index, device)| gpu_at(host, index, device))
+        };
+        if let Some(rank) = device().or_else(process) {
+            harvest.items += 1;
+            self.ranks.push(rank);
+        } else if let Some(code) = body.strip_prefix("CUDA Driver Version:") {
+            versions.cuda = code.trim().parse().ok();
+        } else if let Some(driver) = body.strip_prefix("Driver Version:") {
+            versions.driver = Some(driver.trim().into());
+        } else if body.starts_with("NOTE: The reported results") {
+            self.text.has_ended = true;
+        } else {
+            if self.ranks.is_empty() && !body.contains(' ') {
+                self.text.host = body.into();
+            }
+            return false;
+        }
+        true
+    }
+}
+
+impl Grid {
+    /// The columns' labels, or a row. Returns how many cells it had.
+    fn add_line(&mut self, body: &str) -> Option<usize> {
+        let columns = &mut self.matrix.columns;
+        let mut words = Vec::from_iter(body.split_ascii_whitespace());
+        if columns.is_empty() {
+            let is_heading = words.iter().all(|word| word.parse::<usize>().is_ok());
+            columns.extend(
+                words
+                    .iter()
+                    .filter(|_| is_heading)
+                    .map(|&word| word.to_owned()),
+            );
+            return is_heading.then_some(words.len());
+        }
+        // A label of the bisection, like `0-> 8`, may have a blank in it.
+        let cells = words.split_off(words.len().checked_sub(columns.len())?);
+        let label = words.concat();
+        if words.len() != 1 && !label.contains("->") {
+            return None;
+        }
+        self.cells
+            .push(cells.into_iter().map(figure).collect::<Option<_>>()?);
+        self.matrix.rows.push(label);
+        Some(columns.len())
+    }
+}

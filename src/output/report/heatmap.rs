@@ -1,0 +1,235 @@
+//! Pairs and copies as grids in which the slow part stands out, however many hosts there are.
+
+use std::collections::{BTreeMap, HashMap};
+
+use crate::measure::stats::median;
+use crate::record::{Benchmark, CopyCase, Pairs, Scan};
+use crate::verdict::figures::row_rate;
+
+/// Along a side. Beyond it, a cell stands for several.
+const MAX_CELLS: usize = 128;
+const HOSTS_IN_A_ROW: usize = 64;
+const WORST: usize = 8;
+/// The shares of the median at which a cell's colour changes.
+pub const LEVELS: [f64; 4] = [0.95, 0.85, 0.7, 0.5];
+
+pub struct Heatmap {
+    pub title: String,
+    pub unit: &'static str,
+    /// Empty where the cells are hosts.
+    pub rows: Vec<String>,
+    pub columns: Vec<String>,
+    pub cells: Vec<Vec<Option<Cell>>>,
+    pub median: f64,
+}
+
+#[derive(Clone)]
+pub struct Cell {
+    pub name: String,
+    pub value: f64,
+}
+
+const RATE: &str = "GB/s";
+
+pub fn all(benchmark: &Benchmark) -> Vec<Heatmap> {
+    match (&benchmark.copy, &benchmark.pairs) {
+        (Some(case), _) => of_copies(benchmark, case),
+        (_, Some(pairs)) => match &pairs.totals.scan {
+            Some(scan) => of_scan(scan),
+            None => Vec::from_iter(of_flows(benchmark, pairs)),
+        },
+        _ => Vec::new(),
+    }
+}
+
+impl Heatmap {
+    /// Of values in one place, or in places that are drawn as one, the worst is kept.
+    fn new(
+        title: String,
+        unit: &'static str,
+        [rows, columns]: [&[String]; 2],
+        values: impl Iterator<Item = (usize, usize, f64)>,
+        name: impl Fn(usize, usize) -> String,
+    ) -> Option<Self> {
+        let [down, across] = [rows, columns].map(|side| side.len().div_ceil(MAX_CELLS).max(1));
+        let mut worst = HashMap::new();
+        for own in values.filter(|own| own.0 < rows.len() && own.1 < columns.len()) {
+            let old = worst.entry((own.0 / down, own.1 / across)).or_insert(own);
+            if is_worse(unit, own.2, old.2) {
+                *old = own;
+            }
+        }
+        let [rows, columns] = [(rows, down), (columns, across)]
+            .map(|(side, step)| Vec::from_iter(side.iter().step_by(step).cloned()));
+        let cell = |place| {
+            let &(row, column, value) = worst.get(&place)?;
+            let name = name(row, column);
+            Some(Cell { name, value })
+        };
+        let line = |row| Vec::from_iter((0..columns.len()).map(|column| cell((row, column))));
+        Some(Self {
+            title,
+            unit,
+            median: median(worst.values().map(|own| own.2))?,
+            cells: (0..rows.len()).map(line).collect(),
+            rows,
+            columns,
+        })
+    }
+
+    /// A cell for each host, so that one slow host among a thousand can be found and named.
+    fn of_hosts(title: String, unit: &'static str, hosts: Vec<Cell>) -> Option<Self> {
+        let lines = hosts.chunks(HOSTS_IN_A_ROW);
+        Some(Self {
+            title,
+            unit,
+            rows: Vec::new(),
+            columns: Vec::new(),
+            median: median(hosts.iter().map(|host| host.value))?,
+            cells: lines
+                .map(|line| line.iter().cloned().map(Some).collect())
+                .collect(),
+        })
+    }
+
+    /// From 0, like the rest, to 4.
+    pub fn level(&self, value: f64) -> usize {
+        let share = if self.unit == RATE {
+            value / self.median
+        } else {
+            self.median / value
+        };
+        // Where most of the cells are dead, so is the median.
+        let share = if self.unit == RATE && value <= 0.0 {
+            0.0
+        } else {
+            share
+        };
+        LEVELS.iter().filter(|&&level| share < level).count()
+    }
+
+    /// The worst of the cells that stand out.
+    pub fn worst(&self) -> Vec<&Cell> {
+        let cells = self.cells.iter().flatten().flatten();
+        let mut cells = Vec::from_iter(cells.filter(|cell| self.level(cell.value) > 1));
+        let sign = if self.unit == RATE { 1.0 } else { -1.0 };
+        cells.sort_by(|a, b| (sign * a.value).total_cmp(&(sign * b.value)));
+        cells.truncate(WORST);
+        cells
+    }
+}
+
+fn is_worse(unit: &str, own: f64, other: f64) -> bool {
+    if unit == RATE {
+        own < other
+    } else {
+        own > other
+    }
+}
+
+fn of_copies(benchmark: &Benchmark, case: &CopyCase) -> Vec<Heatmap> {
+    let unit = if case.is_latency { "ns" } else { RATE };
+    let mut by_matrix = vec![Vec::new(); case.matrices.len()];
+    for row in &benchmark.rows {
+        let value = if case.is_latency {
+            row.time_us.map(|us| us * 1e3)
+        } else {
+            row.busbw_gb_s
+        };
+        if let Some((cell, value)) = row.cell.zip(value)
+            && let Some(values) = by_matrix.get_mut(cell.matrix)
+        {
+            values.push((row.host.as_ref(), cell, value));
+        }
+    }
+    let mut maps = Vec::new();
+    for (matrix, values) in case.matrices.iter().zip(by_matrix) {
+        let mut hosts = BTreeMap::new();
+        for &(host, _, value) in &values {
+            let old = hosts.entry(host).or_insert(value);
+            *old = if is_worse(unit, value, *old) {
+                value
+            } else {
+                *old
+            };
+        }
+        let is_fleet = hosts.len() > 1;
+        let title = matrix.title.clone() + if is_fleet { ", at the worst host" } else { "" };
+        let cells = values
+            .iter()
+            .map(|(_, cell, value)| (cell.row, cell.column, *value));
+        let name = |row: usize, column: usize| {
+            format!(
+                "row {}, column {}",
+                matrix.rows[row], matrix.columns[column]
+            )
+        };
+        maps.extend(Heatmap::new(
+            title,
+            unit,
+            [&matrix.rows, &matrix.columns],
+            cells,
+            name,
+        ));
+        let hosts = hosts
+            .into_iter()
+            .filter(|_| is_fleet)
+            .map(|(host, value)| Cell {
+                name: host.cloned().unwrap_or_default(),
+                value,
+            });
+        maps.extend(Heatmap::of_hosts(
+            "Each host's worst".into(),
+            unit,
+            hosts.collect(),
+        ));
+    }
+    maps
+}
+
+fn of_scan(scan: &Scan) -> Vec<Heatmap> {
+    let groups = scan.nodes.chunks(scan.nodes_per_cell.max(1));
+    let names = Vec::from_iter(groups.map(|nodes| match nodes {
+        [first, .., last] => format!("{}..{}", first.name, last.name),
+        _ => nodes[0].name.clone(),
+    }));
+    let cells = scan.heatmap.iter().enumerate().flat_map(|(from, line)| {
+        let rates = line.iter().enumerate();
+        rates.filter_map(move |(to, rate)| Some((from, to, f64::from((*rate)?))))
+    });
+    let mut title = "Sender (row) to receiver (column), over the slowest rail".to_owned();
+    if scan.nodes_per_cell > 1 {
+        title += &format!(
+            "; a cell is the mean of {0} by {0} hosts",
+            scan.nodes_per_cell
+        );
+    }
+    let name = |from: usize, to: usize| format!("{} to {}", names[from], names[to]);
+    let hosts = scan.nodes.iter().filter_map(|node| {
+        let rates = [node.rates.send_gb_s, node.rates.receive_gb_s];
+        Some(Cell {
+            name: node.name.clone(),
+            value: rates.into_iter().flatten().reduce(f32::min)?.into(),
+        })
+    });
+    let maps = [
+        Heatmap::of_hosts("Each host's slowest port".into(), RATE, hosts.collect()),
+        Heatmap::new(title, RATE, [&names, &names], cells, name),
+    ];
+    maps.into_iter().flatten().collect()
+}
+
+/// Flows that ran at once.
+fn of_flows(benchmark: &Benchmark, pairs: &Pairs) -> Option<Heatmap> {
+    let largest = benchmark.rows.iter().map(|row| row.bytes).max()?;
+    let rows = benchmark.rows.iter().filter(|row| row.bytes == largest);
+    let flows = Vec::from_iter(rows.filter_map(|row| {
+        let [from, to] = row.flow.as_ref()?.ports.map(|port| pairs.ports.get(port));
+        Some(Cell {
+            name: format!("{} to {}", from?, to?),
+            value: row_rate(row)?,
+        })
+    }));
+    let is_several = flows.len() > 1;
+    Heatmap::of_hosts("Each flow".into(), RATE, flows).filter(|_| is_several)
+}

@@ -1,0 +1,167 @@
+//! Gauges for the node exporter's textfile collector, in base units and without timestamps.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use prometheus::{GaugeVec, Opts, Registry, TextEncoder};
+
+use super::{Run, by_size};
+use crate::record::{Benchmark, Outcome, Severity, Status, spelling};
+use crate::verdict::figures;
+
+struct Metric {
+    name: &'static str,
+    help: &'static str,
+    /// After `result`.
+    labels: &'static [&'static str],
+    /// Of two values with the same labels, the worse.
+    worse: fn(f64, f64) -> f64,
+}
+
+macro_rules! metrics {
+    ($($constant:ident $name:literal $labels:tt $worse:ident $help:literal;)*) => {
+        $(const $constant: Metric = Metric { name: $name, help: $help, labels: &$labels, worse: f64::$worse };)*
+    };
+}
+
+metrics! {
+    PASSED "busbw_passed" [] min "1 if the result passed, else 0.";
+    STATUS "busbw_status" ["status"] max "1 for the result's status, and 0 for the others.";
+    ENDED "busbw_end_timestamp_seconds" [] min "When the run ended.";
+    STAGE "busbw_stage_passed" ["stage"] min "1 if a stage or rule passed, 0 if it failed or was inconclusive.";
+    FINDINGS "busbw_findings" ["severity"] max "How many findings the result has.";
+    SUSPECT "busbw_suspect" ["host", "part"] max "1 for each part that the evidence blames.";
+    RATE "busbw_bus_bytes_per_second" ["benchmark", "backend"] min "The lowest busbw at the largest size.";
+    IDEAL "busbw_ideal_bytes_per_second" ["benchmark", "backend"] max "The busbw of the narrowest link at its line rate.";
+    SHARE "busbw_ideal_ratio" ["benchmark", "backend"] min "The busbw as a share of the ideal.";
+    LATENCY "busbw_latency_seconds" ["benchmark", "backend"] max "The longest time at the smallest size.";
+    WRONG "busbw_wrong_elements" ["benchmark", "backend"] max "Wrong elements, where data was checked.";
+    SIZE_RATE "busbw_size_bus_bytes_per_second" ["benchmark", "backend", "bytes"] min "The lowest busbw at each size.";
+    SIZE_TIME "busbw_size_time_seconds" ["benchmark", "backend", "bytes"] max "The longest time at each size.";
+    PHASE_TIME "busbw_phase_time_seconds" ["benchmark", "backend", "case"] max "The slowest rank's time for a dispatch or combine.";
+}
+
+/// The exporter drops a whole file for one series that is there twice.
+#[derive(Default)]
+struct Gauges {
+    result: String,
+    series: BTreeMap<&'static str, (&'static Metric, BTreeMap<Vec<String>, f64>)>,
+}
+
+pub fn document(runs: &[Run]) -> io::Result<String> {
+    let mut gauges = Gauges::default();
+    runs.iter().for_each(|run| gauges.add_run(run));
+    gauges.encode().map_err(io::Error::other)
+}
+
+impl Gauges {
+    fn set(&mut self, metric: &'static Metric, labels: &[&str], value: Option<f64>) {
+        let Some(value) = value else { return };
+        let labels = [&self.result[..]].into_iter().chain(labels.iter().copied());
+        let labels = labels
+            .map(|own| own.replace(char::is_control, " "))
+            .collect();
+        let (_, series) = self
+            .series
+            .entry(metric.name)
+            .or_insert((metric, BTreeMap::new()));
+        let old = series.entry(labels).or_insert(value);
+        *old = (metric.worse)(*old, value);
+    }
+
+    fn add_run(&mut self, Run { name, record }: &Run) {
+        self.result.clone_from(name);
+        let flag = |is_so: bool| Some(f64::from(u8::from(is_so)));
+        self.set(&PASSED, &[], flag(record.status == Status::Passed));
+        for status in [Status::Passed, Status::Failed, Status::Inconclusive] {
+            self.set(&STATUS, &[&spelling(status)], flag(record.status == status));
+        }
+        let ended = record
+            .end_time
+            .as_deref()
+            .map(chrono::DateTime::parse_from_rfc3339);
+        self.set(
+            &ENDED,
+            &[],
+            ended
+                .and_then(Result::ok)
+                .map(|time| time.timestamp() as f64),
+        );
+        for stage in record
+            .stages
+            .iter()
+            .filter(|own| own.outcome != Outcome::NotTested)
+        {
+            self.set(
+                &STAGE,
+                &[&stage.name],
+                flag(stage.outcome == Outcome::Passed),
+            );
+        }
+        for severity in [Severity::Error, Severity::Warning] {
+            let count = record
+                .findings
+                .iter()
+                .filter(|own| own.severity == severity)
+                .count();
+            self.set(&FINDINGS, &[&spelling(severity)], Some(count as f64));
+        }
+        for suspect in &record.suspects {
+            let host = suspect.host.as_deref().unwrap_or_default();
+            self.set(&SUSPECT, &[host, &suspect.part()], flag(true));
+        }
+        for (benchmark, label) in record.benchmarks.iter().zip(record.labels()) {
+            self.add_benchmark(benchmark, &label);
+        }
+    }
+
+    fn add_benchmark(&mut self, benchmark: &Benchmark, label: &str) {
+        let backend = &spelling(benchmark.backend);
+        let bytes_per_s = |gb_s: Option<f64>| gb_s.map(|gb_s| (gb_s * 1e9).round());
+        let seconds = |us: Option<f64>| us.map(|us| us / 1e6);
+        let wrong = benchmark
+            .rows
+            .iter()
+            .filter_map(|row| Some(row.wrong? as f64));
+        for (metric, value) in [
+            (
+                &RATE,
+                bytes_per_s(figures::rate(benchmark, None).map(|own| own.value)),
+            ),
+            (&IDEAL, bytes_per_s(benchmark.ideal_gb_s())),
+            (
+                &SHARE,
+                benchmark.expected.as_ref().and_then(|own| own.share),
+            ),
+            (
+                &LATENCY,
+                seconds(figures::latency(benchmark, None).map(|own| own.value)),
+            ),
+            (&WRONG, wrong.reduce(|sum, own| sum + own)),
+        ] {
+            self.set(metric, &[label, backend], value);
+        }
+        for (bytes, rate, time) in by_size(benchmark) {
+            let labels = [label, backend, &bytes.to_string()];
+            self.set(&SIZE_RATE, &labels, bytes_per_s(rate));
+            self.set(&SIZE_TIME, &labels, seconds(time));
+        }
+        for row in benchmark.rows.iter().filter(|row| row.phase.is_some()) {
+            let case = figures::case(benchmark, row);
+            self.set(&PHASE_TIME, &[label, backend, &case], seconds(row.time_us));
+        }
+    }
+
+    fn encode(&self) -> prometheus::Result<String> {
+        let registry = Registry::new();
+        for (metric, series) in self.series.values() {
+            let labels = [&["result"], metric.labels].concat();
+            let gauges = GaugeVec::new(Opts::new(metric.name, metric.help), &labels)?;
+            for (labels, &value) in series {
+                gauges.get_metric_with_label_values(labels)?.set(value);
+            }
+            registry.register(Box::new(gauges))?;
+        }
+        TextEncoder::new().encode_to_string(&registry.gather())
+    }
+}

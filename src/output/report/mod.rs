@@ -1,0 +1,329 @@
+//! Results for people and for other programs. Every format shows the same figures.
+
+mod chart;
+mod heatmap;
+mod html;
+mod junit;
+mod markdown;
+mod metrics;
+pub mod text;
+
+use std::io;
+
+use crate::record::{Benchmark, Judgement, Outcome, Record, Status, spelling};
+use crate::verdict::figures::{self, number, size};
+
+/// A result that has been judged.
+pub struct Run {
+    pub name: String,
+    pub record: Record,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Kind {
+    Html,
+    Markdown,
+    Csv,
+    Junit,
+    Prometheus,
+}
+
+impl Kind {
+    pub const SUFFIXES: [(&str, Self); 6] = [
+        ("html", Self::Html),
+        ("htm", Self::Html),
+        ("md", Self::Markdown),
+        ("csv", Self::Csv),
+        ("xml", Self::Junit),
+        ("prom", Self::Prometheus),
+    ];
+
+    pub fn document(self, runs: &[Run]) -> io::Result<Vec<u8>> {
+        match self {
+            Self::Html => html::page(runs).map(Into::into),
+            Self::Markdown => Ok(markdown::page(runs).into()),
+            Self::Csv => {
+                super::csv::of_results(runs.iter().map(|run| (&run.name[..], &run.record)))
+            }
+            Self::Junit => junit::document(runs).map(Into::into),
+            Self::Prometheus => metrics::document(runs).map(Into::into),
+        }
+    }
+}
+
+/// Text in rows and columns, which each format escapes in its own way.
+struct Table {
+    headings: Vec<&'static str>,
+    rows: Vec<Vec<String>>,
+}
+
+impl Table {
+    /// Columns with nothing in them are left out.
+    fn new<const N: usize>(
+        headings: [&'static str; N],
+        rows: impl IntoIterator<Item = [String; N]>,
+    ) -> Self {
+        let rows = Vec::from_iter(rows);
+        let is_used: [bool; N] =
+            std::array::from_fn(|at| rows.iter().any(|row| !row[at].is_empty()));
+        fn used<T, const N: usize>(cells: [T; N], is_used: [bool; N]) -> Vec<T> {
+            let cells = cells.into_iter().zip(is_used);
+            cells
+                .filter_map(|(cell, is_used)| is_used.then_some(cell))
+                .collect()
+        }
+        Self {
+            headings: used(headings, is_used),
+            rows: rows.into_iter().map(|row| used(row, is_used)).collect(),
+        }
+    }
+}
+
+fn words(value: impl serde::Serialize) -> String {
+    spelling(value).replace('_', " ")
+}
+
+fn or_blank(value: Option<f64>) -> String {
+    value.map(number).unwrap_or_default()
+}
+
+fn percent(share: Option<f64>) -> String {
+    share
+        .map(|share| format!("{:.0}%", 100.0 * share))
+        .unwrap_or_default()
+}
+
+/// The worst of the runs'.
+fn status(runs: &[Run]) -> Status {
+    let any = |status| runs.iter().any(|run| run.record.status == status);
+    let mut statuses = [Status::Failed, Status::Inconclusive].into_iter();
+    statuses
+        .find(|&status| any(status))
+        .unwrap_or(Status::Passed)
+}
+
+/// The worst come first.
+fn stages(stages: &[Judgement]) -> Table {
+    let mut stages = Vec::from_iter(stages);
+    stages.sort_by_key(|stage| stage.outcome);
+    let cells = |own: &Judgement| [words(own.outcome), own.name.clone(), own.detail.clone()];
+    Table::new(["Outcome", "What", "Why"], stages.into_iter().map(cells))
+}
+
+fn tally(stages: &[Judgement]) -> String {
+    use Outcome::*;
+    let counted = [Failed, Inconclusive, Passed, NotTested].map(|outcome| {
+        let count = stages.iter().filter(|own| own.outcome == outcome).count();
+        (count > 0).then(|| format!("{count} {}", words(outcome)))
+    });
+    Vec::from_iter(counted.into_iter().flatten()).join(", ")
+}
+
+fn suspects(record: &Record) -> Table {
+    let rows = record.suspects.iter();
+    let rows = rows.map(|own| {
+        [
+            own.part(),
+            own.reason.clone(),
+            own.reproduce.clone().unwrap_or_default(),
+        ]
+    });
+    Table::new(["Suspect", "Why", "To see it again"], rows)
+}
+
+fn findings(record: &Record) -> Table {
+    let mut findings = Vec::from_iter(&record.findings);
+    findings.sort_by_key(|own| std::cmp::Reverse(own.severity as u8));
+    let rows = findings.into_iter().map(|own| {
+        let [host, evidence] =
+            [&own.host, &own.evidence].map(|text| text.clone().unwrap_or_default());
+        [
+            words(own.severity),
+            host,
+            own.message.clone(),
+            evidence,
+            own.remedy.clone(),
+        ]
+    });
+    Table::new(
+        ["Severity", "Host", "Finding", "Evidence", "What to do"],
+        rows,
+    )
+}
+
+/// A line for each benchmark, with the figures that it is judged by.
+fn headlines(record: &Record) -> Table {
+    let benchmarks = record.benchmarks.iter().zip(record.labels());
+    let rows = benchmarks
+        .filter(|(own, _)| own.waived.is_none())
+        .map(|(benchmark, label)| {
+            let (rate, latency) = (
+                figures::rate(benchmark, None),
+                figures::latency(benchmark, None),
+            );
+            let [[rate, rate_at], [latency, latency_at]] = [rate, latency].map(|figure| {
+                figure.map_or_else(Default::default, |own| [number(own.value), own.place])
+            });
+            let ranks = Some(benchmark.group_size).filter(|&ranks| ranks > 0);
+            [
+                label,
+                spelling(benchmark.backend),
+                ranks.map(|ranks| ranks.to_string()).unwrap_or_default(),
+                rate,
+                rate_at,
+                or_blank(benchmark.ideal_gb_s()),
+                percent(benchmark.expected.as_ref().and_then(|own| own.share)),
+                latency,
+                latency_at,
+            ]
+        });
+    let headings = [
+        "Benchmark",
+        "Backend",
+        "Ranks",
+        "Lowest GB/s",
+        "At",
+        "Ideal GB/s",
+        "Share",
+        "Latency us",
+        "At",
+    ];
+    Table::new(headings, rows)
+}
+
+fn rows(benchmark: &Benchmark) -> Table {
+    let is_collective = benchmark.is_collective();
+    let rows = benchmark.rows.iter().map(|row| {
+        let placement = if row.in_place {
+            "in place"
+        } else {
+            "out of place"
+        };
+        let rate = row.busbw_gb_s.filter(|_| !figures::is_latency(benchmark));
+        [
+            Some(row.bytes)
+                .filter(|&bytes| bytes > 0 || is_collective)
+                .map(size)
+                .unwrap_or_default(),
+            row.host.clone().unwrap_or_default(),
+            figures::case(benchmark, row),
+            if is_collective {
+                placement.into()
+            } else {
+                String::new()
+            },
+            or_blank(row.time_us),
+            or_blank(row.algbw_gb_s.filter(|_| is_collective)),
+            or_blank(rate),
+            percent(
+                rate.zip(benchmark.ideal_gb_s())
+                    .map(|(rate, ideal)| rate / ideal),
+            ),
+            or_blank(row.scale_out_gb_s),
+            or_blank(row.scale_up_gb_s),
+            or_blank(row.network_gb_s),
+            row.wrong.map(|wrong| wrong.to_string()).unwrap_or_default(),
+        ]
+    });
+    let rate = if is_collective { "busbw GB/s" } else { "GB/s" };
+    let headings = [
+        "Size",
+        "Host",
+        "Case",
+        "Placement",
+        "Time us",
+        "algbw GB/s",
+        rate,
+        "Of ideal",
+        "Scale-out GB/s",
+        "Scale-up GB/s",
+        "Network GB/s",
+        "Wrong",
+    ];
+    Table::new(headings, rows)
+}
+
+/// What a reader needs to know the run by.
+fn about(record: &Record) -> Table {
+    let versions = &record.versions;
+    let tool = record
+        .benchmarks
+        .iter()
+        .find_map(|own| own.imported.as_ref());
+    let hosts =
+        std::collections::HashSet::<_>::from_iter(record.ranks.iter().map(|rank| &rank.host));
+    let waived = record
+        .benchmarks
+        .iter()
+        .filter(|own| own.waived.is_some())
+        .count();
+    let facts = [
+        (
+            "Read from",
+            tool.map(|own| {
+                format!(
+                    "{} {}",
+                    own.tool,
+                    own.version.as_deref().unwrap_or_default()
+                )
+            }),
+        ),
+        ("Command", Some(record.command.join(" "))),
+        ("Started", Some(record.start_time.clone())),
+        (
+            "Ranks",
+            record.ranks.first().map(|rank| {
+                format!(
+                    "{} over {} host(s): {}",
+                    record.ranks.len(),
+                    hosts.len(),
+                    rank.device
+                )
+            }),
+        ),
+        (
+            "Transport",
+            Some(super::transport::summary(&record.transport)),
+        ),
+        ("Waived cases", (waived > 0).then(|| waived.to_string())),
+        ("Machine tree", record.sysroot.clone()),
+        ("busbw", Some(versions.busbw.clone())),
+        ("MPI", versions.mpi.clone()),
+        ("NCCL", versions.gpu.nccl.map(|code| code.to_string())),
+        ("Driver", versions.gpu.driver.clone()),
+    ];
+    let known = facts
+        .into_iter()
+        .filter_map(|(name, value)| Some([name.into(), value.filter(|own| !own.is_empty())?]));
+    Table::new(["About", "This run"], known)
+}
+
+/// For each size that moves data, in order, the lowest busbw and the longest time.
+fn by_size(benchmark: &Benchmark) -> Vec<(usize, Option<f64>, Option<f64>)> {
+    let mut sizes = std::collections::BTreeMap::<usize, (Option<f64>, Option<f64>)>::new();
+    let (has_rate, has_time) = (
+        !figures::is_latency(benchmark),
+        figures::has_latency(benchmark),
+    );
+    let rows = benchmark
+        .rows
+        .iter()
+        .filter(|_| figures::has_sizes(benchmark));
+    for row in rows.filter(|row| row.bytes > 0) {
+        let (rate, time) = sizes.entry(row.bytes).or_default();
+        *rate = rate
+            .iter()
+            .copied()
+            .chain(figures::row_rate(row).filter(|_| has_rate))
+            .reduce(f64::min);
+        *time = time
+            .iter()
+            .copied()
+            .chain(row.time_us.filter(|_| has_time))
+            .reduce(f64::max);
+    }
+    sizes
+        .into_iter()
+        .map(|(bytes, (rate, time))| (bytes, rate, time))
+        .collect()
+}

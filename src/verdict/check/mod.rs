@@ -1,0 +1,308 @@
+//! Holding a result against an operator's rules.
+
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeSet, HashSet};
+
+use super::expected::{self, Ruling, TOLERANCE};
+use super::figures::{self, number, size};
+use super::platforms::Platform;
+use super::{UNJUDGED, status_of_judgements};
+use crate::record::Outcome::{self, Failed, Inconclusive, NotTested, Passed};
+use crate::record::{
+    Backend, Benchmark, Finding, Judgement, Record, ScopeKind, Severity, Status, Transport, Wire,
+    spelling,
+};
+
+/// The stages list every failure, and the remedies repeat.
+const MAX_FINDINGS: usize = 3;
+
+#[derive(Clone, Debug, Default)]
+pub struct Rules {
+    pub limits: Vec<Limit>,
+    pub platform: Option<&'static Platform>,
+    pub transport: Option<Wire>,
+    /// A share, from 0 to 1.
+    pub tolerance: Option<f64>,
+    pub oversubscription: Option<f64>,
+}
+
+/// It holds for every benchmark that it matches.
+#[derive(Clone, Debug)]
+pub struct Limit {
+    pub bound: Bound,
+    pub benchmark: Option<String>,
+    pub scope: Option<ScopeKind>,
+    pub bytes: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Bound {
+    MinBusbw(f64),
+    MaxLatencyUs(f64),
+}
+
+impl Rules {
+    pub fn is_empty(&self) -> bool {
+        self.names_nothing() && self.tolerance.or(self.oversubscription).is_none()
+    }
+
+    fn names_nothing(&self) -> bool {
+        self.limits.is_empty() && self.platform.is_none() && self.transport.is_none()
+    }
+}
+
+/// Add a judgement for each rule to the Record's stages, and set its status by them all. With no
+/// rule, the expected rates are the rule.
+pub fn apply(record: &mut Record, rules: &Rules) {
+    let is_suite = !record.stages.is_empty();
+    // A suite has judged its rates already.
+    let is_by_default = rules.names_nothing() && !(is_suite && rules.is_empty());
+    let mut judgements = vec![soundness(record)];
+    annotate(record, rules);
+    let tolerance = rules.tolerance.unwrap_or(TOLERANCE);
+    if let Some(platform) = rules.platform {
+        judgements.extend(against_platform(record, platform, rules));
+    } else if rules.oversubscription.is_some() || is_by_default {
+        judgements.extend(against_expected(record, tolerance));
+    }
+    let labels = record.labels();
+    for limit in &rules.limits {
+        judgements.extend(limit.judge(record, &labels, rules.tolerance.unwrap_or(0.0)));
+    }
+    judgements.extend(rules.transport.map(|wire| over(&record.transport, wire)));
+    conclude(record, judgements);
+}
+
+/// The same for a report. There, having no rule asks for no verdict on the rates, so that those
+/// which cannot be judged are only listed.
+pub fn review(record: &mut Record, rules: &Rules) {
+    if !rules.names_nothing() || rules.oversubscription.is_some() || !record.stages.is_empty() {
+        return apply(record, rules);
+    }
+    let mut judgements = vec![soundness(record)];
+    annotate(record, rules);
+    for mut judgement in against_expected(record, rules.tolerance.unwrap_or(TOLERANCE)) {
+        if judgement.outcome == Inconclusive {
+            judgement.outcome = NotTested;
+        }
+        judgements.push(judgement);
+    }
+    conclude(record, judgements);
+}
+
+/// What a run expected of itself stands, unless the rules say otherwise.
+fn annotate(record: &mut Record, rules: &Rules) {
+    let is_annotated = record.benchmarks.iter().any(|own| own.expected.is_some());
+    if !is_annotated || rules.platform.is_some() || rules.oversubscription.is_some() {
+        let oversubscription = rules.oversubscription.unwrap_or(1.0);
+        expected::annotate(record, oversubscription, rules.platform);
+    }
+}
+
+/// A Record that was checked before keeps those judgements, and gains only what is new.
+fn conclude(record: &mut Record, mut judgements: Vec<Judgement>) {
+    let key = |own: &Judgement| (own.name.clone(), own.outcome, own.detail.clone());
+    let old = BTreeSet::from_iter(record.stages.iter().map(key));
+    judgements.retain(|own| !old.contains(&key(own)));
+    record.stages.extend(judgements);
+    record.status = status_of_judgements(&record.stages);
+}
+
+/// Whether the run itself can be trusted. Its rows and findings outweigh its status.
+pub fn soundness(record: &Record) -> Judgement {
+    let rows = || record.benchmarks.iter().flat_map(|own| &own.rows);
+    let summaries = || record.benchmarks.iter().flat_map(|own| &own.summary);
+    let is_wrong = rows().any(|row| row.wrong.unwrap_or(0) > 0 || row.failed_checks > 0)
+        || summaries().any(|summary| summary.failed_checks > 0);
+    let said = |is_it: &dyn Fn(Severity, &str) -> bool| {
+        let mut findings = record.findings.iter();
+        let found = findings.find(|finding| is_it(finding.severity, &finding.code));
+        found.map(|finding| finding.message.clone())
+    };
+    let stage = |outcome| {
+        let stage = record.stages.iter().find(|own| own.outcome == outcome)?;
+        Some(format!("{}: {}", stage.name, stage.detail))
+    };
+    let error = said(&|severity, _| severity == Severity::Error).or(stage(Failed));
+    let suspect = record.suspects.first();
+    let suspect = suspect.map(|own| format!("{} is suspect: {}", own.part(), own.reason));
+    let doubt = said(&|_, code| code == UNJUDGED)
+        .or(suspect)
+        .or(stage(Inconclusive));
+    let (outcome, detail): (Outcome, String) = match (record.status, error, doubt) {
+        _ if is_wrong => (Failed, "data was wrong".into()),
+        (_, Some(error), _) => (Failed, error),
+        (Status::Failed, _, doubt) => (Failed, doubt.unwrap_or("its status is failed".into())),
+        (Status::Aborted | Status::Running, ..) => (Inconclusive, "it did not finish".into()),
+        (_, _, Some(doubt)) => (Inconclusive, doubt),
+        (Status::Inconclusive, ..) => (Inconclusive, "its status is inconclusive".into()),
+        _ if rows().any(|row| row.wrong.is_some()) => {
+            (Passed, "it finished, and no data was wrong".into())
+        }
+        _ => (Passed, "it finished, but shows no check of any data".into()),
+    };
+    outcome.of("run", detail)
+}
+
+/// A failure also gets a finding, which says what to do about it.
+fn against_expected(record: &mut Record, tolerance: f64) -> Vec<Judgement> {
+    let rulings = expected::judge(record, tolerance);
+    let is_failed = |ruling: &&Ruling| ruling.judgement.outcome == Failed;
+    for ruling in rulings.iter().filter(is_failed).take(MAX_FINDINGS) {
+        let message = format!("{} did not reach its expected rate", ruling.judgement.name);
+        let finding = ruling.finding(record).map(|own| Finding { message, ..own });
+        let is_new = |own: &Finding| record.findings.iter().all(|old| old.message != own.message);
+        record.findings.extend(finding.filter(is_new));
+    }
+    let mut judgements = Vec::from_iter(rulings.into_iter().map(|ruling| ruling.judgement));
+    if judgements.is_empty() {
+        let detail = "only collectives have one, and the result has none; --min-busbw sets a floor";
+        judgements.push(Inconclusive.of("expected rate", detail));
+    }
+    judgements
+}
+
+fn against_platform(record: &mut Record, platform: &Platform, rules: &Rules) -> Vec<Judgement> {
+    let name = format!("platform {}", platform.name);
+    let collectives = || record.benchmarks.iter().filter(|own| own.is_collective());
+    let mut ranks = record.ranks.iter();
+    if collectives().any(|own| own.backend != Backend::Nccl) {
+        return vec![Failed.of(name, "these are figures of host memory, not of its GPUs")];
+    } else if record.sysroot.is_some() {
+        return vec![Inconclusive.of(name, "under BUSBW_SYSROOT, the machine was not its own")];
+    } else if let Some(rank) = ranks.find(|rank| !platform.has_gpu(&rank.device)) {
+        let (own, found) = (&platform.gpu, &rank.device);
+        let detail = format!("it has {own} GPUs, and {} has '{found}'", rank.host);
+        return vec![Inconclusive.of(name, detail)];
+    }
+    let mut judgements = against_expected(record, rules.tolerance.unwrap_or(TOLERANCE));
+    // The published runs had the whole network, and NCCL's own choice of algorithm.
+    if expected::is_ring_forced(record) || rules.oversubscription.is_some_and(|ratio| ratio > 1.0) {
+        return judgements;
+    }
+    for (benchmark, label) in record.benchmarks.iter().zip(record.labels()) {
+        judgements.extend(against_published(
+            record, benchmark, &label, platform, rules,
+        ));
+    }
+    judgements
+}
+
+fn against_published(
+    record: &Record,
+    benchmark: &Benchmark,
+    label: &str,
+    platform: &Platform,
+    rules: &Rules,
+) -> Option<Judgement> {
+    let figure = figures::rate(benchmark, None)?;
+    let members = record.members(benchmark);
+    let hosts = HashSet::<_>::from_iter(members.iter().map(|rank| &rank.host)).len();
+    if members.len() != hosts * platform.gpus || expected::is_network_only(record, benchmark) {
+        return None;
+    }
+    let alike = platform.figures.iter().filter(|own| {
+        own.collective == benchmark.name && own.hosts == Some(hosts) && own.bytes() <= figure.bytes
+    });
+    let published = alike.max_by_key(|own| own.bytes())?;
+    let usual = if published.is_pass_mark {
+        0.0
+    } else {
+        TOLERANCE
+    };
+    let floor = published.busbw_gb_s * (1.0 - rules.tolerance.unwrap_or(usual));
+    let detail = format!(
+        "{} GB/s at {}, against {} published for {} ({}; {}); {} is needed",
+        number(figure.value),
+        figure.place,
+        published.busbw_gb_s,
+        platform.name,
+        published.conditions,
+        published.source,
+        number(floor),
+    );
+    Some(passes(figure.value >= floor).of(format!("{label}: published"), detail))
+}
+
+fn passes(is_met: bool) -> Outcome {
+    if is_met { Passed } else { Failed }
+}
+
+impl Limit {
+    fn judge(&self, record: &Record, labels: &[String], tolerance: f64) -> Vec<Judgement> {
+        let (rule, unit, word, bound) = match self.bound {
+            Bound::MinBusbw(rate) => ("min-busbw", "GB/s", "least", rate * (1.0 - tolerance)),
+            Bound::MaxLatencyUs(us) => ("max-latency-us", "us", "most", us * (1.0 + tolerance)),
+        };
+        let judge = |(benchmark, label): (&Benchmark, &String)| {
+            let name = format!("{label}: {rule}");
+            let (figure, applies) = match self.bound {
+                Bound::MinBusbw(_) => (
+                    figures::rate(benchmark, self.bytes),
+                    !figures::is_latency(benchmark) && !benchmark.is_expert(),
+                ),
+                Bound::MaxLatencyUs(_) => (
+                    figures::latency(benchmark, self.bytes),
+                    figures::has_latency(benchmark),
+                ),
+            };
+            let Some(figure) = figure else {
+                // One benchmark's passing must not cover for another that lacks the row.
+                let is_owed = applies && benchmark.waived.is_none();
+                return is_owed.then(|| Inconclusive.of(name, self.unmatched()));
+            };
+            let is_met = match self.bound {
+                Bound::MinBusbw(_) => figure.value >= bound,
+                Bound::MaxLatencyUs(_) => figure.value <= bound,
+            };
+            let (value, place, bound) = (number(figure.value), figure.place, number(bound));
+            let detail = format!("{value} {unit} ({place}); the limit is {bound} at {word}");
+            Some(passes(is_met).of(name, detail))
+        };
+        let benchmarks = record.benchmarks.iter().zip(labels);
+        let matching = benchmarks.filter(|(benchmark, _)| self.matches(benchmark));
+        let mut judgements = Vec::from_iter(matching.filter_map(judge));
+        if judgements.is_empty() {
+            judgements.push(Inconclusive.of(rule, self.unmatched()));
+        }
+        judgements
+    }
+
+    fn matches(&self, benchmark: &Benchmark) -> bool {
+        let is_named = |name: &String| name.eq_ignore_ascii_case(&benchmark.name);
+        self.benchmark.as_ref().is_none_or(is_named)
+            && self.scope.is_none_or(|kind| kind == benchmark.scope_kind())
+    }
+
+    fn unmatched(&self) -> String {
+        let conditions = [
+            self.benchmark.as_ref().map(|name| format!(" of {name}")),
+            self.scope.map(|kind| format!(" of a {}", spelling(kind))),
+            self.bytes.map(|bytes| format!(" at {}", size(bytes))),
+        ];
+        let conditions = String::from_iter(conditions.into_iter().flatten());
+        format!("the rule matches no row: there is no such figure{conditions}")
+    }
+}
+
+/// Only connections that were seen count, not what was selected.
+fn over(transport: &Transport, wanted: Wire) -> Judgement {
+    use Wire::*;
+    let (outcome, detail) = match (transport.observed, wanted) {
+        (None, _) => (Inconclusive, "the wire was not observed".into()),
+        (Some(Verbs), Infiniband | Roce) => {
+            (Inconclusive, "InfiniBand cannot be told from RoCE".into())
+        }
+        (Some(seen), _) if !transport.proven => {
+            let detail = format!("{seen} was chosen, but no connection over it was seen");
+            (Inconclusive, detail)
+        }
+        (Some(seen), _) => (
+            passes(seen == wanted || (seen, wanted) == (EfaGda, Efa)),
+            format!("traffic went over {seen}"),
+        ),
+    };
+    outcome.of(format!("transport {wanted}"), detail)
+}

@@ -1,0 +1,108 @@
+//! What two runs did differently, apart from their figures.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::record::{Benchmark, Record};
+
+const NAMED: usize = 8;
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Difference {
+    pub what: String,
+    /// Null where it was not set, or is not known.
+    pub old: Option<String>,
+    pub new: Option<String>,
+}
+
+type Facts = BTreeMap<String, String>;
+
+pub fn of_records(old: &Record, new: &Record) -> Vec<Difference> {
+    between(&record_facts(old), &record_facts(new))
+}
+
+/// A log states only some settings, and its silence on the rest is no difference.
+pub fn of_benchmarks(old: &Benchmark, new: &Benchmark) -> Vec<Difference> {
+    let is_log = old.imported.is_some() || new.imported.is_some();
+    let mut differences = between(&benchmark_facts(old), &benchmark_facts(new));
+    differences.retain(|own| !is_log || (own.old.is_some() && own.new.is_some()));
+    differences
+}
+
+fn between(old: &Facts, new: &Facts) -> Vec<Difference> {
+    let names = BTreeSet::from_iter(old.keys().chain(new.keys())).into_iter();
+    let differences = names.map(|name| Difference {
+        what: name.clone(),
+        old: old.get(name).cloned(),
+        new: new.get(name).cloned(),
+    });
+    differences.filter(|own| own.old != own.new).collect()
+}
+
+fn record_facts(record: &Record) -> Facts {
+    let (transport, ranks) = (&record.transport, || record.ranks.iter());
+    facts(json!({
+        "versions": record.versions,
+        "variable": record.environment,
+        "set by busbw": transport.variables,
+        "hosts": listed(ranks().map(|rank| &rank.host)),
+        "devices": listed(ranks().map(|rank| &rank.device)),
+        "transport": {
+            "selected": transport.selected,
+            "observed": transport.observed,
+            "provider": transport.provider,
+            "gpudirect": transport.gpudirect,
+            "mnnvl": transport.mnnvl,
+            "nvls": transport.nvls,
+            "gin": transport.gin,
+        },
+    }))
+}
+
+fn benchmark_facts(benchmark: &Benchmark) -> Facts {
+    let imported = benchmark.imported.as_ref();
+    let pairs = benchmark.pairs.as_ref().map(|pairs| {
+        json!({"op": pairs.op, "mode": pairs.mode, "buffers": pairs.buffers, "queueing": pairs.queueing})
+    });
+    let copy = benchmark.copy.as_ref().filter(|_| imported.is_none());
+    let mut all = facts(json!({
+        "backend": benchmark.backend,
+        "ranks": benchmark.group_size,
+        "tool": imported.map_or("busbw", |own| &own.tool),
+        "tool version": imported.map(|own| &own.version),
+    }));
+    all.extend(facts(json!(benchmark.sweep)));
+    all.extend(facts(json!(benchmark.expert)));
+    all.extend(facts(json!(copy.map(|case| case.settings))));
+    all.extend(facts(json!(pairs)));
+    all.extend(imported.iter().flat_map(|own| own.settings.clone()));
+    all
+}
+
+/// Each leaf, under the keys that lead to it.
+fn facts(value: Value) -> Facts {
+    match value {
+        Value::Null => Facts::new(),
+        Value::Object(members) => {
+            let below = |(key, value): (String, Value)| {
+                let name = move |rest: String| format!("{key} {rest}").trim_end().to_owned();
+                let leaves = facts(value).into_iter();
+                leaves.map(move |(rest, leaf)| (name(rest), leaf))
+            };
+            members.into_iter().flat_map(below).collect()
+        }
+        Value::String(text) if text.is_empty() => Facts::new(),
+        Value::String(text) => Facts::from([(String::new(), text)]),
+        other => Facts::from([(String::new(), other.to_string())]),
+    }
+}
+
+fn listed<'a>(names: impl Iterator<Item = &'a String>) -> String {
+    let names = Vec::from_iter(BTreeSet::from_iter(names.map(String::as_str)));
+    match names.len() {
+        ..=NAMED => names.join(", "),
+        count => format!("{} and {} more", names[..NAMED].join(", "), count - NAMED),
+    }
+}

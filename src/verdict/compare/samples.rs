@@ -1,0 +1,115 @@
+//! A Record's rows, pooled by what they measure.
+
+use std::collections::{BTreeMap, HashMap};
+
+use crate::measure::stats;
+use crate::record::{Benchmark, Record, Row};
+use crate::verdict::figures;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key {
+    pub case: String,
+    pub bytes: Option<usize>,
+    pub in_place: bool,
+}
+
+/// Every measurement of one thing.
+#[derive(Clone, Debug, Default)]
+pub struct Samples {
+    pub rates: Vec<f64>,
+    pub times: Vec<f64>,
+    /// The relative standard error that a row states of itself.
+    own_error: Option<f64>,
+}
+
+pub struct Pool<'a> {
+    pub label: String,
+    /// The first of that label.
+    pub benchmark: &'a Benchmark,
+    pub samples: BTreeMap<Key, Samples>,
+}
+
+pub fn pools(record: &Record) -> Vec<Pool<'_>> {
+    let (mut pools, mut places) = (Vec::new(), HashMap::new());
+    // One host can be compared with another of a different name.
+    let rows = record.benchmarks.iter().flat_map(|own| &own.rows);
+    let mut hosts = rows.filter_map(|row| row.host.as_ref());
+    let has_hosts = hosts
+        .next()
+        .is_some_and(|first| hosts.any(|own| own != first));
+    for (benchmark, label) in record.benchmarks.iter().zip(record.labels()) {
+        let at = *places.entry(label.clone()).or_insert_with(|| {
+            pools.push(Pool {
+                label,
+                benchmark,
+                samples: BTreeMap::new(),
+            });
+            pools.len() - 1
+        });
+        pools[at].add(benchmark, has_hosts);
+    }
+    pools.retain(|pool| !pool.samples.is_empty());
+    pools
+}
+
+impl Pool<'_> {
+    fn add(&mut self, benchmark: &Benchmark, has_hosts: bool) {
+        let ports = figures::port_rates(benchmark);
+        let has_sizes = figures::has_sizes(benchmark);
+        // A scan's rows are its outliers, which differ from run to run.
+        let rows = benchmark.rows.iter().filter(|_| ports.is_empty());
+        for row in rows.filter(|row| row.bytes > 0 || !has_sizes) {
+            let case = figures::case(benchmark, row);
+            let key = Key {
+                case: match row.host.as_ref().filter(|_| has_hosts) {
+                    Some(host) => format!("{host} {case}"),
+                    None => case,
+                },
+                bytes: has_sizes.then_some(row.bytes),
+                in_place: row.in_place,
+            };
+            let rate = figures::row_rate(row).filter(|_| !figures::is_latency(benchmark));
+            let samples = self.samples.entry(key).or_default();
+            samples.rates.extend(rate);
+            samples.times.extend(row.time_us.filter(|&time| time > 0.0));
+            samples.own_error = own_error(row);
+        }
+        for (case, rate) in ports {
+            let key = Key {
+                case,
+                bytes: None,
+                in_place: false,
+            };
+            self.samples.entry(key).or_default().rates.push(rate);
+        }
+    }
+}
+
+fn own_error(row: &Row) -> Option<f64> {
+    let (deviation, count) = match (&row.spread, &row.per_iteration, row.cycles) {
+        // The range of a normal sample is some four deviations.
+        (.., Some(own)) => {
+            let range = own.worst_time_us - own.best_time_us;
+            (range / 4.0 / row.time_us?, own.count as usize)
+        }
+        (Some(own), ..) => {
+            let count = Some(own.samples.len()).filter(|&count| count > 0);
+            let centre = row.busbw_gb_s.or(row.time_us)?;
+            (own.stdev / centre, count.unwrap_or(row.iterations))
+        }
+        (_, Some(own), _) => (own.stdev_us / own.mean_us, row.iterations),
+        _ => return None,
+    };
+    Some(deviation / (count as f64 - 1.0).sqrt()).filter(|error| error.is_finite())
+}
+
+impl Samples {
+    /// The relative standard error of the median of its rates or its times, if anything shows it.
+    pub fn error(&self, values: &[f64]) -> Option<f64> {
+        if values.len() < 2 {
+            return self.own_error;
+        }
+        let deviation = stats::spread(values.into()).stdev / stats::mean(values);
+        Some(deviation / (values.len() as f64 - 1.0).sqrt()).filter(|error| error.is_finite())
+    }
+}

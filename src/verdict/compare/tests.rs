@@ -1,0 +1,155 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::record::{Row, Scope, ScopeKind};
+use crate::verdict::specimens::{cluster, size};
+
+/// Sizes from 1 KiB to 1 GiB. `speed` has a row's index and size.
+fn sweep(speed: impl Fn(usize, usize) -> f64) -> Record {
+    let rate = |bytes: usize| 300.0 * bytes as f64 / (bytes as f64 + 6e6);
+    let sizes = (10..=30).flat_map(|power| [1usize << power; 2]).enumerate();
+    let row =
+        |(at, bytes): (usize, usize)| size(bytes, rate(bytes) * speed(at, bytes))[at % 2].clone();
+    with_rows(sizes.map(row).collect())
+}
+
+fn with_rows(rows: Vec<Row>) -> Record {
+    let mut record = cluster(2, 8, 1.0);
+    record.benchmarks[0].rows = rows;
+    record
+}
+
+fn against_steady(new: &Record) -> Comparison {
+    compare(&sweep(|_, _| 1.0), new, TOLERANCE)
+}
+
+fn sizes_that_are(trend: Trend, comparison: &Comparison) -> Vec<usize> {
+    let rows = comparison.rows.iter().filter(|row| row.verdict == trend);
+    rows.filter_map(|row| row.bytes).collect()
+}
+
+#[test]
+fn a_change_is_found_at_its_size_and_in_its_direction() {
+    let comparison = against_steady(&sweep(|_, bytes| match bytes {
+        4096 => 0.5,
+        0x100_0000 => 1.2,
+        _ => 0.97,
+    }));
+    assert_eq!(sizes_that_are(Trend::Worse, &comparison), [4096; 2]);
+    assert_eq!(sizes_that_are(Trend::Better, &comparison), [1 << 24; 2]);
+    assert_eq!(comparison.status, Status::Failed);
+    assert_eq!(against_steady(&sweep(|_, _| 2.0)).status, Status::Passed);
+}
+
+#[test]
+fn one_odd_row_counts_only_at_the_largest_size() {
+    let with_odd = |odd| against_steady(&sweep(|at, _| if at == odd { 0.8 } else { 1.0 })).status;
+    assert_eq!([30, 41].map(with_odd), [Status::Passed, Status::Failed]);
+}
+
+#[test]
+fn repeats_show_the_noise() {
+    let cycles = |rates: [f64; 4]| with_rows(rates.map(|rate| size(1 << 30, rate)).concat());
+    let status = |old, new| compare(&cycles(old), &cycles(new), TOLERANCE).status;
+    assert_eq!(
+        status([100.0, 101.0, 99.0, 100.0], [90.0, 91.0, 89.0, 90.0]),
+        Status::Failed
+    );
+    assert_eq!(
+        status([100.0, 120.0, 80.0, 100.0], [90.0, 110.0, 70.0, 90.0]),
+        Status::Passed
+    );
+    assert_eq!(
+        status([100.0, 160.0, 40.0, 100.0], [60.0, 110.0, 10.0, 60.0]),
+        Status::Inconclusive
+    );
+}
+
+#[test]
+fn what_cannot_be_compared_does_not_pass() {
+    type Fault = fn(&mut Record);
+    let faults: [(Fault, Status); 5] = [
+        (
+            |own| own.benchmarks[0].rows[0].wrong = Some(3),
+            Status::Failed,
+        ),
+        (|own| own.status = Status::Running, Status::Inconclusive),
+        (
+            |own| own.benchmarks[0].name = "reduce".into(),
+            Status::Inconclusive,
+        ),
+        (
+            |own| own.benchmarks[0].rows = size(12345, 1.0).into(),
+            Status::Inconclusive,
+        ),
+        (
+            |own| own.benchmarks[0].backend = Backend::Mpi,
+            Status::Inconclusive,
+        ),
+    ];
+    for (at, (fault, expected)) in faults.into_iter().enumerate() {
+        let mut new = sweep(|_, _| 1.0);
+        fault(&mut new);
+        assert_eq!(against_steady(&new).status, expected, "{at}");
+    }
+}
+
+#[test]
+fn each_node_is_held_against_itself() {
+    let nodes = |rates: [f64; 2], order: [usize; 2]| {
+        let mut record = cluster(2, 8, 1.0);
+        let node = |at: usize| {
+            let mut benchmark = cluster(1, 8, rates[at]).benchmarks.remove(0);
+            let ranks = (8 * at..8 * at + 8).collect();
+            benchmark.scope = Some(Scope {
+                kind: ScopeKind::Node,
+                ranks,
+                network_only: false,
+            });
+            benchmark
+        };
+        record.benchmarks = order.map(node).into();
+        record
+    };
+    let comparison = compare(
+        &nodes([300.0, 400.0], [0, 1]),
+        &nodes([400.0, 300.0], [1, 0]),
+        TOLERANCE,
+    );
+    let failed = comparison
+        .stages
+        .iter()
+        .filter(|own| own.outcome == Outcome::Failed);
+    assert_eq!(
+        Vec::from_iter(failed.map(|own| &own.name)),
+        ["all_reduce in node1"]
+    );
+}
+
+#[test]
+fn differences_name_versions_variables_and_the_wire() {
+    let mut new = sweep(|_, _| 1.0);
+    new.versions.gpu.nccl = Some(22809);
+    new.environment.insert("NCCL_ALGO".into(), "Ring".into());
+    new.transport.observed = Some(crate::record::Wire::Socket);
+    let differences = against_steady(&new).differences.into_iter();
+    let said = Vec::from_iter(differences.map(|own| format!("{}={}", own.what, own.new.unwrap())));
+    assert_eq!(
+        said,
+        [
+            "transport observed=socket",
+            "variable NCCL_ALGO=Ring",
+            "versions nccl=22809"
+        ]
+    );
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(100))]
+    #[test]
+    fn jitter_is_no_regression_and_does_not_hide_one(jitter in prop::collection::vec(0.98..1.02f64, 84)) {
+        let old = sweep(|at, _| jitter[at]);
+        let status = |speed: f64| compare(&old, &sweep(|at, _| speed * jitter[42 + at]), TOLERANCE).status;
+        prop_assert_eq!([1.0, 0.8].map(status), [Status::Passed, Status::Failed]);
+    }
+}

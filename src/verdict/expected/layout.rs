@@ -1,0 +1,175 @@
+//! How a benchmark's ranks lie over hosts and NVLink domains, and what links they have.
+
+use std::collections::{BTreeMap, HashMap};
+
+use crate::record::{Backend, Benchmark, Host, Links, Rank, Record, ScopeKind};
+use crate::verdict::platforms::{self, Platform};
+
+/// With fewer GPUs, a board may have no switch, and a pair then has only some of the links.
+const SWITCHED_GPUS: usize = 8;
+const MESHED_GPUS: usize = 4;
+
+/// What is the same for all of a Record's benchmarks.
+pub struct Fleet<'a> {
+    record: &'a Record,
+    platform: Option<&'static Platform>,
+    cliques: HashMap<String, String>,
+    ranks_at: HashMap<&'a str, usize>,
+    gpus: usize,
+    nics: Option<Nics>,
+}
+
+/// Those of a sound host.
+#[derive(Clone, Copy, Debug)]
+pub struct Nics {
+    pub count: usize,
+    pub gbit_s: f64,
+}
+
+#[derive(Clone, Debug)]
+pub struct Layout {
+    pub ranks: usize,
+    /// For each NVLink domain, its ranks and the GB/s of their NICs.
+    pub domains: Vec<(usize, f64)>,
+    /// Infinite where no two ranks share a domain.
+    pub nvlink_gb_s: f64,
+    pub nics: Option<Nics>,
+}
+
+impl<'a> Fleet<'a> {
+    pub fn new(record: &'a Record, platform: Option<&'static Platform>) -> Self {
+        let links = match record.hosts.is_empty() {
+            true => record.transport.links.clone(),
+            false => record.hosts.iter().map(Host::links).collect(),
+        };
+        let mut products = links.iter().filter_map(|own| own.product.as_deref());
+        let known = platform.or_else(|| products.find_map(platforms::of_product));
+        let advertised = known.map(|platform| Nics {
+            count: platform.nics,
+            gbit_s: platform.nic_gbit_s,
+        });
+        // The best host sets the standard, so that a NIC that is slow or gone lowers nothing.
+        let seen = links.iter().filter_map(|own| {
+            let gbit_s = own
+                .port_gbit_s
+                .filter(|&rate| rate > 0.0 && own.ports > 0)?;
+            Some(Nics {
+                count: own.ports,
+                gbit_s,
+            })
+        });
+        let mut ranks_at = HashMap::new();
+        for rank in &record.ranks {
+            *ranks_at.entry(rank.host.as_str()).or_default() += 1;
+        }
+        let clique = |own: &Links| Some((own.host.clone(), own.clique.clone()?));
+        let most_gpus = links.iter().map(|own| own.gpus).max().unwrap_or(0);
+        Self {
+            record,
+            platform,
+            cliques: links.iter().filter_map(clique).collect(),
+            ranks_at,
+            gpus: known.map_or(most_gpus, |platform| platform.gpus),
+            nics: advertised.or(seen.max_by(|a, b| a.gb_s().total_cmp(&b.gb_s()))),
+        }
+    }
+
+    /// The error says why no rate can be expected.
+    pub fn layout(&self, benchmark: &Benchmark) -> Result<Layout, String> {
+        let members = self.record.members(benchmark);
+        if benchmark.backend != Backend::Nccl {
+            return Err("host memory has no ideal rate".into());
+        } else if members.is_empty() || members.len() != benchmark.group_size {
+            return Err("the result does not say where all its ranks were".into());
+        } else if members.len() == 1 {
+            return Err("one rank uses no link".into());
+        }
+        let mut hosts = BTreeMap::<&str, usize>::new();
+        for rank in &members {
+            *hosts.entry(&rank.host).or_default() += 1;
+        }
+        let mut by_name = BTreeMap::<&str, (usize, f64)>::new();
+        let mut domains = Vec::new();
+        for (&host, &ranks) in &hosts {
+            let gb_s = self.network_gb_s(benchmark, host, ranks);
+            if is_network_only(self.record, benchmark) {
+                domains.extend(vec![(1, gb_s / ranks as f64); ranks]);
+            } else {
+                let domain = by_name.entry(self.domain(host, hosts.len())?).or_default();
+                *domain = (domain.0 + ranks, domain.1 + gb_s);
+            }
+        }
+        domains.extend(by_name.into_values());
+        if domains.len() > 1 && self.nics.is_none() {
+            return Err("the result has no NIC rates, and no --platform was named".into());
+        }
+        Ok(Layout {
+            ranks: members.len(),
+            nvlink_gb_s: self.nvlink_gb_s(&members, &domains)?,
+            domains,
+            nics: self.nics,
+        })
+    }
+
+    /// A GPU uses the NICs beside it, and shares them with the ranks that run at the same time.
+    fn network_gb_s(&self, benchmark: &Benchmark, host: &str, ranks: usize) -> f64 {
+        let Some(nics) = self.nics else { return 0.0 };
+        let is_alone = benchmark.scope.is_some() && benchmark.scope_kind() != ScopeKind::Rail;
+        let active = if is_alone { ranks } else { self.ranks_at[host] } as f64;
+        let each = nics.gb_s() / self.gpus.clamp(1, nics.count) as f64;
+        (each * active).min(nics.gb_s()) * ranks as f64 / active
+    }
+
+    /// By the hardware where that is known, so that NCCL's falling back to NICs lowers nothing.
+    fn domain<'b>(&'b self, host: &'b str, hosts: usize) -> Result<&'b str, String> {
+        let record = self.record;
+        if hosts == 1 || variable(record, "NCCL_MNNVL_ENABLE") == Some("0") {
+            return Ok(host);
+        } else if !self.cliques.is_empty() {
+            return Ok(self.cliques.get(host).map_or(host, String::as_str));
+        }
+        let rack = self.platform.and_then(|platform| platform.clique_hosts);
+        let is_split = record.findings.iter().any(|own| own.code == "split_clique");
+        match rack {
+            None if record.transport.mnnvl != Some(true) => Ok(host),
+            _ if is_split || rack.is_some_and(|rack| hosts > rack) => {
+                Err("the job spans NVLink domains, and the result does not say how".into())
+            }
+            _ => Ok(""),
+        }
+    }
+
+    fn nvlink_gb_s(&self, members: &[&Rank], domains: &[(usize, f64)]) -> Result<f64, String> {
+        let widest = domains.iter().map(|domain| domain.0).max().unwrap_or(1);
+        let model = &members[0].device;
+        match (self.platform, platforms::nvlink_gb_s(model)) {
+            _ if widest == 1 => Ok(f64::INFINITY),
+            (Some(platform), _) => Ok(platform.nvlink_gb_s),
+            (_, None) => Err(format!(
+                "the rate between GPUs named '{model}' is not known"
+            )),
+            _ if widest < MESHED_GPUS && self.gpus < SWITCHED_GPUS => Err(format!(
+                "the NVLink rate among {widest} GPUs depends upon how they are wired"
+            )),
+            (_, Some(rate)) => Ok(rate),
+        }
+    }
+}
+
+impl Nics {
+    fn gb_s(self) -> f64 {
+        self.count as f64 * self.gbit_s / 8.0
+    }
+}
+
+pub fn is_network_only(record: &Record, benchmark: &Benchmark) -> bool {
+    benchmark.is_network_only() || record.command.iter().any(|word| word == "--network-only")
+}
+
+pub fn is_ring_forced(record: &Record) -> bool {
+    variable(record, "NCCL_ALGO").is_some_and(|name| name.eq_ignore_ascii_case("ring"))
+}
+
+fn variable<'a>(record: &'a Record, name: &str) -> Option<&'a str> {
+    record.environment.get(name).map(|value| value.trim())
+}

@@ -1,0 +1,45 @@
+//! Records for the tests of judgements.
+
+use crate::record::{Backend, Benchmark, Links, Rank, Record, Row, SCHEMA, Status, Summary};
+
+/// An all_reduce of 16 GiB over hosts of 8 H100s with 8 NICs of 400 Gb/s.
+pub fn cluster(hosts: usize, ranks_per_host: usize, busbw_gb_s: f64) -> Record {
+    let name = |host: usize| format!("node{host}");
+    let ranks = hosts * ranks_per_host;
+    let mut record = Record {
+        schema: SCHEMA,
+        status: Status::Passed,
+        ranks: Vec::from_iter((0..ranks).map(|rank| Rank {
+            rank,
+            host: name(rank / ranks_per_host),
+            device: "NVIDIA H100 80GB HBM3".into(),
+            ..Rank::default()
+        })),
+        benchmarks: vec![Benchmark {
+            rows: [size(8, 0.0004), size(16 << 30, busbw_gb_s)].concat(),
+            summary: Some(Summary::default()),
+            ..Benchmark::new("all_reduce", Backend::Nccl, ranks)
+        }],
+        ..Record::default()
+    };
+    record.transport.links = Vec::from_iter((0..hosts).map(|host| Links {
+        host: name(host),
+        gpus: 8,
+        ports: 8,
+        port_gbit_s: Some(400.0),
+        ..Links::default()
+    }));
+    record
+}
+
+/// Both placements.
+pub fn size(bytes: usize, busbw_gb_s: f64) -> [Row; 2] {
+    [false, true].map(|in_place| Row {
+        bytes,
+        in_place,
+        time_us: Some(bytes as f64 / busbw_gb_s / 1e3),
+        busbw_gb_s: Some(busbw_gb_s),
+        wrong: Some(0),
+        ..Row::default()
+    })
+}
