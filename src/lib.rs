@@ -31,6 +31,8 @@ mod output;
 
 mod run;
 
+mod serve;
+
 mod cli;
 
 /// Run the collective of this name, such as `all_reduce`, with the process's arguments and

@@ -5,6 +5,7 @@ mod flags;
 mod memcpy;
 mod output;
 mod p2p;
+mod serve;
 mod tools;
 mod transport;
 mod values;
@@ -83,10 +84,14 @@ pub fn p2p_main() -> u8 {
 }
 
 pub fn main() -> u8 {
-    let Some(flags) = parse(tools::ToolFlags::command(), "busbw") else {
+    let Some(flags) = parse::<tools::ToolFlags>(tools::ToolFlags::command(), "busbw") else {
         return 0;
     };
-    let request = flags.and_then(|flags| tools::request(flags, Variables(&variable)));
+    let request = match flags.map(|flags| flags.command) {
+        Ok(tools::Command::Inspect(command)) => tools::request(command, Variables(&variable)),
+        Ok(tools::Command::Serve(flags)) => return flags.run(),
+        Err(error) => Err(error),
+    };
     run::tool(Launch::detect(variable), request)
 }
 

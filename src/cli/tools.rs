@@ -19,11 +19,19 @@ use crate::transport::Wish;
 )]
 pub struct ToolFlags {
     #[command(subcommand)]
-    command: Command,
+    pub command: Command,
 }
 
 #[derive(Debug, Subcommand)]
-enum Command {
+pub enum Command {
+    #[command(flatten)]
+    Inspect(Inspect),
+    /// Run benchmarks on request, over HTTP
+    Serve(super::serve::Flags),
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Inspect {
     /// Show this host's GPUs, NICs, transport and faults; under a launcher, compare all hosts
     Doctor {
         /// Read a saved tree instead of this machine
@@ -61,9 +69,9 @@ enum Command {
     },
 }
 
-pub fn request(flags: ToolFlags, variables: Variables) -> Result<ToolRequest> {
-    let (tool, wish, root, format) = match flags.command {
-        Command::Doctor {
+pub fn request(command: Inspect, variables: Variables) -> Result<ToolRequest> {
+    let (tool, wish, root, format) = match command {
+        Inspect::Doctor {
             sysroot,
             capture,
             transport,
@@ -78,7 +86,7 @@ pub fn request(flags: ToolFlags, variables: Variables) -> Result<ToolRequest> {
             sysroot,
             format,
         ),
-        Command::Env {
+        Inspect::Env {
             transport,
             gpu_initiated,
         } => (
@@ -90,7 +98,7 @@ pub fn request(flags: ToolFlags, variables: Variables) -> Result<ToolRequest> {
             None,
             Format::Table,
         ),
-        Command::Explain {
+        Inspect::Explain {
             log,
             transport,
             require,

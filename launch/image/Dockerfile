@@ -1,0 +1,98 @@
+# busbw with NCCL, Open MPI and the software of every fabric that does not bring its own.
+# For amd64 and arm64. From the repository's root:
+#
+#   docker build -f launch/image/Dockerfile -t busbw:0.1.0 .
+
+# A release of Debian or Ubuntu that has Open MPI 4.1. It fixes the versions of its packages.
+ARG BASE_IMAGE=ubuntu:24.04
+ARG RUST_IMAGE=rust:1.94.0-slim-bookworm
+# "plain" leaves out AWS's software, and keeps the base's rdma-core and libfabric.
+ARG FABRICS=efa
+
+FROM ${RUST_IMAGE} AS rust
+
+FROM ${BASE_IMAGE} AS plain
+ARG DEBIAN_FRONTEND=noninteractive
+# Installing sshd makes host keys, which every copy of the image would share.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends 'openmpi-bin=4.1.*' libfabric1 libibverbs1 \
+        ibverbs-providers librdmacm1 openssh-client openssh-server ca-certificates \
+    && rm -rf /etc/ssh/ssh_host_* /var/lib/apt/lists/*
+
+FROM plain AS tools
+ARG DEBIAN_FRONTEND=noninteractive
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends build-essential cmake pkg-config libclang-dev \
+        libopenmpi-dev python3-pip curl
+
+FROM tools AS build
+COPY --from=rust /usr/local/cargo /usr/local/cargo
+COPY --from=rust /usr/local/rustup /usr/local/rustup
+ENV PATH=/usr/local/cargo/bin:$PATH RUSTUP_HOME=/usr/local/rustup
+WORKDIR /source
+COPY Cargo.toml Cargo.lock ./
+COPY benches benches
+COPY benches-bin benches-bin
+COPY crates crates
+COPY kernels kernels
+COPY results results
+COPY src src
+COPY tests tests
+RUN cargo install --locked --no-track --path . --root /out && rm -rf target
+
+# NVIDIA's own builds, which it publishes as wheels for both architectures.
+FROM tools AS nvidia
+ARG NCCL_VERSION=2.32.7
+ARG NVCC_VERSION=13.0.88
+ARG CUDA_RUNTIME_VERSION=13.0.96
+ARG CCCL_VERSION=13.0.85
+RUN python3 -m pip install --no-cache-dir --no-deps --only-binary :all: --target /wheels \
+    "nvidia-nccl-cu13==${NCCL_VERSION}" "nvidia-cuda-nvcc==${NVCC_VERSION}" \
+    "nvidia-cuda-crt==${NVCC_VERSION}" "nvidia-nvvm==${NVCC_VERSION}" \
+    "nvidia-cuda-runtime==${CUDA_RUNTIME_VERSION}" "nvidia-cuda-cccl==${CCCL_VERSION}"
+
+FROM nvidia AS kernels
+COPY --from=build /out/bin /usr/local/bin
+RUN CUDA_HOME=/wheels/nvidia/cu13 LD_LIBRARY_PATH=/wheels/nvidia/nccl/lib \
+    dispatch_combine_perf --prebuild /kernels
+
+FROM tools AS gdrcopy
+ARG GDRCOPY_VERSION=2.5.2
+WORKDIR /source
+RUN --mount=type=bind,source=launch/image,target=/image \
+    /image/unpack "gdrcopy-${GDRCOPY_VERSION}.tar.gz" \
+        "https://github.com/NVIDIA/gdrcopy/archive/refs/tags/v${GDRCOPY_VERSION}.tar.gz" \
+    && make prefix=/out lib_install
+
+# The installer brings rdma-core, libfabric and the NCCL plugin. It also brings an Open MPI, whose
+# library the loader would prefer to the one that busbw was built against. Without the GIN symbol,
+# EFA-GDA falls back to a CPU proxy and says little.
+FROM plain AS efa
+ARG DEBIAN_FRONTEND=noninteractive
+ARG EFA_INSTALLER_VERSION=1.50.0
+RUN --mount=type=bind,source=launch/image,target=/image \
+    apt-get update && apt-get install -y --no-install-recommends curl binutils \
+    && mkdir /tmp/efa && cd /tmp/efa \
+    && tarball="aws-efa-installer-${EFA_INSTALLER_VERSION}.tar.gz" \
+    && /image/unpack "$tarball" "https://efa-installer.amazonaws.com/$tarball" \
+    && ./efa_installer.sh -y --disable-ngc --skip-kmod --skip-limit-conf --no-verify \
+    && rm -rf /tmp/efa /opt/amazon/openmpi* /var/lib/apt/lists/* \
+    && if ! nm -D --defined-only /opt/amazon/ofi-nccl/lib/libnccl-net-ofi.so | grep -qw ncclGinPlugin_v14; then \
+        echo "The EFA plugin lacks ncclGinPlugin_v14. Use installer 1.50.0 or later." >&2; exit 1; \
+    fi
+
+FROM ${FABRICS}
+COPY --from=nvidia /wheels/nvidia/nccl/lib/libnccl.so.2 /usr/local/lib/
+COPY --from=gdrcopy /out/lib /usr/local/lib
+COPY --from=kernels /kernels /usr/local/share/busbw/kernels
+COPY --from=build /out/bin /usr/local/bin
+COPY launch/busbw-mpirun launch/image/busbw-pod /usr/local/bin/
+RUN ldconfig && busbw --version
+# GKE mounts the driver in /usr/local/nvidia, with the NCCL that goes with its plugins.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
+    BUSBW_KERNELS=/usr/local/share/busbw/kernels \
+    NVIDIA_VISIBLE_DEVICES=all \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    NVIDIA_GDRCOPY=enabled
+WORKDIR /root
+CMD ["busbw", "doctor"]

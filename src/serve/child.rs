@@ -1,0 +1,81 @@
+//! Running a command for a limited time.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+/// What mpirun gets to end its ranks, and rank 0 to save.
+const GRACE: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(10);
+/// Of each stream. The end is kept, since it says how the run went.
+const OUTPUT_LIMIT: u64 = 32 << 20;
+
+pub struct Ended {
+    /// Death by a signal counts as the shell counts it. Absent if the command had to be ended.
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+pub fn run(
+    command: &mut Command,
+    limit: Duration,
+    is_cancelled: impl Fn() -> bool,
+) -> io::Result<Ended> {
+    // Files, since a pipe stays open for as long as any stray descendant lives.
+    let (stdout, stderr) = (tempfile::tempfile()?, tempfile::tempfile()?);
+    let mut child = command
+        .process_group(0)
+        .stdin(Stdio::null())
+        .stdout(stdout.try_clone()?)
+        .stderr(stderr.try_clone()?)
+        .spawn()?;
+    let status = wait(&mut child, limit, is_cancelled)?;
+    if status.is_none() {
+        // Only the leader: mpirun needs its ssh connections to end the ranks at other hosts.
+        send(child.id() as libc::pid_t, libc::SIGTERM);
+        if wait(&mut child, GRACE, || false)?.is_none() {
+            send(-(child.id() as libc::pid_t), libc::SIGKILL);
+            // A process that is stuck in a driver outlives even that.
+            wait(&mut child, GRACE, || false)?;
+        }
+    }
+    Ok(Ended {
+        code: status.and_then(|status| status.code().or(Some(128 + status.signal()?))),
+        stdout: tail(stdout)?,
+        stderr: tail(stderr)?,
+    })
+}
+
+fn wait(
+    child: &mut Child,
+    limit: Duration,
+    is_cancelled: impl Fn() -> bool,
+) -> io::Result<Option<ExitStatus>> {
+    let started = Instant::now();
+    loop {
+        let status = child.try_wait()?;
+        if status.is_some() || started.elapsed() >= limit || is_cancelled() {
+            return Ok(status);
+        }
+        std::thread::sleep(POLL);
+    }
+}
+
+fn send(target: libc::pid_t, signal: libc::c_int) {
+    // SAFETY: no memory is involved, and the child has not been reaped, so the id is still its own.
+    unsafe { libc::kill(target, signal) };
+}
+
+fn tail(mut file: File) -> io::Result<String> {
+    let skipped = file.metadata()?.len().saturating_sub(OUTPUT_LIMIT);
+    let mut bytes = match skipped {
+        0 => Vec::new(),
+        _ => format!("# busbw: {skipped} bytes are left out\n").into_bytes(),
+    };
+    file.seek(SeekFrom::Start(skipped))?;
+    file.take(OUTPUT_LIMIT).read_to_end(&mut bytes)?;
+    Ok(String::from_utf8_lossy(&bytes).into())
+}
