@@ -6,8 +6,6 @@
 # A release of Debian or Ubuntu that has Open MPI 4.1. It fixes the versions of its packages.
 ARG BASE_IMAGE=ubuntu:24.04
 ARG RUST_IMAGE=rust:1.94.0-slim-bookworm
-# "plain" leaves out AWS's software, and keeps the base's rdma-core and libfabric.
-ARG FABRICS=efa
 
 FROM ${RUST_IMAGE} AS rust
 
@@ -64,24 +62,13 @@ RUN --mount=type=bind,source=launch/image,target=/image \
         "https://github.com/NVIDIA/gdrcopy/archive/refs/tags/v${GDRCOPY_VERSION}.tar.gz" \
     && make prefix=/out lib_install
 
-# The installer brings rdma-core, libfabric and the NCCL plugin. It also brings an Open MPI, whose
-# library the loader would prefer to the one that busbw was built against. Without the GIN symbol,
-# EFA-GDA falls back to a CPU proxy and says little.
 FROM plain AS efa
 ARG DEBIAN_FRONTEND=noninteractive
+# "none" leaves AWS's software out.
 ARG EFA_INSTALLER_VERSION=1.50.0
-RUN --mount=type=bind,source=launch/image,target=/image \
-    apt-get update && apt-get install -y --no-install-recommends curl binutils \
-    && mkdir /tmp/efa && cd /tmp/efa \
-    && tarball="aws-efa-installer-${EFA_INSTALLER_VERSION}.tar.gz" \
-    && /image/unpack "$tarball" "https://efa-installer.amazonaws.com/$tarball" \
-    && ./efa_installer.sh -y --disable-ngc --skip-kmod --skip-limit-conf --no-verify \
-    && rm -rf /tmp/efa /opt/amazon/openmpi* /var/lib/apt/lists/* \
-    && if ! nm -D --defined-only /opt/amazon/ofi-nccl/lib/libnccl-net-ofi.so | grep -qw ncclGinPlugin_v14; then \
-        echo "The EFA plugin lacks ncclGinPlugin_v14. Use installer 1.50.0 or later." >&2; exit 1; \
-    fi
+RUN --mount=type=bind,source=launch/image,target=/image /image/install-efa "${EFA_INSTALLER_VERSION}"
 
-FROM ${FABRICS}
+FROM efa
 COPY --from=nvidia /wheels/nvidia/nccl/lib/libnccl.so.2 /usr/local/lib/
 COPY --from=gdrcopy /out/lib /usr/local/lib
 COPY --from=kernels /kernels /usr/local/share/busbw/kernels

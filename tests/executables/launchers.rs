@@ -1,24 +1,11 @@
 //! Other ways to start a job: across hosts, under Slurm, and with the wrong MPI's launcher.
 
+#[path = "../rigs/mod.rs"]
+mod rigs;
+
+pub use self::rigs::in_rig;
 use crate::fixtures;
 use crate::harness::Run;
-
-/// `None` where the rigs cannot run.
-pub fn in_rig(rig: &str, command: &str) -> Option<Run> {
-    let may = Run::shell("unshare --net true && echo yes; true")
-        .exits(0)
-        .stdout;
-    if may.is_empty() {
-        eprintln!("skipped: making network namespaces needs root");
-        return None;
-    }
-    let line = format!(
-        "exec {}/tests/rigs/{rig} {command}",
-        env!("CARGO_MANIFEST_DIR")
-    );
-    // A rig has a /dev/shm of its own, which would hide the folder of an ordinary run.
-    Some(Run::shell_below("/tmp", &line).env("OMPI_MCA_btl", "self,vader,tcp"))
-}
 
 #[test]
 fn gpus_are_numbered_afresh_on_each_host_and_a_mismatch_names_its_host() {

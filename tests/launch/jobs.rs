@@ -1,0 +1,73 @@
+//! `kubernetes/run` and `kubernetes/clean`.
+
+use crate::cluster::cluster;
+use crate::manifests::SETTINGS;
+
+/// There is no kubelet, so `kubectl logs` is the file `log`. `operate PHASE CODE` waits for a new
+/// job, and gives it a launcher that has ended so.
+const STAGE: &str = r#"
+    export PLATFORM=eks-gb300 NAMESPACE=kube-node-lease BUSBW_RESULTS=results
+    mkdir bin
+    printf '#!/bin/bash\n[[ $3 != logs ]] || exec cat log\nexec %s "$@"\n' "$(type -P kubectl)" >bin/kubectl
+    chmod +x bin/kubectl
+    PATH=$PWD/bin:$PATH
+    k() { kubectl --namespace $NAMESPACE "$@"; }
+    launcher() {
+        k run "$1" --image busbw:1 --labels busbw/job=busbw,busbw/role=launcher >&2
+        k patch pod "$1" --subresource status --patch "{status: {phase: $2,
+            containerStatuses: [{name: $1, state: {terminated: {exitCode: $3}}}]}}" >&2
+    }
+    operate() {
+        run -f /dev/null inter-node >>output 2>said &
+        until_true grep -qs 'computedomain.* created' said
+        launcher new "$@"
+        wait $! && echo 0 || echo $?
+        cat said >&2
+        rm said
+    }
+    left() {
+        k get mpijobs,trainjobs,trainingruntimes,computedomains,resourceclaimtemplates,pods -o name | paste -sd ' '
+    }
+"#;
+
+#[test]
+fn a_rerun_replaces_the_old_job_keeps_the_record_and_leaves_nothing() {
+    let Some(cluster) = cluster() else { return };
+    let script = r#"
+        JOB_NAME=other PLATFORM=eks-efa render -f /dev/null inter-node | k create -f - >&2
+        render -f /dev/null trainjob | k create -f - >&2
+        launcher an-old-pass Succeeded 0
+        operate Failed 1
+        left
+        cat results/*.json
+
+        rm log
+        operate Succeeded 0
+        left
+        clean -f /dev/null
+        JOB_NAME=other clean -f /dev/null
+        START_SECONDS=1 code run -f /dev/null inter-node
+        left"#;
+    let record = r#"{"status": "failed","suspects": [{"host": null},{"host": "busbw-worker-1"}]}"#;
+    let log = format!(
+        "# busbw-pod: pod busbw-worker-10 has the node a\n# busbw-pod: pod busbw-worker-1 has the node b\n# busbw-record {record}\n"
+    );
+    let run = cluster.run(&format!("{SETTINGS}{STAGE}{script}"));
+    let outcome = run.file("log", log).exits(0);
+    let lines = Vec::from_iter(outcome.stdout.lines());
+    assert_eq!(
+        lines[..4],
+        ["1", "mpijob.kubeflow.org/other", record, "4"],
+        "{outcome}"
+    );
+    // A job whose log cannot be read is kept. One that never starts is not.
+    assert!(
+        lines[4].contains("pod/new") && lines[5..] == ["4", ""],
+        "{outcome}"
+    );
+    outcome
+        .says_once("the suspect busbw-worker-1 is the node b\n")
+        .says_once("has not started after 1 s")
+        .says_once("problem: no node has the labels");
+    assert!(!outcome.file("output").contains("busbw-record"));
+}
