@@ -7,6 +7,7 @@ mod memcpy;
 mod output;
 mod p2p;
 mod results;
+mod serve;
 mod tools;
 mod transport;
 mod values;
@@ -112,6 +113,7 @@ pub fn main() -> u8 {
     let request = match flags.map(|flags| flags.command) {
         Ok(tools::Command::Inspect(command)) => tools::request(command, Variables(&variable)),
         Ok(tools::Command::Results(command)) => return command.run(),
+        Ok(tools::Command::Serve(flags)) => return flags.run(),
         Err(error) => Err(error),
     };
     run::tool(Launch::detect(variable), request)

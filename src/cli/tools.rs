@@ -28,6 +28,8 @@ pub enum Command {
     Inspect(Inspect),
     #[command(flatten)]
     Results(super::results::Command),
+    /// Run benchmarks on request, over HTTP
+    Serve(super::serve::Flags),
 }
 
 #[derive(Debug, Subcommand)]
