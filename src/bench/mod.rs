@@ -2,7 +2,7 @@
 
 pub mod collective;
 pub mod expert;
-mod gpus;
+pub mod gpus;
 pub mod memcpy;
 pub mod p2p;
 
@@ -48,7 +48,7 @@ pub struct Venue<'a> {
 }
 
 /// This process, as a rank that measures host memory.
-fn host_rank(job: &Job) -> Rank {
+pub fn host_rank(job: &Job) -> Rank {
     Rank {
         rank: job.rank(),
         host: job.host.clone(),

@@ -8,6 +8,7 @@ mod output;
 mod p2p;
 mod results;
 mod serve;
+mod suite;
 mod tools;
 mod transport;
 mod values;
@@ -22,19 +23,15 @@ use self::flags::Flags;
 #[cfg(feature = "internals")]
 pub use self::values::size as parse_size;
 use self::variables::Variables;
-use crate::bench::collective::{Collective, probe};
+use crate::bench::collective::{Collective, apart, probe};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::Launch;
 use crate::output::nvbandwidth;
 use crate::run::{self, Dialect};
 
 pub fn collective_main(name: &str) -> u8 {
-    if let Some(task) = variable(probe::TASK) {
-        let report = |error: Error| {
-            eprintln!("{}", error.cause);
-            error.kind.exit_code()
-        };
-        return probe::serve(&task).map_or_else(report, |()| 0);
+    if let Some(code) = serve_parent() {
+        return code;
     }
     let program = started_as(&format!("{name}_perf"));
     let command = Flags::command().about(format!("Time and check {name} over a range of sizes."));
@@ -107,16 +104,35 @@ pub fn dispatch_combine_main() -> u8 {
 }
 
 pub fn main() -> u8 {
+    if let Some(code) = serve_parent() {
+        return code;
+    }
     let Some(flags) = parse::<tools::ToolFlags>(tools::ToolFlags::command(), "busbw") else {
         return 0;
     };
     let request = match flags.map(|flags| flags.command) {
         Ok(tools::Command::Inspect(command)) => tools::request(command, Variables(&variable)),
         Ok(tools::Command::Results(command)) => return command.run(),
+        Ok(tools::Command::Suite(flags)) => {
+            let request = flags.request(Variables(&variable));
+            return run::benchmark("busbw", Dialect::Busbw, Launch::detect(variable), request);
+        }
         Ok(tools::Command::Serve(flags)) => return flags.run(),
         Err(error) => Err(error),
     };
     run::tool(Launch::detect(variable), request)
+}
+
+/// The exit code, if a benchmark started this process to work for it.
+fn serve_parent() -> Option<u8> {
+    let report = |error: Error| {
+        eprintln!("{}", error.cause);
+        error.kind.exit_code()
+    };
+    let outcome = variable(probe::TASK)
+        .map(|task| probe::serve(&task))
+        .or_else(|| Some(apart::serve(&variable(apart::TASK)?)))?;
+    Some(outcome.map_or_else(report, |()| 0))
 }
 
 fn started_as(otherwise: &str) -> String {

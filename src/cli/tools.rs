@@ -28,6 +28,8 @@ pub enum Command {
     Inspect(Inspect),
     #[command(flatten)]
     Results(super::results::Command),
+    /// Accept or reject a cluster in one launch, with a rank for each GPU
+    Suite(Box<super::suite::Flags>),
     /// Run benchmarks on request, over HTTP
     Serve(super::serve::Flags),
 }

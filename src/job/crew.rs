@@ -8,11 +8,33 @@ use std::sync::{Barrier, Mutex, MutexGuard, PoisonError};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Job, decode, encode};
+use super::{decode, encode};
+use crate::backend::mpi::Comm;
 use crate::error::Result;
 
+/// How a crew reaches the other processes: through MPI, or through a parent that has it.
+pub trait Processes: Sync {
+    fn barrier(&self) -> Result<()>;
+    fn max(&self, value: f64) -> Result<f64>;
+    fn gather(&self, bytes: Vec<u8>) -> Result<Option<Vec<Vec<u8>>>>;
+}
+
+impl Processes for Comm {
+    fn barrier(&self) -> Result<()> {
+        Comm::barrier(self)
+    }
+
+    fn max(&self, value: f64) -> Result<f64> {
+        Comm::max(self, value)
+    }
+
+    fn gather(&self, bytes: Vec<u8>) -> Result<Option<Vec<Vec<u8>>>> {
+        Comm::gather(self, bytes)
+    }
+}
+
 pub struct Crew<'a> {
-    job: &'a Job,
+    world: &'a dyn Processes,
     meeting: Barrier,
     /// What each thread has brought to the current step.
     brought: Vec<Mutex<Vec<u8>>>,
@@ -26,9 +48,9 @@ pub struct Member<'a> {
 }
 
 impl<'a> Crew<'a> {
-    pub fn new(job: &'a Job, threads: usize) -> Self {
+    pub fn new(world: &'a dyn Processes, threads: usize) -> Self {
         Self {
-            job,
+            world,
             meeting: Barrier::new(threads),
             brought: (0..threads).map(|_| Mutex::default()).collect(),
             answer: Mutex::default(),
@@ -42,14 +64,14 @@ impl<'a> Crew<'a> {
 
 impl Member<'_> {
     pub fn barrier(self) -> Result<()> {
-        self.meet(|| self.crew.job.world.barrier()).map(drop)
+        self.meet(|| self.crew.world.barrier()).map(drop)
     }
 
     pub fn max(self, value: f64) -> Result<f64> {
         self.bring(&value)?;
         self.meet(|| {
             let local = self.brought()?.into_iter().fold(f64::MIN, f64::max);
-            *lock(&self.crew.answer) = self.crew.job.world.max(local)?;
+            *lock(&self.crew.answer) = self.crew.world.max(local)?;
             Ok(())
         })?;
         Ok(*lock(&self.crew.answer))
@@ -58,9 +80,10 @@ impl Member<'_> {
     /// Every thread's value, by process, for the first thread of rank 0.
     pub fn gather<T: Serialize + DeserializeOwned>(self, value: &T) -> Result<Option<Vec<Vec<T>>>> {
         self.bring(value)?;
-        Ok(self
-            .meet(|| self.crew.job.gather(&self.brought::<T>()?))?
-            .flatten())
+        let all = self.meet(|| self.crew.world.gather(encode(&self.brought::<T>()?)?))?;
+        all.flatten()
+            .map(|all| all.iter().map(|bytes| decode(bytes)).collect())
+            .transpose()
     }
 
     fn bring(self, value: &impl Serialize) -> Result<()> {

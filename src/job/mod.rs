@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use self::crew::{Crew, Member};
+pub use self::crew::{Crew, Member, Processes};
 pub use self::launcher::Launch;
 use crate::backend::mpi::{self, Comm};
 use crate::error::{Error, ErrorKind, Origin, Result};
@@ -37,7 +37,15 @@ impl Job {
     pub fn start(threads: bool) -> Result<Self> {
         let started = Instant::now();
         let world = mpi::start(threads)?;
-        let init_time = started.elapsed();
+        Self::of(world, started.elapsed())
+    }
+
+    /// The processes that name the same group, as a job of their own. Close its `world` after use.
+    pub fn split(&self, group: usize) -> Result<Self> {
+        Self::of(self.world.split(group)?, self.init_time)
+    }
+
+    fn of(world: Comm, init_time: Duration) -> Result<Self> {
         let local = world.split_by_host()?;
         let (local_rank, local_size) = (local.rank(), local.size());
         local.close()?;

@@ -62,14 +62,14 @@ pub fn text(record: &Record) -> String {
 }
 
 fn headline(host: &Host) -> String {
+    let product = host.product.as_ref().map(|product| format!(" ({product})"));
+    format!("{}{}: {}", host.name, product.unwrap_or_default(), outline(host))
+}
+
+pub fn outline(host: &Host) -> String {
     let usable = Vec::from_iter(host.fabric().filter(|port| choice::is_usable(host, port)));
     format!(
-        "{}{}: {} GPU(s), {} of {} fabric port(s) usable, {} Gb/s, transport {}",
-        host.name,
-        host.product
-            .as_ref()
-            .map(|product| format!(" ({product})"))
-            .unwrap_or_default(),
+        "{} GPU(s), {} of {} fabric port(s) usable, {} Gb/s, transport {}",
         host.gpus.len(),
         usable.len(),
         host.fabric().count(),

@@ -9,6 +9,7 @@ pub mod notice;
 pub mod nvbandwidth;
 pub mod pairs;
 pub mod report;
+pub mod suite;
 pub mod table;
 pub mod transport;
 mod view;

@@ -1,11 +1,13 @@
 //! What a benchmark reports as it goes. Measuring code sends these and never prints.
 
+use serde::{Deserialize, Serialize};
+
 use super::{
     Benchmark, Finding, GpuMemory, GpuState, GpuVersions, PairTotals, PortActivity, Rank, Row,
     Suspect, Transport,
 };
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub enum Event {
     /// All that is known of them so far.
     Gpus(Vec<GpuState>),

@@ -9,6 +9,7 @@ mod judgement;
 mod pairs;
 mod row;
 mod scope;
+mod soak;
 mod sweep;
 mod transport;
 
@@ -26,6 +27,7 @@ pub use judgement::{Expected, Ideal, Judgement, Outcome};
 pub use pairs::*;
 pub use row::{End, PerIteration, RankTraffic, Row, Spread};
 pub use scope::{Scope, ScopeKind};
+pub use soak::Soak;
 pub use sweep::{Average, Blocking, DeviceKernel, Registration, Split, SplitOp, Sweep, Traffic};
 pub use transport::{Links, PortActivity, Transport, Wire};
 
@@ -69,6 +71,9 @@ pub struct Record {
     /// The stages of a suite, and then whatever `check` judged.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stages: Vec<Judgement>,
+    /// What `--soak` repeated.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub soak: Vec<Soak>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

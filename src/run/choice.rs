@@ -51,7 +51,7 @@ pub fn has_gpus(request: &Request, machine: &Machine, job: &Job) -> Result<bool>
     Ok(backend == Backend::Nccl)
 }
 
-fn choose(request: &Request, machine: &Machine) -> Result<Backend> {
+pub fn choose(request: &Request, machine: &Machine) -> Result<Backend> {
     // Under WSL and some sandboxes only the driver knows of the GPUs.
     let driver_has_gpus = || {
         Driver::load()

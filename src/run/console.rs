@@ -13,11 +13,24 @@ use crate::record::{Finding, Severity};
 pub enum Dialect {
     NcclTests,
     Nvbandwidth,
+    Busbw,
+}
+
+impl Dialect {
+    /// `kind` is absent for wrong data or a failed verdict.
+    pub fn exit_code(self, kind: Option<ErrorKind>) -> u8 {
+        match (self, kind) {
+            (Self::NcclTests, _) => kind.map_or(7, ErrorKind::exit_code),
+            (Self::Nvbandwidth, _) | (Self::Busbw, None) => 1,
+            (Self::Busbw, Some(ErrorKind::Usage | ErrorKind::Argument)) => 2,
+            (Self::Busbw, Some(_)) => 4,
+        }
+    }
 }
 
 pub struct Console {
     pub program: String,
-    dialect: Dialect,
+    pub dialect: Dialect,
     json: bool,
     stdout: io::Result<File>,
 }
@@ -48,8 +61,12 @@ impl Console {
     }
 
     pub fn notice(&self, finding: &Finding) {
+        self.remark(&notice::line(&self.program, finding));
+    }
+
+    pub fn remark(&self, text: &str) {
         // There is nowhere left to report that standard error is closed.
-        let _ = io::stderr().write_all(notice::line(&self.program, finding).as_bytes());
+        let _ = io::stderr().write_all(text.as_bytes());
     }
 
     /// Report an error that came before there was a job. Returns the exit code.
@@ -58,12 +75,8 @@ impl Console {
         self.exit_code(Some(error.kind))
     }
 
-    /// `kind` is absent for wrong data or a failed verdict.
     pub fn exit_code(&self, kind: Option<ErrorKind>) -> u8 {
-        match self.dialect {
-            Dialect::NcclTests => kind.map_or(7, ErrorKind::exit_code),
-            Dialect::Nvbandwidth => 1,
-        }
+        self.dialect.exit_code(kind)
     }
 
     /// Mark the table as that of a failed run. `kind` is absent for a failed verdict.

@@ -12,6 +12,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::job::{Job, Launch};
 use crate::machine::{self, Machine};
 use crate::record::{Finding, Host, Rank, Record, Severity};
+use crate::transport::Wish;
 use crate::transport::settings::{self, Mover};
 use crate::verdict::{self, fleet};
 
@@ -58,66 +59,25 @@ impl Visit<'_> {
         job.broadcast(&code.unwrap_or_default())
     }
 
-    /// `name` is the host's in a job.
     fn examine(&self, machine: Machine, name: Option<&str>) -> Result<Examination> {
         let machine = if self.capture.is_some() {
             machine.capturing()
         } else {
             machine
         };
-        let mut host = setup::survey(&machine, self.user);
-        machine.inspect(&mut host);
-        let fabrics = machine
-            .probe("nvlink", nvml::nvlink_fabrics)
-            .unwrap_or_default();
-        for gpu in &mut host.gpus {
-            gpu.nvlink = fabrics.get(&gpu.pci.address).cloned();
-        }
+        let examination = examine(&machine, name, &self.request.wish, self.user);
         if let Some(folder) = self.capture {
             save(
                 &machine,
                 &name.map_or(folder.into(), |name| folder.join(name)),
             )?;
         }
-        host.name = name.map_or(host.name, String::from);
-
-        let mut findings = Vec::new();
-        // A saved tree may come from anyone, so its scripts are never run.
-        let mut unscripted = host.clone();
-        unscripted
-            .software
-            .plugins
-            .iter_mut()
-            .for_each(|plugin| plugin.script = None);
-        match Setup::new(
-            unscripted,
-            &self.request.wish,
-            Mover::Nccl,
-            self.user,
-            &machine,
-        ) {
-            Ok(setup) => {
-                (host.selected, host.reasons) = (Some(setup.choice.wire), setup.choice.reasons);
-                findings.extend(setup.settings.conflicts);
-            }
-            Err(error) => findings.push(Finding::new(
-                Severity::Error,
-                "transport_unavailable",
-                error.cause,
-                "The findings below say why.",
-            )),
-        }
-        findings.extend(verdict::host::findings(&host));
-        let findings = findings
-            .into_iter()
-            .map(|finding| finding.at(&host.name))
-            .collect();
-        Ok((host, findings))
+        Ok(examination)
     }
 
     fn conclude(&self, examinations: Vec<Examination>, mut record: Record) -> Result<u8> {
         let (hosts, findings): (Vec<Host>, Vec<_>) = examinations.into_iter().unzip();
-        let (differences, suspects) = fleet::compare(&hosts);
+        let (differences, suspects) = fleet::compare(&hosts, true);
         record.findings = findings.into_iter().flatten().chain(differences).collect();
         record.suspects = suspects;
         record.status = verdict::status_of_findings(&record.findings);
@@ -135,6 +95,52 @@ impl Visit<'_> {
         show(record, self.request.json, self.console)
     }
 }
+
+/// `name` is the host's in a job.
+pub fn examine(machine: &Machine, name: Option<&str>, wish: &Wish, user: &UserSettings) -> Examination {
+        let mut host = setup::survey(machine, user);
+        machine.inspect(&mut host);
+        let fabrics = machine
+            .probe("nvlink", nvml::nvlink_fabrics)
+            .unwrap_or_default();
+        for gpu in &mut host.gpus {
+            gpu.nvlink = fabrics.get(&gpu.pci.address).cloned();
+        }
+        host.name = name.map_or(host.name, String::from);
+
+        let mut findings = Vec::new();
+        // A saved tree may come from anyone, so its scripts are never run.
+        let mut unscripted = host.clone();
+        unscripted
+            .software
+            .plugins
+            .iter_mut()
+            .for_each(|plugin| plugin.script = None);
+        match Setup::new(
+            unscripted,
+            wish,
+            Mover::Nccl,
+            user,
+            machine,
+        ) {
+            Ok(setup) => {
+                (host.selected, host.reasons) = (Some(setup.choice.wire), setup.choice.reasons);
+                findings.extend(setup.settings.conflicts);
+            }
+            Err(error) => findings.push(Finding::new(
+                Severity::Error,
+                "transport_unavailable",
+                error.cause,
+                "The findings below say why.",
+            )),
+        }
+        findings.extend(verdict::host::findings(&host));
+        let findings = findings
+            .into_iter()
+            .map(|finding| finding.at(&host.name))
+            .collect();
+        (host, findings)
+    }
 
 fn save(machine: &Machine, folder: &Path) -> Result<()> {
     let is_used = folder

@@ -12,6 +12,7 @@ mod relay;
 mod request;
 mod session;
 mod setup;
+pub mod suite;
 mod tools;
 
 use serde_json::Value;
@@ -27,7 +28,7 @@ use crate::backend::cuda::Driver;
 use crate::backend::nccl::Nccl;
 use crate::backend::{mpi, process};
 use crate::bench::{Sink, Venue, collective, expert, memcpy, p2p};
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::job::{DEFER, Job, Launch};
 use crate::machine::Machine;
 
@@ -45,7 +46,7 @@ pub fn benchmark(
     launch: Option<Launch>,
     request: Result<Request>,
 ) -> u8 {
-    exit_on_panic();
+    exit_on_panic(dialect);
     // It may start the process again, so it comes before all else.
     let prepared = request.map(prepare);
     let request = prepared.as_ref().map(|prepared| &prepared.request);
@@ -104,7 +105,10 @@ fn prepare(request: Request) -> Prepared {
     let user = UserSettings::read(&machine);
     let host = setup::survey(&machine, &user);
     let mover = mover(&request, &host);
-    let setup = Setup::new(host, &request.wish, mover, &user, &machine);
+    let mut setup = Setup::new(host, &request.wish, mover, &user, &machine);
+    if matches!(request.work, Work::Suite(_)) {
+        setup = suite::widen(setup, mover, &request.wish, &user, &machine);
+    }
     let setup = setup.and_then(|setup| setup.apply(&user).map(|log| (setup, log)));
     Prepared {
         request,
@@ -116,6 +120,8 @@ fn prepare(request: Request) -> Prepared {
 
 fn mover(request: &Request, host: &Host) -> Mover {
     let by_memory = match request.backend {
+        // A host that has lost its GPUs must still start MPI as the others do.
+        None if request.require_gpu => Mover::NcclUnderMpi,
         None if host.gpus.is_empty() && Driver::is_installed() => Mover::Either,
         None if host.gpus.is_empty() => Mover::Mpi,
         None | Some(Backend::Nccl) => Mover::NcclUnderMpi,
@@ -160,6 +166,9 @@ fn measure(prepared: Prepared, job: &Job, session: &mut Session) -> Result<()> {
     let expected = job.broadcast(&settings)?;
     job.agree(check_same_settings(&settings, &expected))?;
 
+    if let Work::Suite(plan) = &request.work {
+        return suite::run(plan, request, &machine, &user, setup, job, session);
+    }
     let (setup, log) = job.agree(setup)?;
     session.capture_logs(log)?;
     let venue = Venue {
@@ -205,6 +214,7 @@ fn measure(prepared: Prepared, job: &Job, session: &mut Session) -> Result<()> {
             let witnessed = p2p::run(plan, &means, venue.host, venue)?;
             proof.finish(means.backend, Some(witnessed))
         }
+        Work::Suite(_) => Err(Error::bug("a suite is no single benchmark")),
         Work::Copies(plan) => {
             // No copy crosses the network, so there is nothing to prove.
             session.send(Event::Transport(
@@ -231,10 +241,10 @@ fn check_same_settings(own: &Value, expected: &Value) -> Result<()> {
 }
 
 /// A thread that unwound would leave the others waiting for it.
-fn exit_on_panic() {
+fn exit_on_panic(dialect: Dialect) {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);
-        process::exit_now(ErrorKind::Internal.exit_code());
+        process::exit_now(dialect.exit_code(Some(ErrorKind::Internal)));
     }));
 }

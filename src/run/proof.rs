@@ -55,6 +55,18 @@ impl<'a> Proof<'a> {
         sweep: Option<&Sweep>,
         venue: Venue<'a>,
     ) -> Result<Self> {
+        let tell = |finding| venue.sink.send(Event::Finding(finding));
+        Self::begin_telling(setup, wish, sweep, venue, tell)
+    }
+
+    /// `tell` gets what is known of the hosts before any traffic.
+    pub fn begin_telling(
+        setup: &Setup,
+        wish: &'a Wish,
+        sweep: Option<&Sweep>,
+        venue: Venue<'a>,
+        tell: impl Fn(Finding),
+    ) -> Result<Self> {
         let Venue {
             job, sink, machine, ..
         } = venue;
@@ -95,7 +107,7 @@ impl<'a> Proof<'a> {
         let notes = output::transport::variables_note(&transport).into_iter();
         notes
             .chain(warnings(&all, needs_network))
-            .for_each(|finding| sink.send(Event::Finding(finding)));
+            .for_each(tell);
 
         let census = Census::new(all.iter().map(|own| (&*own.host, own.wire.clone())));
         job.agree_with_first(census.disagreement().map(|disagreement| {

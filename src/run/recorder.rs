@@ -1,5 +1,6 @@
 //! Rank 0's Record, and the outputs that follow it as it grows.
 
+use std::collections::HashSet;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -76,6 +77,11 @@ impl Recorder {
         }
     }
 
+    pub fn edit(&mut self, change: impl FnOnce(&mut Record)) {
+        self.unsaved_since_event = Some(Instant::now());
+        change(&mut self.record);
+    }
+
     /// Returns what the table gains by it.
     fn take_in(&mut self, event: Event) -> Result<Option<String>> {
         let Self { record, view, .. } = self;
@@ -124,7 +130,12 @@ impl Recorder {
             Event::Progress { done, total } => {
                 self.progress.show(&self.console.program, done, total)
             }
-            Event::Gpus(gpus) => record.gpus = gpus,
+            Event::Gpus(gpus) => {
+                // A host that a suite has left out keeps its own.
+                let hosts = HashSet::<&String>::from_iter(gpus.iter().map(|gpu| &gpu.host));
+                record.gpus.retain(|old| !hosts.contains(&old.host));
+                record.gpus.extend(gpus);
+            }
             Event::Transport(transport, counters) => {
                 (record.transport, record.counters) = (*transport, counters);
             }
@@ -207,7 +218,9 @@ impl Recorder {
 
     /// `error` is what ended the run early, if anything did. The caller reports it.
     pub fn finish(mut self, error: Option<Finding>) -> Result<Status> {
-        if self.record.end_time.replace(provenance::now()).is_none() {
+        // A suite has judged its copies, to know which hosts go on.
+        let is_suite = !self.record.stages.is_empty();
+        if self.record.end_time.replace(provenance::now()).is_none() && !is_suite {
             let (findings, suspects) = verdict::copies::judge(&self.record);
             findings
                 .into_iter()
@@ -235,6 +248,9 @@ impl Recorder {
                 .finish(Some(finding))
                 .and(saved)
                 .map(|()| Status::Aborted);
+        }
+        if is_suite && self.outputs.json {
+            self.console.remark(&self.view.ended(&self.record));
         }
         let last = match self.outputs.json {
             true => output::json(&self.record),

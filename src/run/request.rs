@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
+use super::suite;
 use crate::bench::{collective, expert, memcpy, p2p};
 use crate::output::{self, Style, View, nvbandwidth, pairs, table};
 use crate::record::{Backend, Finding};
@@ -15,6 +16,7 @@ pub enum Work {
     Copies(memcpy::Plan),
     Pairs(Box<p2p::Plan>),
     Experts(Box<expert::Plan>),
+    Suite(Box<suite::Plan>),
 }
 
 #[derive(Clone, Debug)]
@@ -56,6 +58,7 @@ impl Request {
                 plan.sweep.clone(),
             )),
             Work::Copies(_) => self.outputs.copy_style.view(),
+            Work::Suite(_) => Box::new(output::suite::Verdict),
             Work::Pairs(_) => Box::new(pairs::Table),
             Work::Experts(_) => Box::new(output::expert::Table::new(self.outputs.expert_style)),
         }
@@ -77,6 +80,7 @@ impl Request {
             }
             Work::Pairs(plan) => json!(plan),
             Work::Experts(plan) => json!(plan),
+            Work::Suite(plan) => json!(plan),
             Work::Copies(plan) => {
                 json!({"copies": plan.settings, "cases": plan.selection, "as_nvbandwidth": plan.as_nvbandwidth})
             }

@@ -12,11 +12,11 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::{emulate_default_handler, signal_name};
 
-use super::console::{Console, finding};
+use super::console::{Console, Dialect, finding};
 use super::recorder::Recorder;
 use super::relay::Relay;
 use super::setup::UserSettings;
-use super::{Request, provenance};
+use super::{Request, provenance, tools};
 use crate::backend::process;
 use crate::bench::Sink;
 use crate::error::{Error, Origin, Result};
@@ -31,6 +31,7 @@ const LAST_SAVE: Duration = Duration::from_secs(5);
 
 enum Order {
     Apply(Box<Event>),
+    Edit(Box<dyn FnOnce(&mut Record) + Send>),
     Finish(Option<Finding>),
 }
 
@@ -49,7 +50,7 @@ impl Line {
 
 pub struct Session<'a> {
     job: &'a Job,
-    console: Arc<Console>,
+    pub console: Arc<Console>,
     recorder: Option<Line>,
     relay: Option<Relay>,
     /// With a table, logs wait for the gaps between its rows.
@@ -104,6 +105,17 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
+    /// Read or change the Record. Only rank 0 has one.
+    pub fn edit<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&mut Record) -> T + Send + 'static,
+    ) -> Option<T> {
+        let (reply, answer) = mpsc::channel();
+        let change = move |record: &mut Record| drop(reply.send(change(record)));
+        self.ask(Order::Edit(Box::new(change)), Duration::MAX);
+        answer.try_recv().ok()
+    }
+
     /// Every process calls this, and gets the same exit code.
     pub fn close(self, outcome: Result<()>) -> u8 {
         self.release_logs();
@@ -136,6 +148,7 @@ impl<'a> Session<'a> {
                 self.console.mark_failure(&self.job.host, None);
                 self.console.exit_code(None)
             }
+            Some(Ok(status)) if self.console.dialect == Dialect::Busbw => tools::exit_code(status),
             Some(Err(error)) => self.report(&error),
             _ => 0,
         }
@@ -250,6 +263,10 @@ fn serve(mut recorder: Recorder, orders: &Receiver<(Order, Sender<Result<Status>
         match orders.recv_timeout(recorder.save_deadline().map_or(Duration::MAX, until)) {
             Ok((Order::Apply(event), reply)) => {
                 drop(reply.send(recorder.apply(*event).map(|()| Status::Running)))
+            }
+            Ok((Order::Edit(change), reply)) => {
+                recorder.edit(change);
+                drop(reply.send(Ok(Status::Running)))
             }
             Ok((Order::Finish(error), reply)) => return drop(reply.send(recorder.finish(error))),
             // If the fault lasts, the next save reports it.

@@ -8,9 +8,9 @@ use crate::record::{
 };
 
 /// Smaller copies mostly measure the cost of starting one.
-const LEAST_BYTES: usize = 16 << 20;
+pub(super) const LEAST_BYTES: usize = 16 << 20;
 /// Healthy GPUs of one host differ by up to a fifth, across sockets.
-const SIBLING_SHARE: f64 = 0.75;
+pub(super) const SIBLING_SHARE: f64 = 0.75;
 /// A copy engine reaches 80 to 90% of a link. Half the lanes, or the generation before, gives 45%.
 const LINK_SHARE: f64 = 0.6;
 /// With fewer, one slow GPU cannot be told from the way that they are wired.

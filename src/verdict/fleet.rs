@@ -86,7 +86,8 @@ impl<'a> Census<'a> {
     }
 }
 
-pub fn compare(hosts: &[Host]) -> (Vec<Finding>, Vec<Suspect>) {
+/// With `blames_all`, a host is suspect even for a difference that only warns.
+pub fn compare(hosts: &[Host], blames_all: bool) -> (Vec<Finding>, Vec<Suspect>) {
     let (mut findings, mut suspects) = (Vec::new(), Vec::new());
     let census = |value: fn(&Host) -> Option<String>| {
         Census::new(
@@ -113,7 +114,8 @@ pub fn compare(hosts: &[Host]) -> (Vec<Finding>, Vec<Suspect>) {
                 "Make the hosts alike, or leave the odd ones out.",
             )
         });
-        suspects.extend(odd.into_iter().map(|(host, value)| Suspect {
+        let odd = odd.into_iter().filter(|_| blames_all || severity == Severity::Error);
+        suspects.extend(odd.map(|(host, value)| Suspect {
             host: Some(host.into()),
             device: None,
             reason: format!(

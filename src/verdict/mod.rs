@@ -9,6 +9,8 @@ pub mod figures;
 pub mod fleet;
 pub mod host;
 pub mod platforms;
+pub mod soak;
+pub mod suite;
 pub mod wire;
 
 use crate::record::{

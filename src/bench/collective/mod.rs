@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 
 pub use self::catalogue::{Collective, OpColumn};
 pub use self::flows::{Flows, Matrix};
-pub use self::gpu::{Recipe, probe};
+pub use self::gpu::{Recipe, apart, probe};
 use super::Venue;
 use crate::backend::mpi::Comm;
 use crate::error::{Error, ErrorKind, Result};

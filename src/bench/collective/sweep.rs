@@ -7,14 +7,14 @@ use super::report::{self, Mismatch, ThreadReport};
 use super::schedule::{Case, Region};
 use super::timing::Timer;
 use crate::backend::step::Frame;
-use crate::bench::Venue;
+use crate::bench::Sink;
 use crate::error::{Error, Result};
 use crate::job::Member;
 use crate::measure::payload::Payload;
 use crate::measure::sizes;
 use crate::record::{Event, Op, Row};
 
-pub fn run<E: Engine>(course: &Course, engine: &mut E, member: Member, venue: Venue) -> Result<()> {
+pub fn run<E: Engine>(course: &Course, engine: &mut E, member: Member, host: &str, sink: &dyn Sink) -> Result<()> {
     let (collective, sweep) = (course.plan.collective, &course.plan.sweep);
     let ops = match (collective.op_column, sweep.op) {
         (OpColumn::Chosen, None) => Op::ALL.to_vec(),
@@ -29,7 +29,8 @@ pub fn run<E: Engine>(course: &Course, engine: &mut E, member: Member, venue: Ve
                 let ranks = course.ranks;
                 let mut pass = Pass {
                     course,
-                    venue,
+                    host,
+                    sink,
                     timer: Timer {
                         engine,
                         member,
@@ -54,7 +55,8 @@ pub fn run<E: Engine>(course: &Course, engine: &mut E, member: Member, venue: Ve
 /// All sizes of one type, op and root.
 struct Pass<'a, E> {
     course: &'a Course<'a>,
-    venue: Venue<'a>,
+    host: &'a str,
+    sink: &'a dyn Sink,
     timer: Timer<'a, E>,
     /// Its seed changes with every fill, so that data left from before cannot pass.
     payload: Payload,
@@ -143,9 +145,9 @@ impl<E: Engine> Pass<'_, E> {
             }
         }
 
-        self.timer.member.meet(|| self.venue.sink.relay_logs())?;
+        self.timer.member.meet(|| self.sink.relay_logs())?;
         let iterations = timing.iterations;
-        let report = ThreadReport::new(timing, mismatches, &self.venue.job.host);
+        let report = ThreadReport::new(timing, mismatches, self.host);
         if let Some(reports) = self.timer.member.gather(&report)? {
             let heading = Row {
                 bytes: shape.bytes,
@@ -159,9 +161,9 @@ impl<E: Engine> Pass<'_, E> {
                 ..Row::default()
             };
             let (row, finding) = report::combine(heading, reports, self.course);
-            self.venue.sink.send(Event::Row(Box::new(row)));
+            self.sink.send(Event::Row(Box::new(row)));
             if let Some(finding) = finding {
-                self.venue.sink.send(Event::Finding(finding));
+                self.sink.send(Event::Finding(finding));
             }
         }
         Ok(iterations)

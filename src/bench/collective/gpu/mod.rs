@@ -1,5 +1,6 @@
 //! Collectives over NCCL, in GPU memory: `-t` threads to a process and `-g` GPUs to a thread.
 
+pub mod apart;
 mod device;
 mod engine;
 pub mod probe;
@@ -14,7 +15,7 @@ use self::device::Setting;
 use self::engine::{GpuEngine, Lane};
 use self::survey::Survey;
 use super::{Course, Group, Plan, sweep};
-use crate::backend::cuda::{Context, Device, PayloadKernels, Stream};
+use crate::backend::cuda::{Context, Device, Driver, PayloadKernels, Stream};
 use crate::backend::nccl::{Comm, Config, GpuBuffers, Nccl, UniqueId};
 use crate::bench::Venue;
 use crate::error::{ErrorKind, Result};
@@ -37,7 +38,7 @@ pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
         .max(buffer_bytes.into_iter().fold(0.0, f64::max))? as i64;
     let link = Link::new(&survey, &course, group, venue)?;
 
-    let crew = Crew::new(job, sweep.threads);
+    let crew = Crew::new(&job.world, sweep.threads);
     let setting = survey.recipe.map(|recipe| Setting {
         nccl,
         recipe,
@@ -93,6 +94,15 @@ pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
 }
 
 impl Lane {
+    /// For a child process, which is told each GPU's index and rank.
+    fn open_all(nccl: Nccl, lanes: &[(usize, usize)], bytes: usize) -> Result<Vec<Self>> {
+        let driver = Driver::load()?;
+        let open = |&(index, rank): &(usize, usize)| {
+            Ok(Self::open(nccl, driver.device(index)?, rank, bytes, false)?.0)
+        };
+        lanes.iter().map(open).collect()
+    }
+
     /// Also returns how much memory the buffers took.
     fn open(
         nccl: Nccl,
@@ -224,7 +234,7 @@ impl Shared<'_> {
         let mut engine = GpuEngine::new(self.nccl, lanes, self.course.plan.sweep.timeout_s);
         engine.devices = devices.unwrap_or_default();
         let gauge = MemoryGauge::new(engine.contexts())?;
-        sweep::run(self.course, &mut engine, member, self.venue)?;
+        sweep::run(self.course, &mut engine, member, &self.venue.job.host, sink)?;
         engine
             .devices
             .iter()

@@ -12,7 +12,6 @@ use serde::{Deserialize, Serialize};
 use super::engine::{GpuEngine, Lane};
 use super::survey::Survey;
 use super::{Link, connect};
-use crate::backend::cuda::Driver;
 use crate::backend::nccl::Nccl;
 use crate::backend::process;
 use crate::backend::step::Frame;
@@ -123,11 +122,8 @@ pub fn serve(task: &str) -> Result<()> {
     });
     let collective =
         Collective::named(&task.collective).ok_or_else(|| Error::bug("no such collective"))?;
-    let (driver, nccl) = (Driver::load()?, Nccl::load()?);
-    let open = |&(index, rank): &(usize, usize)| {
-        Ok(Lane::open(nccl, driver.device(index)?, rank, task.bytes, false)?.0)
-    };
-    let lanes = task.lanes.iter().map(open).collect::<Result<_>>()?;
+    let nccl = Nccl::load()?;
+    let lanes = Lane::open_all(nccl, &task.lanes, task.bytes)?;
     let mut engine = GpuEngine::new(nccl, connect(nccl, &task.link, lanes)?.0, None);
 
     let (ranks, width) = (task.link.ranks, task.datatype.width());

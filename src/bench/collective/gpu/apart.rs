@@ -1,0 +1,325 @@
+//! A sweep that a child of each process runs.
+//!
+//! NCCL reads its variables once in a process, so other settings need another one. And a child
+//! that fails, hangs or crashes can be ended without ending the job. It has no MPI: it asks its
+//! parent to take each step with the other processes.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command};
+use std::sync::Mutex;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::engine::{GpuEngine, Lane};
+use super::{Link, connect, survey};
+use crate::backend::nccl::Nccl;
+use crate::backend::process;
+use crate::bench::collective::{Collective, Course, Group, Plan, sweep};
+use crate::bench::{Sink, Venue};
+use crate::error::{Error, ErrorKind, Result};
+use crate::job::{Crew, Processes};
+use crate::record::{DataType, Event, GinBackend, Sweep};
+use crate::transport::log::Reading;
+
+/// Holds a child's task.
+pub const TASK: &str = "BUSBW_SWEEP";
+
+/// How often a waiting parent looks whether another's child has failed.
+const POLL: Duration = Duration::from_millis(200);
+/// How long the log of a child that has finished may take to end.
+const LAST_LINES: Duration = Duration::from_secs(5);
+
+#[derive(Serialize, Deserialize)]
+struct Task {
+    link: Link,
+    /// Each GPU's index and rank.
+    lanes: Vec<(usize, usize)>,
+    host: String,
+    collective: String,
+    sweep: Sweep,
+    sizes: (usize, usize),
+    datatypes: Vec<DataType>,
+}
+
+/// All children ask for the same steps, in the same order.
+#[derive(Serialize, Deserialize)]
+enum Step {
+    Barrier,
+    Max(f64),
+    Gather(Vec<u8>),
+    Leave,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Message {
+    Step(Result<Step>),
+    Event(Event),
+    Log(String),
+    /// The child's end of the line has closed.
+    Gone,
+}
+
+/// Every process calls this, for a collective with no root, split or threads. The children's logs
+/// go to the sink, and an error of any child is one that all processes agree on.
+pub fn run(plan: &Plan, variables: &[(&str, &str)], venue: Venue) -> Result<()> {
+    let job = venue.job;
+    let group = Group {
+        number: 0,
+        comm: job.world,
+        init_time: Duration::ZERO,
+    };
+    let (survey, offer) = survey::take(plan, group, venue)?;
+    let course = Course::start(plan, group, offer, venue)?;
+    let indices = survey.devices.iter().map(|device| device.index);
+    let task = Task {
+        link: Link::new(&survey, &course, group, venue)?,
+        lanes: indices
+            .zip(job.rank() * plan.sweep.ranks_per_process()..)
+            .collect(),
+        host: job.host.clone(),
+        collective: plan.collective.name.into(),
+        sweep: plan.sweep.clone(),
+        sizes: course.sizes.into_inner(),
+        datatypes: course.datatypes,
+    };
+    let patience = plan.sweep.timeout_s.map(Duration::from_secs);
+    let parent = Parent::start(&task, variables, patience).map_err(|cause| {
+        ErrorKind::Internal.error(
+            format!("cannot start a child process: {cause}"),
+            "Check the limits of processes, memory and open files.",
+        )
+    });
+    job.agree(parent)?.attend(venue)?;
+    venue.sink.send(Event::Finished {
+        gpu_memory: None,
+        library_warning: None,
+    });
+    Ok(())
+}
+
+struct Parent {
+    child: Option<Child>,
+    line: UnixStream,
+    messages: Receiver<Message>,
+    patience: Option<Duration>,
+}
+
+impl Parent {
+    fn start(task: &Task, variables: &[(&str, &str)], patience: Option<Duration>) -> io::Result<Self> {
+        let ((line, far_end), (log, output)) = (UnixStream::pair()?, io::pipe()?);
+        let (from_child, (sender, messages)) = (line.try_clone()?, mpsc::channel());
+        let child = Command::new(std::env::current_exe()?)
+            .env(TASK, serde_json::to_string(task)?)
+            .envs(variables.iter().copied())
+            .stdin(OwnedFd::from(far_end))
+            .stdout(output.try_clone()?)
+            .stderr(output)
+            .spawn()?;
+        let to_log = sender.clone();
+        thread::spawn(move || forward(log, &to_log, |text| Some(Message::Log(text.into()))));
+        thread::spawn(move || {
+            forward(from_child, &sender, |text| serde_json::from_str(text).ok());
+            sender.send(Message::Gone)
+        });
+        Ok(Self {
+            child: Some(child),
+            line,
+            messages,
+            patience,
+        })
+    }
+
+    fn attend(mut self, venue: Venue) -> Result<()> {
+        let world = venue.job.world;
+        loop {
+            // A child that has gone is noticed at its next step.
+            let _ = match self.next_step(venue)? {
+                Step::Barrier => write_line(&self.line, &()),
+                Step::Max(value) => write_line(&self.line, &world.max(value)?),
+                Step::Gather(bytes) => write_line(&self.line, &world.gather(bytes)?),
+                Step::Leave => break,
+            };
+        }
+        // Its GPU memory is free once it has ended.
+        while let Ok(message) = self.messages.recv_timeout(LAST_LINES) {
+            if let Message::Log(line) = message {
+                venue.sink.add_to_log(&line);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns when every child has asked for it, or as soon as one has failed.
+    fn next_step(&mut self, venue: Venue) -> Result<Step> {
+        let (job, started, mut own) = (venue.job, Instant::now(), None);
+        loop {
+            own = own.or_else(|| self.listen(started, venue.sink));
+            // The child may share this core, so no parent spins while it waits for the others.
+            job.world.rest()?;
+            let (ready, waiting, failed) = (0.0, 1.0, 2.0);
+            let worst = job.world.max(match own {
+                Some(Ok(_)) => ready,
+                None => waiting,
+                Some(Err(_)) => failed,
+            })?;
+            if worst == failed {
+                return job.agree(own.unwrap_or(Ok(Step::Leave)));
+            } else if let Some(step) = own.take_if(|_| worst == ready) {
+                return step;
+            }
+        }
+    }
+
+    fn listen(&mut self, started: Instant, sink: &dyn Sink) -> Option<Result<Step>> {
+        let until = Instant::now() + POLL;
+        let left = || until.checked_duration_since(Instant::now());
+        while let Some(message) = left().and_then(|left| self.messages.recv_timeout(left).ok()) {
+            match message {
+                Message::Step(step) => return Some(step),
+                Message::Event(event) => sink.send(event),
+                Message::Log(line) => sink.add_to_log(&line),
+                Message::Gone => {
+                    let status = self.child.as_mut().and_then(|child| child.wait().ok());
+                    let status = status.map(|status| status.to_string()).unwrap_or_default();
+                    return Some(Err(ErrorKind::Internal.error(
+                        format!("the process that ran the collective ended early ({status})"),
+                        "Look for Xid errors and for a lack of memory in the kernel's log there.",
+                    )));
+                }
+            }
+        }
+        let seconds = self.patience.filter(|&most| started.elapsed() > most)?.as_secs();
+        Some(Err(ErrorKind::Timeout.error(
+            format!("the collective made no progress for {seconds} s"),
+            "Look for a GPU or a link that has stopped, or raise --stall-timeout.",
+        )))
+    }
+}
+
+impl Drop for Parent {
+    /// A child that is stuck in the driver may never end, so nothing waits for that.
+    fn drop(&mut self) {
+        if let Some(mut child) = self.child.take() {
+            thread::spawn(move || child.kill().and_then(|()| child.wait()));
+        }
+    }
+}
+
+fn forward(from: impl Read, to: &Sender<Message>, read: impl Fn(&str) -> Option<Message>) {
+    let lines = BufReader::new(from).split(b'\n').map_while(io::Result::ok);
+    let mut messages = lines.map_while(|line| read(&String::from_utf8_lossy(&line)));
+    // A parent that has gone wants no more.
+    let _ = messages.try_for_each(|message| to.send(message).map_err(drop));
+}
+
+fn write_line(mut line: &UnixStream, value: &impl Serialize) -> io::Result<()> {
+    line.write_all((serde_json::to_string(value)? + "\n").as_bytes())
+}
+
+/// The child's end.
+struct Line(Mutex<BufReader<UnixStream>>);
+
+impl Line {
+    fn tell(&self, message: &Message) {
+        let told = self.0.lock().map(|line| write_line(line.get_ref(), message));
+        if !matches!(told, Ok(Ok(()))) {
+            process::exit_now(ErrorKind::Internal.exit_code());
+        }
+    }
+
+    fn ask<T: DeserializeOwned>(&self, step: Step) -> Result<T> {
+        self.tell(&Message::Step(Ok(step)));
+        let (mut line, mut answer) = (self.0.lock().map_err(Error::bug)?, String::new());
+        line.read_line(&mut answer).map_err(Error::bug)?;
+        serde_json::from_str(&answer).map_err(Error::bug)
+    }
+}
+
+impl Processes for Line {
+    fn barrier(&self) -> Result<()> {
+        self.ask(Step::Barrier)
+    }
+
+    fn max(&self, value: f64) -> Result<f64> {
+        self.ask(Step::Max(value))
+    }
+
+    fn gather(&self, bytes: Vec<u8>) -> Result<Option<Vec<Vec<u8>>>> {
+        self.ask(Step::Gather(bytes))
+    }
+}
+
+/// The parent reads NCCL's log from the child's output.
+impl Sink for Line {
+    fn send(&self, event: Event) {
+        self.tell(&Message::Event(event));
+    }
+
+    fn relay_logs(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn log(&self) -> Reading {
+        Reading::default()
+    }
+
+    fn add_to_log(&self, _: &str) {}
+
+    fn saw_puts(&self, _: GinBackend) {}
+
+    fn fail(&self, error: Error) -> ! {
+        let code = error.kind.exit_code();
+        self.tell(&Message::Step(Err(error)));
+        process::exit_now(code)
+    }
+
+    fn fail_stuck(&self, error: Error) -> ! {
+        self.fail(error)
+    }
+}
+
+/// The child's part.
+pub fn serve(task: &str) -> Result<()> {
+    let task: Task = serde_json::from_str(task).map_err(Error::bug)?;
+    let _stdout = process::claim_stdout(false);
+    let socket = io::stdin().as_fd().try_clone_to_owned();
+    let line = Line(Mutex::new(BufReader::new(socket.map_err(Error::bug)?.into())));
+    let outcome = measure(task, &line).map(|()| line.tell(&Message::Step(Ok(Step::Leave))));
+    outcome.map_err(|error| line.fail(error))
+}
+
+fn measure(task: Task, line: &Line) -> Result<()> {
+    let plan = Plan {
+        collective: Collective::named(&task.collective)
+            .ok_or_else(|| Error::bug("no such collective"))?,
+        sweep: task.sweep,
+        flows: None,
+        report_traffic: false,
+        first_gpu: None,
+    };
+    let course = Course {
+        plan: &plan,
+        ranks: task.link.ranks,
+        sizes: task.sizes.0..=task.sizes.1,
+        datatypes: task.datatypes,
+        roots: 0..=0,
+    };
+    let (nccl, bytes) = (Nccl::load()?, course.buffer_bytes());
+    let (lanes, cost) = connect(nccl, &task.link, Lane::open_all(nccl, &task.lanes, bytes)?)?;
+    let init_time_us = line.max(cost.time.as_secs_f64() * 1e6)?;
+    line.send(Event::Connected { init_time_us });
+    // The parent keeps the time.
+    let mut engine = GpuEngine::new(nccl, lanes, None);
+    let crew = Crew::new(line, 1);
+    if let Err(error) = sweep::run(&course, &mut engine, crew.member(0), &task.host, line) {
+        // To drop the engine would wait for its peers.
+        line.fail(error);
+    }
+    engine.close()
+}

@@ -1,0 +1,55 @@
+//! A suite's verdict. It stays short however large the job is: the Record has the rest.
+
+use std::collections::HashSet;
+
+use super::{View, one_line};
+use crate::machine::hostlist;
+use crate::record::{Outcome, Record, Severity, Status, spelling};
+
+const MAX_SUSPECTS: usize = 16;
+const MAX_REMEDIES: usize = 8;
+
+pub struct Verdict;
+
+impl View for Verdict {
+    fn ended(&mut self, record: &Record) -> String {
+        let mut lines = Vec::new();
+        let mut section = |heading: &str, items: Vec<String>| {
+            lines.extend((!items.is_empty()).then(|| format!("{heading}:")));
+            lines.extend(items.iter().map(|item| format!("  {item}")));
+        };
+        let width = record.stages.iter().map(|own| own.name.len()).max().unwrap_or(0);
+        for (heading, outcome) in [
+            ("Passed", Outcome::Passed),
+            ("Failed", Outcome::Failed),
+            ("Inconclusive", Outcome::Inconclusive),
+            ("Not tested", Outcome::NotTested),
+        ] {
+            let stages = record.stages.iter().filter(|own| own.outcome == outcome);
+            section(heading, stages.map(|own| format!("{:width$}  {}", own.name, own.detail)).collect());
+        }
+        let ending = record.findings.last().filter(|_| record.status == Status::Aborted);
+        section("Could not finish", Vec::from_iter(ending.map(|own| own.message.clone())));
+        section("Suspects", suspects(record));
+        section("What to do", remedies(record));
+        lines.push(format!("Result: {}", spelling(record.status)));
+        lines.iter().map(|line| one_line(line)).collect()
+    }
+}
+
+fn suspects(record: &Record) -> Vec<String> {
+    let (named, rest) = record.suspects.split_at(record.suspects.len().min(MAX_SUSPECTS));
+    let mut lines = Vec::from_iter(named.iter().map(|own| format!("{}: {}", own.part(), own.reason)));
+    let hosts = hostlist::compress(rest.iter().filter_map(|own| own.host.as_deref()));
+    lines.extend((!rest.is_empty()).then(|| format!("and {} more: {hosts}", rest.len())));
+    lines
+}
+
+/// One for each kind of finding, and errors first.
+fn remedies(record: &Record) -> Vec<String> {
+    let mut codes = HashSet::new();
+    let of = |severity| record.findings.iter().filter(move |own| own.severity == severity);
+    let findings = of(Severity::Error).chain(of(Severity::Warning));
+    let firsts = findings.filter(|own| codes.insert(&own.code)).take(MAX_REMEDIES);
+    firsts.map(|own| format!("{} [{}] {}", spelling(own.severity), own.code, own.remedy)).collect()
+}

@@ -1,0 +1,125 @@
+//! What a suite holds a cluster to: its inventory, and the rates of its collectives.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use super::copies::{LEAST_BYTES, SIBLING_SHARE};
+use super::expected::{self, Ruling};
+use super::figures::{self, number};
+use crate::record::{Backend, Benchmark, Finding, Host, Outcome, Record, ScopeKind, Severity};
+use crate::transport::choice;
+
+/// `--expect`. GPUs and NICs are those of each host.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Inventory {
+    pub nodes: Option<usize>,
+    pub gpus: Option<usize>,
+    pub nics: Option<usize>,
+    pub cliques: Option<usize>,
+}
+
+impl Inventory {
+    pub fn of_job(self, hosts: &[Host]) -> Vec<Finding> {
+        let cliques = BTreeSet::from_iter(hosts.iter().filter_map(|host| host.links().clique));
+        let nodes = miscount("the job", hosts.len(), "host(s)", self.nodes);
+        let cliques = miscount("the job", cliques.len(), "NVLink clique(s)", self.cliques);
+        nodes.into_iter().chain(cliques).collect()
+    }
+
+    /// `gpus` are those that the host's ranks can use.
+    pub fn of_host(self, host: &Host, gpus: usize) -> Vec<Finding> {
+        let ports = host.fabric().filter(|port| choice::is_usable(host, port));
+        // TCPXO's NICs are no RDMA ports.
+        let nics = if choice::is_tcpxo_machine(host) { host.gpu_interfaces } else { ports.count() };
+        let subject = format!("host {}", host.name);
+        let gpus = miscount(&subject, gpus, "GPU(s) for its ranks", self.gpus);
+        let nics = miscount(&subject, nics, "usable fabric NIC(s)", self.nics);
+        let findings = gpus.into_iter().chain(nics);
+        findings.map(|finding| finding.at(&host.name)).collect()
+    }
+}
+
+fn miscount(subject: &str, found: usize, what: &str, expected: Option<usize>) -> Option<Finding> {
+    let expected = expected.filter(|&expected| expected != found)?;
+    Some(Finding::new(
+        Severity::Error,
+        "inventory",
+        format!("{subject} has {found} {what}, where --expect says {expected}"),
+        "Check what the job was given, and what busbw doctor shows.",
+    ))
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Standard {
+    pub oversubscription: f64,
+    pub tolerance: f64,
+    /// For the whole job's all_reduce. It stands in where no ideal is known.
+    pub min_busbw_gb_s: Option<f64>,
+}
+
+impl Standard {
+    /// Of the collectives from this benchmark on: a line about the slowest, and what is wrong.
+    /// Wrong data and errors have been reported as they came.
+    pub fn judge(self, record: &mut Record, first: usize) -> (String, Vec<Finding>) {
+        expected::annotate(record, self.oversubscription, None);
+        let is_sound = |own: &Benchmark| own.summary.as_ref().is_some_and(|all| all.failed_checks == 0);
+        let mut rulings = expected::judge(record, self.tolerance);
+        rulings.retain(|own| own.benchmark >= first && is_sound(&record.benchmarks[own.benchmark]));
+        let (mut findings, mut lines) = (laggards(record, &rulings), Vec::new());
+        for ruling in &rulings {
+            let (benchmark, name) = (&record.benchmarks[ruling.benchmark], &ruling.judgement.name);
+            let rate = figures::rate(benchmark, None).map_or(0.0, |figure| figure.value);
+            let has_no_links = benchmark.backend != Backend::Nccl || benchmark.group_size == 1;
+            let has_floor = benchmark.ideal_gb_s().is_none() && self.min_busbw_gb_s.is_some();
+            let is_doubt = ruling.judgement.outcome == Outcome::Inconclusive;
+            let finding = ruling.finding(record).filter(|_| !has_no_links && !has_floor);
+            findings.extend(finding.map(|finding| match is_doubt {
+                true => Finding {
+                    remedy: "Where no ideal is known, --min-busbw gives a floor of your own.".into(),
+                    ..finding
+                },
+                false => finding,
+            }));
+            let is_floored = benchmark.name == "all_reduce" && benchmark.scope_kind() == ScopeKind::Job;
+            let floor = self.min_busbw_gb_s.filter(|&floor| is_floored && rate < floor);
+            findings.extend(floor.map(|floor| {
+                let message = format!("{name}: {} GB/s is below --min-busbw {floor}", number(rate));
+                let remedy = "p2p_perf --pattern scan and memcpy_perf name a slow part.";
+                Finding::new(Severity::Error, "below_floor", message, remedy)
+            }));
+            let share = benchmark.expected.as_ref().and_then(|own| own.share);
+            let label = if rulings.len() > 1 { format!("the slowest of {} is {name}: ", rulings.len()) } else { String::new() };
+            lines.push((share.unwrap_or(rate), label + &ruling.judgement.detail));
+        }
+        let slowest = lines.into_iter().min_by(|a, b| a.0.total_cmp(&b.0));
+        (slowest.map(|(_, line)| line).unwrap_or_default(), findings)
+    }
+}
+
+/// Where no ideal is known, hosts that are alike are each other's measure.
+fn laggards(record: &Record, rulings: &[Ruling]) -> Vec<Finding> {
+    let measured = |ruling: &Ruling| {
+        let benchmark = &record.benchmarks[ruling.benchmark];
+        let (figure, first) = (figures::rate(benchmark, None)?, *record.members(benchmark).first()?);
+        let counts = benchmark.scope_kind() == ScopeKind::Node
+            && benchmark.backend == Backend::Nccl
+            && benchmark.ideal_gb_s().is_none()
+            && figure.bytes >= LEAST_BYTES;
+        let kind = (&benchmark.name, benchmark.group_size, figure.bytes, &first.device);
+        counts.then_some((kind, figure.value, &first.host))
+    };
+    let mut all = Vec::from_iter(rulings.iter().filter_map(measured));
+    all.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+    let mut findings = Vec::new();
+    for alike in all.chunk_by(|a, b| a.0 == b.0) {
+        // The upper median, so that of two hosts the faster is the measure.
+        let usual = alike[alike.len() / 2].1;
+        for ((name, ..), rate, host) in alike.iter().filter(|own| own.1 < SIBLING_SHARE * usual) {
+            let message = format!("{name} in {host}: {} GB/s, where the other hosts reach {}", number(*rate), number(usual));
+            let remedy = "Run memcpy_perf there, and check nvidia-smi topo -m.";
+            findings.push(Finding::new(Severity::Error, "slow_host", message, remedy).at(host));
+        }
+    }
+    findings
+}
