@@ -43,7 +43,8 @@ pub fn run(
         }
     }
     Ok(Ended {
-        code: status.and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal))),
+        code: status
+            .and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal))),
         stdout: tail(stdout)?,
         stderr: tail(stderr)?,
     })

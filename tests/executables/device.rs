@@ -50,7 +50,7 @@ fn an_all_to_all_puts_to_all_or_only_to_other_nodes() {
 #[test]
 fn faults_are_caught_and_what_cannot_run_is_refused() {
     let one_node = |flags: &str| Run::gpu(2, &format!("all_reduce -b 1K -e 1K -R 2 -V 1 {flags}"));
-    one_node("-D 2").fault("flip", Some(1)).exits(7);
+    one_node("-D 2").fault("flip", Some(0)).exits(7);
     one_node("-D 1 -T 1").fault("hang", Some(1)).exits(4);
     one_node("-D 3")
         .env("SIM_MULTICAST", "0")

@@ -217,7 +217,8 @@ class Transfer {
             output = reduce(call, inputs, comm->rank);
         }
         if (const size_t at = FLIPPED_ELEMENT * width(call.type);
-            fault("flip", comm->rank) && at < output.size()) {
+            fault("flip", comm->rank) &&
+            output.size() > std::max<size_t>(at, number("SIM_FLIP_ABOVE", 0))) {
             output[at] ^= FLIPPED_BIT;
         }
         output.copy(checked(*comm, call.receive, output.size()), output.size());
