@@ -88,9 +88,15 @@ impl Flags {
             ..self.transport.wish(variables)?
         };
         if wish.network_only {
-            return Err(ErrorKind::Usage.error("--network-only would leave NVLink untested", "Leave it out: the suite measures the NICs as well."));
+            return Err(ErrorKind::Usage.error(
+                "--network-only would leave NVLink untested",
+                "Leave it out: the suite measures the NICs as well.",
+            ));
         } else if self.min_busbw.is_some() && self.skip.contains(&Part::Collectives) {
-            return Err(ErrorKind::Usage.error("--min-busbw is for the all_reduce that --skip leaves out", "Leave one of them out."));
+            return Err(ErrorKind::Usage.error(
+                "--min-busbw is for the all_reduce that --skip leaves out",
+                "Leave one of them out.",
+            ));
         }
         let plan = Plan {
             level: self.level,
@@ -126,9 +132,19 @@ impl Flags {
 
     /// As `p2p_perf` would run it, so that a suspect comes with a command that shows it again.
     fn pairs(&self, pattern: &str, wish: &Wish, variables: Variables) -> Result<Pairs> {
-        let program = std::env::current_exe().unwrap_or_default().with_file_name("p2p_perf");
-        let mut command = vec![program.to_string_lossy().into(), "--pattern".into(), pattern.to_owned()];
-        let ask = if wish.ask == Ask::Named(Wire::EfaGda) { Ask::Named(Wire::Efa) } else { wish.ask };
+        let program = std::env::current_exe()
+            .unwrap_or_default()
+            .with_file_name("p2p_perf");
+        let mut command = vec![
+            program.to_string_lossy().into(),
+            "--pattern".into(),
+            pattern.to_owned(),
+        ];
+        let ask = if wish.ask == Ask::Named(Wire::EfaGda) {
+            Ask::Named(Wire::Efa)
+        } else {
+            wish.ask
+        };
         command.extend(["--transport".into(), ask.to_string()]);
         if let Some(bytes) = self.max_bytes.filter(|&bytes| bytes < 1 << 20) {
             command.extend(["-e".into(), bytes.to_string()]);
@@ -137,7 +153,11 @@ impl Flags {
             command.extend(["--buffers".into(), "host".into()]);
         }
         match parsed::<p2p::Flags>(&command)?.request(variables)?.work {
-            Work::Pairs(plan) => Ok(Pairs { command, patience: self.stall.stall_timeout, ..*plan }),
+            Work::Pairs(plan) => Ok(Pairs {
+                command,
+                patience: self.stall.stall_timeout,
+                ..*plan
+            }),
             _ => Err(Error::bug("p2p_perf has no pairs")),
         }
     }
@@ -146,7 +166,8 @@ impl Flags {
 /// nccl-tests' defaults. Its variables are for single benchmarks.
 fn sweep() -> Result<Sweep> {
     let flags = parsed::<flags::Flags>(["all_reduce_perf", "--adaptive"])?;
-    let request = Collective::named("all_reduce").map(|own| collective::request(own, "", flags, Variables(&|_| None)));
+    let request = Collective::named("all_reduce")
+        .map(|own| collective::request(own, "", flags, Variables(&|_| None)));
     match request.transpose()?.map(|request| request.work) {
         Some(Work::Collective(plan)) => Ok(plan.sweep),
         _ => Err(Error::bug("all_reduce has no sweep")),
@@ -160,7 +181,12 @@ fn parsed<T: Parser>(words: impl IntoIterator<Item: Into<OsString> + Clone>) -> 
 fn inventory(pairs: &[String]) -> Result<Inventory> {
     let mut inventory = Inventory::default();
     for pair in pairs {
-        let refusal = || ErrorKind::Usage.error(format!("--expect cannot take '{pair}'"), "Write any of nodes=N,gpus=N,nics=N,cliques=N, each once.");
+        let refusal = || {
+            ErrorKind::Usage.error(
+                format!("--expect cannot take '{pair}'"),
+                "Write any of nodes=N,gpus=N,nics=N,cliques=N, each once.",
+            )
+        };
         let (key, count) = pair.split_once('=').ok_or_else(refusal)?;
         let slot = match &*key.trim().to_ascii_lowercase() {
             "nodes" | "hosts" => &mut inventory.nodes,
@@ -169,7 +195,10 @@ fn inventory(pairs: &[String]) -> Result<Inventory> {
             "cliques" => &mut inventory.cliques,
             _ => return Err(refusal()),
         };
-        if slot.replace(count.trim().parse().map_err(|_| refusal())?).is_some() {
+        if slot
+            .replace(count.trim().parse().map_err(|_| refusal())?)
+            .is_some()
+        {
             return Err(refusal());
         }
     }
@@ -178,8 +207,11 @@ fn inventory(pairs: &[String]) -> Result<Inventory> {
 
 /// A bare number is seconds.
 fn duration(text: &str) -> std::result::Result<Duration, &'static str> {
-    let time = humantime::parse_duration(text).or_else(|_| humantime::parse_duration(&format!("{text}s")));
-    time.ok().filter(|time| !time.is_zero()).ok_or("expected a time above 0, like 90s, 30m or 1h30m")
+    let time =
+        humantime::parse_duration(text).or_else(|_| humantime::parse_duration(&format!("{text}s")));
+    time.ok()
+        .filter(|time| !time.is_zero())
+        .ok_or("expected a time above 0, like 90s, 30m or 1h30m")
 }
 
 fn size(text: &str) -> std::result::Result<usize, &'static str> {
@@ -188,6 +220,10 @@ fn size(text: &str) -> std::result::Result<usize, &'static str> {
 }
 
 fn rate(text: &str) -> std::result::Result<f64, &'static str> {
-    let rate = text.trim().parse().ok().filter(|rate: &f64| rate.is_finite() && *rate > 0.0);
+    let rate = text
+        .trim()
+        .parse()
+        .ok()
+        .filter(|rate: &f64| rate.is_finite() && *rate > 0.0);
     rate.ok_or("expected a number above 0, with no unit")
 }

@@ -63,7 +63,12 @@ pub fn text(record: &Record) -> String {
 
 fn headline(host: &Host) -> String {
     let product = host.product.as_ref().map(|product| format!(" ({product})"));
-    format!("{}{}: {}", host.name, product.unwrap_or_default(), outline(host))
+    format!(
+        "{}{}: {}",
+        host.name,
+        product.unwrap_or_default(),
+        outline(host)
+    )
 }
 
 pub fn outline(host: &Host) -> String {

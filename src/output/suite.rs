@@ -18,7 +18,12 @@ impl View for Verdict {
             lines.extend((!items.is_empty()).then(|| format!("{heading}:")));
             lines.extend(items.iter().map(|item| format!("  {item}")));
         };
-        let width = record.stages.iter().map(|own| own.name.len()).max().unwrap_or(0);
+        let width = record
+            .stages
+            .iter()
+            .map(|own| own.name.len())
+            .max()
+            .unwrap_or(0);
         for (heading, outcome) in [
             ("Passed", Outcome::Passed),
             ("Failed", Outcome::Failed),
@@ -26,10 +31,21 @@ impl View for Verdict {
             ("Not tested", Outcome::NotTested),
         ] {
             let stages = record.stages.iter().filter(|own| own.outcome == outcome);
-            section(heading, stages.map(|own| format!("{:width$}  {}", own.name, own.detail)).collect());
+            section(
+                heading,
+                stages
+                    .map(|own| format!("{:width$}  {}", own.name, own.detail))
+                    .collect(),
+            );
         }
-        let ending = record.findings.last().filter(|_| record.status == Status::Aborted);
-        section("Could not finish", Vec::from_iter(ending.map(|own| own.message.clone())));
+        let ending = record
+            .findings
+            .last()
+            .filter(|_| record.status == Status::Aborted);
+        section(
+            "Could not finish",
+            Vec::from_iter(ending.map(|own| own.message.clone())),
+        );
         section("Suspects", suspects(record));
         section("What to do", remedies(record));
         lines.push(format!("Result: {}", spelling(record.status)));
@@ -38,8 +54,14 @@ impl View for Verdict {
 }
 
 fn suspects(record: &Record) -> Vec<String> {
-    let (named, rest) = record.suspects.split_at(record.suspects.len().min(MAX_SUSPECTS));
-    let mut lines = Vec::from_iter(named.iter().map(|own| format!("{}: {}", own.part(), own.reason)));
+    let (named, rest) = record
+        .suspects
+        .split_at(record.suspects.len().min(MAX_SUSPECTS));
+    let mut lines = Vec::from_iter(
+        named
+            .iter()
+            .map(|own| format!("{}: {}", own.part(), own.reason)),
+    );
     let hosts = hostlist::compress(rest.iter().filter_map(|own| own.host.as_deref()));
     lines.extend((!rest.is_empty()).then(|| format!("and {} more: {hosts}", rest.len())));
     lines
@@ -48,8 +70,17 @@ fn suspects(record: &Record) -> Vec<String> {
 /// One for each kind of finding, and errors first.
 fn remedies(record: &Record) -> Vec<String> {
     let mut codes = HashSet::new();
-    let of = |severity| record.findings.iter().filter(move |own| own.severity == severity);
+    let of = |severity| {
+        record
+            .findings
+            .iter()
+            .filter(move |own| own.severity == severity)
+    };
     let findings = of(Severity::Error).chain(of(Severity::Warning));
-    let firsts = findings.filter(|own| codes.insert(&own.code)).take(MAX_REMEDIES);
-    firsts.map(|own| format!("{} [{}] {}", spelling(own.severity), own.code, own.remedy)).collect()
+    let firsts = findings
+        .filter(|own| codes.insert(&own.code))
+        .take(MAX_REMEDIES);
+    firsts
+        .map(|own| format!("{} [{}] {}", spelling(own.severity), own.code, own.remedy))
+        .collect()
 }

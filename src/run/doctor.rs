@@ -97,50 +97,49 @@ impl Visit<'_> {
 }
 
 /// `name` is the host's in a job.
-pub fn examine(machine: &Machine, name: Option<&str>, wish: &Wish, user: &UserSettings) -> Examination {
-        let mut host = setup::survey(machine, user);
-        machine.inspect(&mut host);
-        let fabrics = machine
-            .probe("nvlink", nvml::nvlink_fabrics)
-            .unwrap_or_default();
-        for gpu in &mut host.gpus {
-            gpu.nvlink = fabrics.get(&gpu.pci.address).cloned();
-        }
-        host.name = name.map_or(host.name, String::from);
-
-        let mut findings = Vec::new();
-        // A saved tree may come from anyone, so its scripts are never run.
-        let mut unscripted = host.clone();
-        unscripted
-            .software
-            .plugins
-            .iter_mut()
-            .for_each(|plugin| plugin.script = None);
-        match Setup::new(
-            unscripted,
-            wish,
-            Mover::Nccl,
-            user,
-            machine,
-        ) {
-            Ok(setup) => {
-                (host.selected, host.reasons) = (Some(setup.choice.wire), setup.choice.reasons);
-                findings.extend(setup.settings.conflicts);
-            }
-            Err(error) => findings.push(Finding::new(
-                Severity::Error,
-                "transport_unavailable",
-                error.cause,
-                "The findings below say why.",
-            )),
-        }
-        findings.extend(verdict::host::findings(&host));
-        let findings = findings
-            .into_iter()
-            .map(|finding| finding.at(&host.name))
-            .collect();
-        (host, findings)
+pub fn examine(
+    machine: &Machine,
+    name: Option<&str>,
+    wish: &Wish,
+    user: &UserSettings,
+) -> Examination {
+    let mut host = setup::survey(machine, user);
+    machine.inspect(&mut host);
+    let fabrics = machine
+        .probe("nvlink", nvml::nvlink_fabrics)
+        .unwrap_or_default();
+    for gpu in &mut host.gpus {
+        gpu.nvlink = fabrics.get(&gpu.pci.address).cloned();
     }
+    host.name = name.map_or(host.name, String::from);
+
+    let mut findings = Vec::new();
+    // A saved tree may come from anyone, so its scripts are never run.
+    let mut unscripted = host.clone();
+    unscripted
+        .software
+        .plugins
+        .iter_mut()
+        .for_each(|plugin| plugin.script = None);
+    match Setup::new(unscripted, wish, Mover::Nccl, user, machine) {
+        Ok(setup) => {
+            (host.selected, host.reasons) = (Some(setup.choice.wire), setup.choice.reasons);
+            findings.extend(setup.settings.conflicts);
+        }
+        Err(error) => findings.push(Finding::new(
+            Severity::Error,
+            "transport_unavailable",
+            error.cause,
+            "The findings below say why.",
+        )),
+    }
+    findings.extend(verdict::host::findings(&host));
+    let findings = findings
+        .into_iter()
+        .map(|finding| finding.at(&host.name))
+        .collect();
+    (host, findings)
+}
 
 fn save(machine: &Machine, folder: &Path) -> Result<()> {
     let is_used = folder

@@ -105,9 +105,7 @@ impl<'a> Proof<'a> {
         let transport = setup.transport(wish);
         sink.send(Event::Transport(Box::new(transport.clone()), Vec::new()));
         let notes = output::transport::variables_note(&transport).into_iter();
-        notes
-            .chain(warnings(&all, needs_network))
-            .for_each(tell);
+        notes.chain(warnings(&all, needs_network)).for_each(tell);
 
         let census = Census::new(all.iter().map(|own| (&*own.host, own.wire.clone())));
         job.agree_with_first(census.disagreement().map(|disagreement| {

@@ -114,7 +114,9 @@ pub fn compare(hosts: &[Host], blames_all: bool) -> (Vec<Finding>, Vec<Suspect>)
                 "Make the hosts alike, or leave the odd ones out.",
             )
         });
-        let odd = odd.into_iter().filter(|_| blames_all || severity == Severity::Error);
+        let odd = odd
+            .into_iter()
+            .filter(|_| blames_all || severity == Severity::Error);
         suspects.extend(odd.map(|(host, value)| Suspect {
             host: Some(host.into()),
             device: None,

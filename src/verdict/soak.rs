@@ -86,16 +86,26 @@ pub fn judge(all: &[Soak], tolerance: f64, has_gpus: bool) -> (String, Vec<Findi
         sum(|own| own.repeats),
         sum(|own| own.corrupt),
         sum(|own| own.outliers),
-        drift.map_or("unknown".into(), |drift| format!("{:+.1}% at worst", 100.0 * drift)),
+        drift.map_or("unknown".into(), |drift| format!(
+            "{:+.1}% at worst",
+            100.0 * drift
+        )),
     );
     let mut findings = Vec::new();
     let drifted = all.iter().filter(|own| own.sure_drift > Some(tolerance));
     findings.extend(drifted.map(|own| {
         let percent = 100.0 * own.drift.unwrap_or_default();
         Finding::new(
-            if has_gpus { Severity::Error } else { Severity::Warning },
+            if has_gpus {
+                Severity::Error
+            } else {
+                Severity::Warning
+            },
             "drift",
-            format!("{} took {percent:.0}% longer at the end than at the start", own.name),
+            format!(
+                "{} took {percent:.0}% longer at the end than at the start",
+                own.name
+            ),
             "Look for heat and power limits with nvidia-smi -q, and for other jobs in the fabric.",
         )
     }));
@@ -110,7 +120,12 @@ pub fn judge(all: &[Soak], tolerance: f64, has_gpus: bool) -> (String, Vec<Findi
     }));
     if drift.is_none() {
         let message = "the soak had too few repeats to show a drift";
-        findings.push(Finding::new(Severity::Warning, UNJUDGED, message, "Give --soak more time."));
+        findings.push(Finding::new(
+            Severity::Warning,
+            UNJUDGED,
+            message,
+            "Give --soak more time.",
+        ));
     }
     (line, findings)
 }
@@ -137,13 +152,25 @@ mod tests {
     fn a_slow_end_is_a_drift_and_a_slow_moment_is_an_outlier() {
         let warming = soak(1000, |at| if at < 700 { 100.0 } else { 130.0 });
         assert!((warming.drift.unwrap() - 0.3).abs() < 0.01);
-        assert_eq!(said(warming.clone(), true), [("drift".into(), Severity::Error)]);
+        assert_eq!(
+            said(warming.clone(), true),
+            [("drift".into(), Severity::Error)]
+        );
         assert_eq!(said(warming, false), [("drift".into(), Severity::Warning)]);
 
         let stalled = soak(1000, |at| if at == 990 { 1e6 } else { 100.0 });
-        assert_eq!((stalled.outliers, stalled.corrupt, stalled.worst_at_s), (1, 1, 990.0));
-        assert_eq!(said(stalled, true), [("outliers".into(), Severity::Warning)]);
-        assert_eq!(said(soak(15, |_| 100.0), true), [(UNJUDGED.into(), Severity::Warning)]);
+        assert_eq!(
+            (stalled.outliers, stalled.corrupt, stalled.worst_at_s),
+            (1, 1, 990.0)
+        );
+        assert_eq!(
+            said(stalled, true),
+            [("outliers".into(), Severity::Warning)]
+        );
+        assert_eq!(
+            said(soak(15, |_| 100.0), true),
+            [(UNJUDGED.into(), Severity::Warning)]
+        );
     }
 
     proptest! {

@@ -31,7 +31,11 @@ impl Inventory {
     pub fn of_host(self, host: &Host, gpus: usize) -> Vec<Finding> {
         let ports = host.fabric().filter(|port| choice::is_usable(host, port));
         // TCPXO's NICs are no RDMA ports.
-        let nics = if choice::is_tcpxo_machine(host) { host.gpu_interfaces } else { ports.count() };
+        let nics = if choice::is_tcpxo_machine(host) {
+            host.gpu_interfaces
+        } else {
+            ports.count()
+        };
         let subject = format!("host {}", host.name);
         let gpus = miscount(&subject, gpus, "GPU(s) for its ranks", self.gpus);
         let nics = miscount(&subject, nics, "usable fabric NIC(s)", self.nics);
@@ -63,7 +67,11 @@ impl Standard {
     /// Wrong data and errors have been reported as they came.
     pub fn judge(self, record: &mut Record, first: usize) -> (String, Vec<Finding>) {
         expected::annotate(record, self.oversubscription, None);
-        let is_sound = |own: &Benchmark| own.summary.as_ref().is_some_and(|all| all.failed_checks == 0);
+        let is_sound = |own: &Benchmark| {
+            own.summary
+                .as_ref()
+                .is_some_and(|all| all.failed_checks == 0)
+        };
         let mut rulings = expected::judge(record, self.tolerance);
         rulings.retain(|own| own.benchmark >= first && is_sound(&record.benchmarks[own.benchmark]));
         let (mut findings, mut lines) = (laggards(record, &rulings), Vec::new());
@@ -73,23 +81,33 @@ impl Standard {
             let has_no_links = benchmark.backend != Backend::Nccl || benchmark.group_size == 1;
             let has_floor = benchmark.ideal_gb_s().is_none() && self.min_busbw_gb_s.is_some();
             let is_doubt = ruling.judgement.outcome == Outcome::Inconclusive;
-            let finding = ruling.finding(record).filter(|_| !has_no_links && !has_floor);
+            let finding = ruling
+                .finding(record)
+                .filter(|_| !has_no_links && !has_floor);
             findings.extend(finding.map(|finding| match is_doubt {
                 true => Finding {
-                    remedy: "Where no ideal is known, --min-busbw gives a floor of your own.".into(),
+                    remedy:
+                        "Where no ideal is known, --min-busbw gives a floor of your own.".into(),
                     ..finding
                 },
                 false => finding,
             }));
-            let is_floored = benchmark.name == "all_reduce" && benchmark.scope_kind() == ScopeKind::Job;
-            let floor = self.min_busbw_gb_s.filter(|&floor| is_floored && rate < floor);
+            let is_floored =
+                benchmark.name == "all_reduce" && benchmark.scope_kind() == ScopeKind::Job;
+            let floor = self
+                .min_busbw_gb_s
+                .filter(|&floor| is_floored && rate < floor);
             findings.extend(floor.map(|floor| {
                 let message = format!("{name}: {} GB/s is below --min-busbw {floor}", number(rate));
                 let remedy = "p2p_perf --pattern scan and memcpy_perf name a slow part.";
                 Finding::new(Severity::Error, "below_floor", message, remedy)
             }));
             let share = benchmark.expected.as_ref().and_then(|own| own.share);
-            let label = if rulings.len() > 1 { format!("the slowest of {} is {name}: ", rulings.len()) } else { String::new() };
+            let label = if rulings.len() > 1 {
+                format!("the slowest of {} is {name}: ", rulings.len())
+            } else {
+                String::new()
+            };
             lines.push((share.unwrap_or(rate), label + &ruling.judgement.detail));
         }
         let slowest = lines.into_iter().min_by(|a, b| a.0.total_cmp(&b.0));
@@ -101,12 +119,20 @@ impl Standard {
 fn laggards(record: &Record, rulings: &[Ruling]) -> Vec<Finding> {
     let measured = |ruling: &Ruling| {
         let benchmark = &record.benchmarks[ruling.benchmark];
-        let (figure, first) = (figures::rate(benchmark, None)?, *record.members(benchmark).first()?);
+        let (figure, first) = (
+            figures::rate(benchmark, None)?,
+            *record.members(benchmark).first()?,
+        );
         let counts = benchmark.scope_kind() == ScopeKind::Node
             && benchmark.backend == Backend::Nccl
             && benchmark.ideal_gb_s().is_none()
             && figure.bytes >= LEAST_BYTES;
-        let kind = (&benchmark.name, benchmark.group_size, figure.bytes, &first.device);
+        let kind = (
+            &benchmark.name,
+            benchmark.group_size,
+            figure.bytes,
+            &first.device,
+        );
         counts.then_some((kind, figure.value, &first.host))
     };
     let mut all = Vec::from_iter(rulings.iter().filter_map(measured));
@@ -116,7 +142,11 @@ fn laggards(record: &Record, rulings: &[Ruling]) -> Vec<Finding> {
         // The upper median, so that of two hosts the faster is the measure.
         let usual = alike[alike.len() / 2].1;
         for ((name, ..), rate, host) in alike.iter().filter(|own| own.1 < SIBLING_SHARE * usual) {
-            let message = format!("{name} in {host}: {} GB/s, where the other hosts reach {}", number(*rate), number(usual));
+            let message = format!(
+                "{name} in {host}: {} GB/s, where the other hosts reach {}",
+                number(*rate),
+                number(usual)
+            );
             let remedy = "Run memcpy_perf there, and check nvidia-smi topo -m.";
             findings.push(Finding::new(Severity::Error, "slow_host", message, remedy).at(host));
         }

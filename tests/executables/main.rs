@@ -20,5 +20,6 @@ mod refusals;
 mod results;
 mod scan;
 mod softroce;
+mod suite;
 mod table;
 mod trees;

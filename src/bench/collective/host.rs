@@ -55,7 +55,13 @@ pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
             let activity = &activity;
             scope.spawn(move || watch(activity, seconds, &stopped, venue));
         }
-        if let Err(error) = sweep::run(&course, &mut engine, Crew::new(&job.world, 1).member(0), &job.host, sink) {
+        if let Err(error) = sweep::run(
+            &course,
+            &mut engine,
+            Crew::new(&job.world, 1).member(0),
+            &job.host,
+            sink,
+        ) {
             sink.fail(error);
         }
     });

@@ -14,7 +14,13 @@ use crate::measure::payload::Payload;
 use crate::measure::sizes;
 use crate::record::{Event, Op, Row};
 
-pub fn run<E: Engine>(course: &Course, engine: &mut E, member: Member, host: &str, sink: &dyn Sink) -> Result<()> {
+pub fn run<E: Engine>(
+    course: &Course,
+    engine: &mut E,
+    member: Member,
+    host: &str,
+    sink: &dyn Sink,
+) -> Result<()> {
     let (collective, sweep) = (course.plan.collective, &course.plan.sweep);
     let ops = match (collective.op_column, sweep.op) {
         (OpColumn::Chosen, None) => Op::ALL.to_vec(),

@@ -9,7 +9,8 @@ use super::lock;
 use super::soak::Ledger;
 use crate::bench::Sink;
 use crate::record::{
-    End, Event, Finding, GpuVersions, Outcome, PortActivity, Rank, Record, Row, Scope, ScopeKind, Severity, Suspect, Transport,
+    End, Event, Finding, GpuVersions, Outcome, PortActivity, Rank, Record, Row, Scope, ScopeKind,
+    Severity, Suspect, Transport,
 };
 use crate::run::session::Session;
 use crate::verdict::UNJUDGED;
@@ -22,8 +23,14 @@ pub struct Reach {
 }
 
 impl Reach {
-    pub const NODE: Self = Self { kind: ScopeKind::Node, network_only: false };
-    pub const JOB: Self = Self { kind: ScopeKind::Job, ..Self::NODE };
+    pub const NODE: Self = Self {
+        kind: ScopeKind::Node,
+        network_only: false,
+    };
+    pub const JOB: Self = Self {
+        kind: ScopeKind::Job,
+        ..Self::NODE
+    };
 }
 
 /// What every process learns of a stage.
@@ -65,7 +72,10 @@ struct Stage {
 
 impl<'a> Desk<'a> {
     pub fn new(session: &'a Session<'a>) -> Self {
-        Self { session, state: Mutex::default() }
+        Self {
+            session,
+            state: Mutex::default(),
+        }
     }
 
     pub fn make_fatal(&self, code: &'static str) {
@@ -76,14 +86,21 @@ impl<'a> Desk<'a> {
         for (number, rank) in ranks.iter_mut().enumerate() {
             rank.rank = number;
             let roster = &mut lock(&self.state).roster;
-            roster.entry(rank.host.clone()).or_default().push(rank.clone());
+            roster
+                .entry(rank.host.clone())
+                .or_default()
+                .push(rank.clone());
         }
         self.session.send(Event::Placed { ranks, versions });
     }
 
     /// With `blames`, a host that has a fault is left out.
     pub fn begin(&self, name: &str, blames: bool) {
-        lock(&self.state).stage = Stage { name: name.into(), blames, ..Stage::default() };
+        lock(&self.state).stage = Stage {
+            name: name.into(),
+            blames,
+            ..Stage::default()
+        };
     }
 
     /// While there is a ledger, it gets the rows in the Record's place.
@@ -112,7 +129,10 @@ impl<'a> Desk<'a> {
                 return;
             }
             (Event::Started(benchmark), _) => {
-                let ports = benchmark.pairs.iter_mut().flat_map(|pairs| &mut pairs.ports);
+                let ports = benchmark
+                    .pairs
+                    .iter_mut()
+                    .flat_map(|pairs| &mut pairs.ports);
                 ports.for_each(|port| state.renumber(&mut port.rank));
                 benchmark.scope = Some(Scope {
                     kind: reach.kind,
@@ -122,8 +142,10 @@ impl<'a> Desk<'a> {
             }
             (Event::Row(row), _) => state.renumber_row(row),
             (Event::Transport(transport, counters), _) => {
-                let (transport, counters) = (std::mem::take(&mut **transport), std::mem::take(counters));
-                self.session.edit(move |record| add_transport(record, transport, counters));
+                let (transport, counters) =
+                    (std::mem::take(&mut **transport), std::mem::take(counters));
+                self.session
+                    .edit(move |record| add_transport(record, transport, counters));
                 return;
             }
             _ => {}
@@ -136,10 +158,19 @@ impl<'a> Desk<'a> {
         let stage = &mut lock(&self.state).stage;
         let culprits = std::mem::take(&mut stage.culprits);
         for (host, reason) in &culprits {
-            let suspect = reason.clone().map(|reason| Suspect { host: Some(host.clone()), reason, ..Suspect::default() });
-            suspect.into_iter().for_each(|suspect| self.session.send(Event::Suspect(suspect)));
+            let suspect = reason.clone().map(|reason| Suspect {
+                host: Some(host.clone()),
+                reason,
+                ..Suspect::default()
+            });
+            suspect
+                .into_iter()
+                .for_each(|suspect| self.session.send(Event::Suspect(suspect)));
         }
-        Aftermath { left_out: culprits.into_keys().collect(), has_dead_flow: stage.has_dead_flow }
+        Aftermath {
+            left_out: culprits.into_keys().collect(),
+            has_dead_flow: stage.has_dead_flow,
+        }
     }
 
     /// `outcome` and `detail` stand unless the stage has met a fault or a doubt.
@@ -164,20 +195,30 @@ impl State {
         }
         if finding.severity == Severity::Error {
             let message = &finding.message;
-            let host = finding.host.as_ref().filter(|host| !message.contains(*host));
+            let host = finding
+                .host
+                .as_ref()
+                .filter(|host| !message.contains(*host));
             let placed = || host.map_or(message.clone(), |host| format!("host {host}: {message}"));
             finding.message = placed();
-            stage.first_fault.get_or_insert_with(|| finding.message.clone());
+            stage
+                .first_fault
+                .get_or_insert_with(|| finding.message.clone());
             stage.has_dead_flow |= finding.code == "dead_flow";
             if let Some(host) = finding.host.clone().filter(|_| stage.blames) {
                 let reason = format!("{}: {}", stage.name, finding.message);
                 stage.culprits.entry(host).or_insert(Some(reason));
             }
-        } else if finding.code == UNJUDGED && stage.first_doubt.replace(finding.message.clone()).is_some() {
+        } else if finding.code == UNJUDGED
+            && stage.first_doubt.replace(finding.message.clone()).is_some()
+        {
             return false;
         }
         // A soak can bring wrong data without end, and the Record keeps only the first few.
-        finding.code == "wrong_data" || self.told.insert((finding.host.clone(), finding.message.clone()))
+        finding.code == "wrong_data"
+            || self
+                .told
+                .insert((finding.host.clone(), finding.message.clone()))
     }
 
     /// A benchmark that takes one GPU in each process may take one that is another's here.
@@ -193,19 +234,29 @@ impl State {
     }
 
     fn renumber_row(&self, row: &mut Row) {
-        let ends = row.src.iter_mut().chain(&mut row.dst).filter_map(|end| match end {
-            End::Rank(rank) => Some(rank),
-            End::Part(_) => None,
-        });
-        let exchanges = row.exchange.iter_mut().flat_map(|exchange| &mut exchange.ranks);
-        let ranks = ends.chain(&mut row.slowest_rank).chain(exchanges.map(|own| &mut own.rank));
+        let ends = row
+            .src
+            .iter_mut()
+            .chain(&mut row.dst)
+            .filter_map(|end| match end {
+                End::Rank(rank) => Some(rank),
+                End::Part(_) => None,
+            });
+        let exchanges = row
+            .exchange
+            .iter_mut()
+            .flat_map(|exchange| &mut exchange.ranks);
+        let ranks = ends
+            .chain(&mut row.slowest_rank)
+            .chain(exchanges.map(|own| &mut own.rank));
         ranks.for_each(|rank| self.renumber(rank));
     }
 }
 
 impl Stage {
     fn suspect(&mut self, suspect: &Suspect) {
-        self.first_fault.get_or_insert_with(|| suspect.reason.clone());
+        self.first_fault
+            .get_or_insert_with(|| suspect.reason.clone());
         // A bad link within one host is that host's fault too.
         if let Some(host) = suspect.host.clone().filter(|_| self.blames) {
             self.culprits.insert(host, None);
@@ -217,7 +268,12 @@ impl Stage {
 fn add_transport(record: &mut Record, new: Transport, counters: Vec<PortActivity>) {
     let old = std::mem::take(&mut record.transport);
     record.transport = match old.proven && !new.proven {
-        true => Transport { mnnvl: new.mnnvl, nvls: new.nvls, evidence: [old.evidence, new.evidence].concat(), ..old },
+        true => Transport {
+            mnnvl: new.mnnvl,
+            nvls: new.nvls,
+            evidence: [old.evidence, new.evidence].concat(),
+            ..old
+        },
         false => new,
     };
     if !counters.is_empty() {

@@ -43,8 +43,13 @@ pub(super) fn widen(
     let widened = setup.and_then(|mut setup| {
         let Setup { host, choice, .. } = &setup;
         if choice.wire.port_kind().is_some() {
-            let direct = settings::derive(host, choice, wish, Mover::Direct, &user.effective, machine)?;
-            for (name, value) in direct.variables.into_iter().filter(|own| !own.0.starts_with("OMPI_")) {
+            let direct =
+                settings::derive(host, choice, wish, Mover::Direct, &user.effective, machine)?;
+            for (name, value) in direct
+                .variables
+                .into_iter()
+                .filter(|own| !own.0.starts_with("OMPI_"))
+            {
                 setup.settings.variables.entry(name).or_insert(value);
             }
         }
@@ -108,7 +113,9 @@ pub(super) fn run(
     job: &Job,
     session: &mut Session,
 ) -> Result<()> {
-    let log = setup.as_ref().map_or(LogWish::new(&user.effective), |own| own.1.clone());
+    let log = setup
+        .as_ref()
+        .map_or(LogWish::new(&user.effective), |own| own.1.clone());
     session.capture_logs(log.clone())?;
     let (setup, desk, unknown) = (setup.map(|own| own.0), Desk::new(session), Host::default());
     let needs_gpus = !matches!(choice::choose(request, machine), Ok(Backend::Mpi));
@@ -150,7 +157,11 @@ impl<'a> Ground<'a> {
     }
 
     fn backend(self) -> Backend {
-        if self.has_gpus { Backend::Nccl } else { Backend::Mpi }
+        if self.has_gpus {
+            Backend::Nccl
+        } else {
+            Backend::Mpi
+        }
     }
 }
 
@@ -163,7 +174,9 @@ impl<'a> Suite<'a> {
         blames: bool,
         work: impl FnOnce(&mut Self) -> Said,
     ) -> Result<()> {
-        let Ground { job, desk, session, .. } = self.ground;
+        let Ground {
+            job, desk, session, ..
+        } = self.ground;
         desk.begin(name, blames);
         if let Some(reason) = self.halt.or(unfit) {
             desk.end(Outcome::NotTested, reason.into(), "");
@@ -185,7 +198,8 @@ impl<'a> Suite<'a> {
     /// Leave out the hosts at fault. Returns whether there were any.
     fn dismiss(&mut self) -> Result<bool> {
         let aftermath = self.ground.job.broadcast(&self.ground.desk.accuse())?;
-        self.nodes.retain(|node| !aftermath.left_out.contains(&node.name));
+        self.nodes
+            .retain(|node| !aftermath.left_out.contains(&node.name));
         if self.nodes.is_empty() {
             self.halt = Some("every host has been left out");
         } else if aftermath.has_dead_flow && aftermath.left_out.is_empty() {
@@ -195,12 +209,18 @@ impl<'a> Suite<'a> {
     }
 
     fn skipped(&self, part: Part) -> Option<&'static str> {
-        self.ground.plan.skipped.contains(&part).then_some("--skip names it")
+        self.ground
+            .plan
+            .skipped
+            .contains(&part)
+            .then_some("--skip names it")
     }
 
     /// This process's host's place among those that are still in.
     fn place(&self) -> Option<usize> {
-        self.nodes.iter().position(|node| node.first == self.own_node)
+        self.nodes
+            .iter()
+            .position(|node| node.first == self.own_node)
     }
 
     fn processes(&self) -> usize {
@@ -212,7 +232,12 @@ impl<'a> Suite<'a> {
     }
 
     /// Returns whether every group finished.
-    fn in_groups(&self, group: usize, reach: Reach, work: impl FnOnce(Venue) -> Result<()>) -> Result<bool> {
+    fn in_groups(
+        &self,
+        group: usize,
+        reach: Reach,
+        work: impl FnOnce(Venue) -> Result<()>,
+    ) -> Result<bool> {
         let team = self.team(group, reach)?;
         let has_finished = team.run(work)?;
         team.close().map(|()| has_finished)
@@ -220,21 +245,37 @@ impl<'a> Suite<'a> {
 
     /// One host's error ends the work of all, so it starts again without that host.
     fn persist(&mut self, least_nodes: usize, work: impl Fn(Venue) -> Result<()>) -> Result<()> {
-        while !self.in_groups(0, Reach::JOB, &work)? && self.dismiss()? && self.nodes.len() >= least_nodes {}
+        while !self.in_groups(0, Reach::JOB, &work)?
+            && self.dismiss()?
+            && self.nodes.len() >= least_nodes
+        {}
         Ok(())
     }
 
     /// How many the Record has, for rank 0.
     fn benchmarks(&self) -> usize {
-        self.ground.session.edit(|record| record.benchmarks.len()).unwrap_or(0)
+        self.ground
+            .session
+            .edit(|record| record.benchmarks.len())
+            .unwrap_or(0)
     }
 
     /// Run collectives, and judge their rates.
     fn rated(&self, work: impl FnOnce() -> Result<()>) -> Said {
-        let (Ground { plan, session, desk, .. }, first) = (self.ground, self.benchmarks());
+        let (
+            Ground {
+                plan,
+                session,
+                desk,
+                ..
+            },
+            first,
+        ) = (self.ground, self.benchmarks());
         work()?;
         let standard = plan.standard;
-        let (line, findings) = session.edit(move |record| standard.judge(record, first)).unwrap_or_default();
+        let (line, findings) = session
+            .edit(move |record| standard.judge(record, first))
+            .unwrap_or_default();
         desk.tell(findings);
         Ok((Outcome::Passed, line))
     }

@@ -6,7 +6,9 @@ use super::{Ground, Level, Part, Said, Suite};
 use crate::bench::{Venue, collective, expert, p2p};
 use crate::error::Result;
 use crate::output;
-use crate::record::{Backend, Benchmark, ExpertPath, Outcome, Phase, Record, ScopeKind, Wire, spelling};
+use crate::record::{
+    Backend, Benchmark, ExpertPath, Outcome, Phase, Record, ScopeKind, Wire, spelling,
+};
 use crate::run::proof::Proof;
 use crate::transport::{Ask, Feature, Wish, gda};
 use crate::verdict::figures::number;
@@ -19,26 +21,52 @@ const ONE_HOST: &str = "the job has one host";
 
 impl Suite<'_> {
     pub(super) fn between_hosts(&mut self) -> Result<()> {
-        let Ground { plan, has_gpus, desk, .. } = self.ground;
-        for (name, part, pairs) in [("pair scan", Part::Scan, &plan.scan), ("bisection", Part::Bisection, &plan.bisection)] {
+        let Ground {
+            plan,
+            has_gpus,
+            desk,
+            ..
+        } = self.ground;
+        for (name, part, pairs) in [
+            ("pair scan", Part::Scan, &plan.scan),
+            ("bisection", Part::Bisection, &plan.bisection),
+        ] {
             // The copies have been between a host's GPUs. In host memory, ranks can stand in for hosts.
             let is_alone = self.nodes.len() == 1 && (has_gpus || self.processes() == 1);
             let unfit = self.skipped(part).or(is_alone.then_some(ONE_HOST));
             // Of two hosts, either may be the one at fault.
-            self.stage(name, unfit, self.nodes.len() > 2, |suite| suite.pairs(pairs))?;
+            self.stage(name, unfit, self.nodes.len() > 2, |suite| {
+                suite.pairs(pairs)
+            })?;
         }
         if self.spans_nvlink() {
             let unfit = (plan.level == Level::Quick).then_some("they are part of --level full");
-            let copies = plan.copies(&["multinode_device_to_device_memcpy_write_ce", "multinode_bisect_write_ce"]);
-            self.stage("NVLink copies", self.skipped(Part::Copies).or(unfit), true, |suite| suite.copies(&copies))?;
-            let inherits = (self.ground.request.wish.ask == Ask::Inherit).then_some("--transport inherit keeps NVLink in use");
-            self.stage("NIC collectives", self.skipped(Part::Rails).or(inherits), false, |suite| suite.rails(true))?;
+            let copies = plan.copies(&[
+                "multinode_device_to_device_memcpy_write_ce",
+                "multinode_bisect_write_ce",
+            ]);
+            self.stage(
+                "NVLink copies",
+                self.skipped(Part::Copies).or(unfit),
+                true,
+                |suite| suite.copies(&copies),
+            )?;
+            let inherits = (self.ground.request.wish.ask == Ask::Inherit)
+                .then_some("--transport inherit keeps NVLink in use");
+            self.stage(
+                "NIC collectives",
+                self.skipped(Part::Rails).or(inherits),
+                false,
+                |suite| suite.rails(true),
+            )?;
         }
 
         // One proof covers all that follows: a process has one log.
         let (team, wish, mut proof) = (self.team(0, Reach::JOB)?, self.wish(), None);
         desk.begin("transport", false);
-        if self.halt.is_none() && !team.run(|venue| self.ground.prove(&wish, venue).map(|own| proof = Some(own)))? {
+        if self.halt.is_none()
+            && !team.run(|venue| self.ground.prove(&wish, venue).map(|own| proof = Some(own)))?
+        {
             desk.end(Outcome::Failed, String::new(), "");
             self.halt = Some("the hosts have no transport in common");
         }
@@ -48,12 +76,20 @@ impl Suite<'_> {
         let backend = self.ground.backend();
         if self.halt.is_none() {
             let finish = |_| proof.map_or(Ok(()), |proof| proof.finish(backend, None));
-            self.stage("transport", is_idle.then_some("no collective was run"), true, |suite| team.run(finish).map(|_| suite.wire()))?;
+            self.stage(
+                "transport",
+                is_idle.then_some("no collective was run"),
+                true,
+                |suite| team.run(finish).map(|_| suite.wire()),
+            )?;
         }
         team.close()?;
-        let unrated = (!has_gpus).then_some("host memory has no ideal rate, so a slow fleet would pass");
+        let unrated =
+            (!has_gpus).then_some("host memory has no ideal rate, so a slow fleet would pass");
         self.ground.session.edit(move |record| {
-            record.stages.extend(unrated.map(|why| Outcome::NotTested.of("expected rates", why)))
+            record
+                .stages
+                .extend(unrated.map(|why| Outcome::NotTested.of("expected rates", why)))
         });
         Ok(())
     }
@@ -64,9 +100,16 @@ impl Suite<'_> {
         if !self.spans_nvlink() {
             let unfit = match self.nodes.len() {
                 1 => Some(ONE_HOST),
-                nodes => (nodes == ranks).then_some("each host has one rank, so the job is one rail"),
+                nodes => {
+                    (nodes == ranks).then_some("each host has one rank, so the job is one rail")
+                }
             };
-            self.stage("rail collectives", self.skipped(Part::Rails).or(unfit), false, |suite| suite.rails(false))?;
+            self.stage(
+                "rail collectives",
+                self.skipped(Part::Rails).or(unfit),
+                false,
+                |suite| suite.rails(false),
+            )?;
         }
         let names = ["all_reduce", "all_gather", "alltoall", "reduce_scatter"];
         for name in &names[..plan.level.pick(3, 4)] {
@@ -76,19 +119,29 @@ impl Suite<'_> {
                 suite.rated(|| suite.in_groups(0, Reach::JOB, run).map(drop))
             })?;
         }
-        self.stage("dispatch/combine", self.skipped(Part::Experts), false, |suite| suite.experts())?;
+        self.stage(
+            "dispatch/combine",
+            self.skipped(Part::Experts),
+            false,
+            |suite| suite.experts(),
+        )?;
         let unasked = plan.soak.is_none().then_some("--soak was not given");
-        self.stage("soak", unasked, false, |suite| suite.soak(plan.soak.unwrap_or_default()))
+        self.stage("soak", unasked, false, |suite| {
+            suite.soak(plan.soak.unwrap_or_default())
+        })
     }
 
     fn spans_nvlink(&self) -> bool {
-        self.ground.has_gpus && self.nodes.len() > 1 && self.nodes.iter().any(|node| node.has_clique)
+        self.ground.has_gpus
+            && self.nodes.len() > 1
+            && self.nodes.iter().any(|node| node.has_clique)
     }
 
     /// GPUs at several hosts need GPUDirect, unless sockets were asked for.
     fn wish(&self) -> Wish {
         let mut wish = self.ground.request.wish.clone();
-        let is_needed = self.ground.has_gpus && self.nodes.len() > 1 && wish.ask != Ask::Named(Wire::Socket);
+        let is_needed =
+            self.ground.has_gpus && self.nodes.len() > 1 && wish.ask != Ask::Named(Wire::Socket);
         if is_needed && !wish.required.contains(&Feature::Gpudirect) {
             wish.required.push(Feature::Gpudirect);
         }
@@ -98,7 +151,8 @@ impl Suite<'_> {
     /// For a stage that shows only some of what the wire can do.
     fn plain_wish(&self) -> Wish {
         let mut wish = self.wish();
-        wish.required.retain(|&feature| feature == Feature::Gpudirect);
+        wish.required
+            .retain(|&feature| feature == Feature::Gpudirect);
         if wish.ask == Ask::Named(Wire::EfaGda) {
             wish.ask = Ask::Named(Wire::Efa);
         }
@@ -107,10 +161,18 @@ impl Suite<'_> {
 
     fn pairs(&mut self, pairs: &p2p::Plan) -> Said {
         let (ground, first) = (self.ground, self.benchmarks());
-        let wish = Wish { required: Vec::new(), ..self.plain_wish() };
+        let wish = Wish {
+            required: Vec::new(),
+            ..self.plain_wish()
+        };
         // The NICs of one host may be in rails that never meet.
-        let backend = (self.nodes.len() == 1).then_some(Backend::Mpi).or(pairs.backend);
-        let pairs = p2p::Plan { backend, ..pairs.clone() };
+        let backend = (self.nodes.len() == 1)
+            .then_some(Backend::Mpi)
+            .or(pairs.backend);
+        let pairs = p2p::Plan {
+            backend,
+            ..pairs.clone()
+        };
         self.persist(2, |venue| {
             let proof = ground.prove(&wish, venue)?;
             let means = pairs.means(ground.setup()?.choice.wire, ground.has_gpus, venue)?;
@@ -118,13 +180,23 @@ impl Suite<'_> {
             proof.finish(means.backend, Some(witnessed))
         })?;
         Ok(self.describe(first, |benchmark| {
-            let (totals, backend) = (&benchmark.pairs.as_ref()?.totals, spelling(benchmark.backend));
+            let (totals, backend) = (
+                &benchmark.pairs.as_ref()?.totals,
+                spelling(benchmark.backend),
+            );
             Some(match &totals.scan {
                 Some(scan) => format!(
                     "{} flows by {backend} in {} of {} rounds; the usual one reaches {} GB/s",
-                    scan.flows, scan.rounds, scan.all_rounds, number(scan.usual_gb_s?)
+                    scan.flows,
+                    scan.rounds,
+                    scan.all_rounds,
+                    number(scan.usual_gb_s?)
                 ),
-                None => format!("{} flows by {backend} carry {} GB/s together", benchmark.rows.len(), number(totals.total_gb_s?)),
+                None => format!(
+                    "{} flows by {backend} carry {} GB/s together",
+                    benchmark.rows.len(),
+                    number(totals.total_gb_s?)
+                ),
             })
         }))
     }
@@ -132,16 +204,29 @@ impl Suite<'_> {
     /// All rails run at once. With `network_only`, children run them with NVLink off.
     fn rails(&self, network_only: bool) -> Said {
         let ground = self.ground;
-        let reach = Reach { kind: ScopeKind::Rail, network_only };
+        let reach = Reach {
+            kind: ScopeKind::Rail,
+            network_only,
+        };
         // A GPU's NICs have a fraction of its NVLink's rate.
-        let largest = ground.plan.max_bytes.unwrap_or(ground.plan.largest(self.nodes.len(), ground.has_gpus) / 4);
-        let wish = Wish { network_only, ..self.plain_wish() };
+        let largest = ground
+            .plan
+            .max_bytes
+            .unwrap_or(ground.plan.largest(self.nodes.len(), ground.has_gpus) / 4);
+        let wish = Wish {
+            network_only,
+            ..self.plain_wish()
+        };
         let run = |venue: Venue| {
-            let proof = network_only.then(|| ground.prove(&wish, venue)).transpose()?;
+            let proof = network_only
+                .then(|| ground.prove(&wish, venue))
+                .transpose()?;
             for lane in 0..self.lanes {
                 let own = collective::Plan {
                     first_gpu: ground.has_gpus.then_some(self.first_gpu + lane),
-                    ..ground.plan.collective("all_reduce", LEAST_APART, largest, 1)?
+                    ..ground
+                        .plan
+                        .collective("all_reduce", LEAST_APART, largest, 1)?
                 };
                 match network_only {
                     true => collective::apart::run(&own, &NO_NVLINK, venue)?,
@@ -154,13 +239,31 @@ impl Suite<'_> {
     }
 
     fn experts(&self) -> Said {
-        let (Ground { session, desk, request, .. }, first) = (self.ground, self.benchmarks());
+        let (
+            Ground {
+                session,
+                desk,
+                request,
+                ..
+            },
+            first,
+        ) = (self.ground, self.benchmarks());
         let could = |record: &mut Record| {
             let mut hosts = record.hosts.iter();
-            hosts.any(|host| host.is_product(&gda::PLATFORMS) && host.selected.and_then(Wire::port_kind) == Some(Wire::Efa))
+            hosts.any(|host| {
+                host.is_product(&gda::PLATFORMS)
+                    && host.selected.and_then(Wire::port_kind) == Some(Wire::Efa)
+            })
         };
-        let is_wanted = matches!(request.wish.ask, Ask::Auto | Ask::Inherit | Ask::Named(Wire::EfaGda));
-        if self.ground.has_gpus && self.nodes.len() > 1 && is_wanted && session.edit(could) == Some(true) {
+        let is_wanted = matches!(
+            request.wish.ask,
+            Ask::Auto | Ask::Inherit | Ask::Named(Wire::EfaGda)
+        );
+        if self.ground.has_gpus
+            && self.nodes.len() > 1
+            && is_wanted
+            && session.edit(could) == Some(true)
+        {
             desk.make_fatal("downgrade");
         }
         self.dispatch_and_combine()?;
@@ -177,7 +280,12 @@ impl Suite<'_> {
     /// A job that is too large for one group has several, of whole hosts.
     pub(super) fn dispatch_and_combine(&self) -> Result<bool> {
         let (ground, nodes) = (self.ground, self.nodes.len());
-        let busiest = self.nodes.iter().map(|node| node.processes).max().unwrap_or(1);
+        let busiest = self
+            .nodes
+            .iter()
+            .map(|node| node.processes)
+            .max()
+            .unwrap_or(1);
         let groups = nodes.div_ceil((MAX_EXPERT_RANKS / busiest).max(1));
         let group = self.place().map_or(0, |place| place * groups / nodes);
         let needs_gin = ground.request.wish.ask == Ask::Named(Wire::EfaGda);
@@ -200,7 +308,11 @@ impl Suite<'_> {
     }
 
     fn wire(&self) -> (Outcome, String) {
-        let transport = self.ground.session.edit(|record| record.transport.clone()).unwrap_or_default();
+        let transport = self
+            .ground
+            .session
+            .edit(|record| record.transport.clone())
+            .unwrap_or_default();
         let summary = output::transport::summary(&transport);
         match self.nodes.len() {
             1 => (Outcome::NotTested, ONE_HOST.into()),

@@ -62,24 +62,36 @@ impl Plan {
     /// Large enough to fill the fastest links, however many ranks share them.
     pub(super) fn largest(&self, ranks: usize, has_gpus: bool) -> usize {
         let usual = match has_gpus {
-            true => (ranks * 32 * MIB).next_power_of_two().clamp(self.level.pick(4, 8) * GIB, 16 * GIB),
+            true => (ranks * 32 * MIB)
+                .next_power_of_two()
+                .clamp(self.level.pick(4, 8) * GIB, 16 * GIB),
             false => self.level.pick(16, 128) * MIB,
         };
         self.max_bytes.unwrap_or(usual)
     }
 
     /// It ends at `largest`, and starts at `least` or just above.
-    pub(super) fn collective(&self, name: &str, least: usize, largest: usize, gpus: usize) -> Result<collective::Plan> {
+    pub(super) fn collective(
+        &self,
+        name: &str,
+        least: usize,
+        largest: usize,
+        gpus: usize,
+    ) -> Result<collective::Plan> {
         let step_factor = self.level.pick(4, 2);
         let sizes = std::iter::successors(Some(largest), |size| Some(size / step_factor));
         Ok(collective::Plan {
             collective: Collective::named(name).ok_or_else(|| Error::bug("no such collective"))?,
             sweep: Sweep {
-                min_bytes: sizes.take_while(|&size| size >= least).last().unwrap_or(largest),
+                min_bytes: sizes
+                    .take_while(|&size| size >= least)
+                    .last()
+                    .unwrap_or(largest),
                 max_bytes: largest,
                 step_factor,
                 gpus_per_thread: gpus,
-                timeout_s: Some(self.patience.as_secs().max(1)).filter(|_| self.patience < Duration::MAX),
+                timeout_s: Some(self.patience.as_secs().max(1))
+                    .filter(|_| self.patience < Duration::MAX),
                 ..self.sweep.clone()
             },
             flows: None,
@@ -91,16 +103,37 @@ impl Plan {
     pub(super) fn local_copies(&self, has_gpus: bool) -> memcpy::Plan {
         let (quick, more): (&[&str], &[&str]) = match has_gpus {
             true => (
-                &["host_to_device_memcpy_ce", "device_to_host_memcpy_ce", "device_local_copy", "device_to_device_memcpy_write_ce"],
-                &["device_to_device_memcpy_read_ce", "device_to_device_memcpy_write_sm", "device_to_device_bidirectional_memcpy_write_ce", "host_to_all_bidirectional_memcpy_ce", "host_to_host_memcpy_all_cores"],
+                &[
+                    "host_to_device_memcpy_ce",
+                    "device_to_host_memcpy_ce",
+                    "device_local_copy",
+                    "device_to_device_memcpy_write_ce",
+                ],
+                &[
+                    "device_to_device_memcpy_read_ce",
+                    "device_to_device_memcpy_write_sm",
+                    "device_to_device_bidirectional_memcpy_write_ce",
+                    "host_to_all_bidirectional_memcpy_ce",
+                    "host_to_host_memcpy_all_cores",
+                ],
             ),
-            false => (&["host_to_host_memcpy"], &["host_to_host_memcpy_all_cores", "host_memory_read", "host_memory_write"]),
+            false => (
+                &["host_to_host_memcpy"],
+                &[
+                    "host_to_host_memcpy_all_cores",
+                    "host_memory_read",
+                    "host_memory_write",
+                ],
+            ),
         };
         self.copies(&[quick, self.level.pick(&[], more)].concat())
     }
 
     pub(super) fn copies(&self, cases: &[&str]) -> memcpy::Plan {
-        let buffer_bytes = self.max_bytes.unwrap_or(usize::MAX).clamp(MIB, self.level.pick(256, 512) * MIB);
+        let buffer_bytes = self
+            .max_bytes
+            .unwrap_or(usize::MAX)
+            .clamp(MIB, self.level.pick(256, 512) * MIB);
         memcpy::Plan {
             settings: CopySettings {
                 buffer_bytes: buffer_bytes / MIB * MIB,
@@ -121,7 +154,11 @@ impl Plan {
     pub(super) fn experts(&self, ranks: usize, has_gpus: bool) -> expert::Plan {
         let usual = expert::Plan::training();
         let shape = usual.shape;
-        let tokens = if has_gpus { self.level.pick(4096, shape.tokens) } else { self.level.pick(64, 512) };
+        let tokens = if has_gpus {
+            self.level.pick(4096, shape.tokens)
+        } else {
+            self.level.pick(64, 512)
+        };
         let room = self.max_bytes.map_or(tokens, |bytes| bytes / shape.hidden);
         expert::Plan {
             shape: expert::Shape {
@@ -129,7 +166,9 @@ impl Plan {
                 experts: shape.experts.next_multiple_of(ranks),
                 ..shape
             },
-            datatypes: self.level.pick(usual.datatypes.clone(), expert::Plan::default().datatypes),
+            datatypes: self
+                .level
+                .pick(usual.datatypes.clone(), expert::Plan::default().datatypes),
             iterations: self.level.pick(5, usual.iterations),
             warmups: self.level.pick(2, usual.warmups),
             gpu_patience: usual.gpu_patience.min(self.patience),

@@ -34,7 +34,10 @@ impl Ledger {
                     false => figures::case(benchmark, &row),
                 };
                 let name = format!("{}, {case}", benchmark.name);
-                let series = self.series.entry(name).or_insert_with_key(|name| Series::new(name.clone()));
+                let series = self
+                    .series
+                    .entry(name)
+                    .or_insert_with_key(|name| Series::new(name.clone()));
                 let is_corrupt = row.failed_checks > 0 || row.wrong > Some(0);
                 // What NCCL leaves undefined in place cannot be checked, and does not count.
                 if let Some(time_us) = row.time_us.filter(|_| row.wrong.is_some()) {
@@ -53,9 +56,21 @@ impl Ledger {
 
 impl Suite<'_> {
     pub(super) fn soak(&self, length: Duration) -> Said {
-        let Ground { plan, job, desk, session, has_gpus, .. } = self.ground;
+        let Ground {
+            plan,
+            job,
+            desk,
+            session,
+            has_gpus,
+            ..
+        } = self.ground;
         let started = Instant::now();
-        let ledger = Ledger { started, length, benchmark: None, series: BTreeMap::new() };
+        let ledger = Ledger {
+            started,
+            length,
+            benchmark: None,
+            series: BTreeMap::new(),
+        };
         desk.with_ledger(|own| *own = Some(ledger));
         let largest = plan.largest(self.processes() * self.lanes, has_gpus);
         let mut turns = [
@@ -67,9 +82,13 @@ impl Suite<'_> {
         while goes_on {
             for turn in &mut turns {
                 let turn_started = Instant::now();
-                goes_on &= self.in_groups(0, Reach::JOB, |venue| collective::run(turn, self.ground.backend(), venue))?;
+                goes_on &= self.in_groups(0, Reach::JOB, |venue| {
+                    collective::run(turn, self.ground.backend(), venue)
+                })?;
                 let growth = longest.div_duration_f64(turn_started.elapsed());
-                let cycles = (turn.sweep.cycles as f64 * growth).ceil().clamp(1.0, MAX_CYCLES);
+                let cycles = (turn.sweep.cycles as f64 * growth)
+                    .ceil()
+                    .clamp(1.0, MAX_CYCLES);
                 turn.sweep.cycles = job.broadcast(&(cycles as usize))?;
             }
             if self.skipped(Part::Experts).is_none() {
@@ -83,6 +102,9 @@ impl Suite<'_> {
         desk.with_ledger(Option::take);
         let (line, findings) = soak::judge(&summaries, plan.standard.tolerance, has_gpus);
         desk.tell(findings);
-        Ok((Outcome::Passed, format!("{:.0} s, {line}", started.elapsed().as_secs_f64())))
+        Ok((
+            Outcome::Passed,
+            format!("{:.0} s, {line}", started.elapsed().as_secs_f64()),
+        ))
     }
 }

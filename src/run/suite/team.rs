@@ -41,8 +41,19 @@ impl<'a> Team<'a> {
 
     /// Returns whether every team finished. An error that a team agrees on ends only its own work.
     pub fn run<'t>(&'t self, work: impl FnOnce(Venue<'t>) -> Result<()>) -> Result<bool> {
-        let Ground { job, machine, host, desk, .. } = self.ground;
-        let venue = Venue { job: &self.job, machine, host, sink: self };
+        let Ground {
+            job,
+            machine,
+            host,
+            desk,
+            ..
+        } = self.ground;
+        let venue = Venue {
+            job: &self.job,
+            machine,
+            host,
+            sink: self,
+        };
         let error = self.is_in.then(|| work(venue)).and_then(Result::err);
         error.iter().for_each(|error| self.report(error));
         job.world.rest()?;
@@ -58,8 +69,11 @@ impl<'a> Team<'a> {
     }
 
     fn report(&self, error: &Error) {
-        let Some(origin) = &error.origin else { self.fail(error.clone()) };
-        let has_place = self.reach.kind == ScopeKind::Node || origin.others + 1 < self.job.world.size();
+        let Some(origin) = &error.origin else {
+            self.fail(error.clone())
+        };
+        let has_place =
+            self.reach.kind == ScopeKind::Node || origin.others + 1 < self.job.world.size();
         let mut finding = console::finding(error, None);
         if has_place {
             finding.message = format!("host {}: {}", origin.host, finding.message);

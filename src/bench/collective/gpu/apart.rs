@@ -111,7 +111,11 @@ struct Parent {
 }
 
 impl Parent {
-    fn start(task: &Task, variables: &[(&str, &str)], patience: Option<Duration>) -> io::Result<Self> {
+    fn start(
+        task: &Task,
+        variables: &[(&str, &str)],
+        patience: Option<Duration>,
+    ) -> io::Result<Self> {
         let ((line, far_end), (log, output)) = (UnixStream::pair()?, io::pipe()?);
         let (from_child, (sender, messages)) = (line.try_clone()?, mpsc::channel());
         let child = Command::new(std::env::current_exe()?)
@@ -194,7 +198,10 @@ impl Parent {
                 }
             }
         }
-        let seconds = self.patience.filter(|&most| started.elapsed() > most)?.as_secs();
+        let seconds = self
+            .patience
+            .filter(|&most| started.elapsed() > most)?
+            .as_secs();
         Some(Err(ErrorKind::Timeout.error(
             format!("the collective made no progress for {seconds} s"),
             "Look for a GPU or a link that has stopped, or raise --stall-timeout.",
@@ -227,7 +234,10 @@ struct Line(Mutex<BufReader<UnixStream>>);
 
 impl Line {
     fn tell(&self, message: &Message) {
-        let told = self.0.lock().map(|line| write_line(line.get_ref(), message));
+        let told = self
+            .0
+            .lock()
+            .map(|line| write_line(line.get_ref(), message));
         if !matches!(told, Ok(Ok(()))) {
             process::exit_now(ErrorKind::Internal.exit_code());
         }
@@ -289,7 +299,9 @@ pub fn serve(task: &str) -> Result<()> {
     let task: Task = serde_json::from_str(task).map_err(Error::bug)?;
     let _stdout = process::claim_stdout(false);
     let socket = io::stdin().as_fd().try_clone_to_owned();
-    let line = Line(Mutex::new(BufReader::new(socket.map_err(Error::bug)?.into())));
+    let line = Line(Mutex::new(BufReader::new(
+        socket.map_err(Error::bug)?.into(),
+    )));
     let outcome = measure(task, &line).map(|()| line.tell(&Message::Step(Ok(Step::Leave))));
     outcome.map_err(|error| line.fail(error))
 }
