@@ -84,13 +84,15 @@ impl Standard {
             let finding = ruling
                 .finding(record)
                 .filter(|_| !has_no_links && !has_floor);
-            findings.extend(finding.map(|finding| match is_doubt {
-                true => Finding {
-                    remedy:
-                        "Where no ideal is known, --min-busbw gives a floor of your own.".into(),
-                    ..finding
-                },
-                false => finding,
+            findings.extend(finding.map(|mut finding| {
+                if is_doubt {
+                    finding.remedy = match benchmark.ideal_gb_s() {
+                        None => "Give a floor of your own with --min-busbw.",
+                        Some(_) => "Leave -e out, or run that benchmark alone as its finding says.",
+                    }
+                    .into();
+                }
+                finding
             }));
             let is_floored =
                 benchmark.name == "all_reduce" && benchmark.scope_kind() == ScopeKind::Job;
@@ -152,4 +154,52 @@ fn laggards(record: &Record, rulings: &[Ruling]) -> Vec<Finding> {
         }
     }
     findings
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::record::Scope;
+    use crate::verdict::specimens;
+
+    /// The code and host of each finding, where each host has run an all_reduce by itself.
+    fn of_nodes(gpu: &str, rates: &[f64], min_busbw_gb_s: Option<f64>) -> Vec<String> {
+        let mut record = specimens::cluster(rates.len(), 8, 1.0);
+        record
+            .ranks
+            .iter_mut()
+            .for_each(|rank| rank.device = gpu.into());
+        let node = |(host, &rate): (usize, &f64)| Benchmark {
+            scope: Some(Scope {
+                kind: ScopeKind::Node,
+                ranks: (8 * host..8 * host + 8).collect(),
+                network_only: false,
+            }),
+            ..specimens::cluster(1, 8, rate).benchmarks.remove(0)
+        };
+        record.benchmarks.extend(rates.iter().enumerate().map(node));
+        let standard = Standard {
+            oversubscription: 1.0,
+            tolerance: 0.1,
+            min_busbw_gb_s,
+        };
+        let findings = standard.judge(&mut record, 1).1.into_iter();
+        findings
+            .map(|own| format!("{} {}", own.code, own.host.unwrap_or_default()))
+            .collect()
+    }
+
+    #[test]
+    fn a_host_is_held_to_its_links_or_else_to_the_other_hosts() {
+        let (known, floor) = ("NVIDIA H100 80GB HBM3", Some(1.0));
+        assert_eq!(
+            of_nodes(known, &[480.0, 200.0, 340.0], None),
+            ["below_expected node1"]
+        );
+        // A floor excuses no host whose links are known.
+        assert_eq!(of_nodes(known, &[200.0], floor), ["below_expected node0"]);
+        assert_eq!(of_nodes("L40S", &[12.0, 20.0], floor), ["slow_host node0"]);
+        assert_eq!(of_nodes("L40S", &[18.0, 20.0], floor), [""; 0]);
+        assert_eq!(of_nodes("L40S", &[20.0], None), ["unjudged node0"]);
+    }
 }

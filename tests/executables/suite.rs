@@ -53,7 +53,12 @@ fn infiniband() -> Tree {
 
 /// The simulated GPUs have no ideal rate, so a floor stands in.
 fn on_gpus(hosts: &[(&Tree, &str)], ranks: usize, flags: &str) -> Option<Run> {
-    let run = on_hosts(hosts, ranks, &format!("--min-busbw 1e-9 {flags}"))?;
+    let floor = if flags.contains("collectives") {
+        ""
+    } else {
+        "--min-busbw 1e-9"
+    };
+    let run = on_hosts(hosts, ranks, &format!("{floor} {flags}"))?;
     Some(run.env("SIM_GPUS", "2").env("SIM_NET", "IB"))
 }
 
@@ -222,7 +227,7 @@ fn an_error_that_ends_the_job_keeps_the_stages_before_it() {
 
 #[test]
 fn the_first_host_can_be_left_out_and_the_scan_then_finds_another() {
-    let bare = Tree::default();
+    let bare = Tree::new("server", 0);
     let mut hosts = [(&bare, ""); 5];
     hosts[0].1 = "SIM_FAULT=flip";
     let Some(run) = on_hosts(&hosts, 2, "--skip copies") else {
@@ -328,20 +333,23 @@ fn one_allocation_finds_a_fault_in_each_of_many_hosts() {
 #[test]
 fn a_host_that_hangs_or_has_a_slow_gpu_is_left_out() {
     let tree = infiniband();
-    let hosts = [
-        (&tree, "SIM_FAULT=hang"),
-        (&tree, "SIM_SLOW_GPU=1"),
-        (&tree, ""),
-    ];
-    let Some(run) = on_gpus(&hosts, 1, &format!("{NO_PAIRS} -e 16M --stall-timeout 20")) else {
+    let run = |fault, flags: &str| {
+        on_gpus(
+            &[(&tree, fault), (&tree, "")],
+            1,
+            &format!("{NO_PAIRS}{flags}"),
+        )
+    };
+    let Some(hung) = run("SIM_FAULT=hang", " --stall-timeout 15") else {
         return;
     };
-    let (record, outcome) = fails(run, "node collectives, copies", "node1 node2");
-    assert!(
-        outcome.stdout.contains("no progress for 20 s") && outcome.stdout.contains("node2 gpu1: "),
-        "{outcome}"
-    );
-    assert_eq!(scopes(&record, "job"), ["node3 node3"]);
+    let (record, outcome) = fails(hung, "node collectives", "node1");
+    assert!(outcome.stdout.contains("no progress for 15 s"), "{outcome}");
+    assert_eq!(scopes(&record, "job"), ["node2 node2"]);
+
+    let slow = run("SIM_SLOW_GPU=1", ",node,collectives -e 16M").unwrap();
+    let (record, outcome) = fails(slow, "copies", "node1");
+    assert_eq!(record["suspects"][0]["device"], "gpu1", "{outcome}");
 }
 
 #[test]
@@ -435,11 +443,11 @@ fn a_downgrade_from_efa_gda_fails_unless_plain_efa_was_asked_for() {
 #[test]
 fn a_soak_keeps_summaries_and_counts_corruption() {
     let flags = format!("{SMALL} --skip node,copies,scan,bisection,collectives");
-    let run = on_one_host(2, &format!("{flags} --soak 1h")).start();
+    let run = on_one_host(2, &format!("{flags} --soak 2m")).start();
     let repeats = || {
         let record: Value =
             serde_json::from_slice(&std::fs::read(run.path("r.json")).ok()?).ok()?;
-        (record["soak"][0]["repeats"].as_u64()? > 100).then_some(record)
+        (record["soak"][0]["repeats"].as_u64()? > 3).then_some(record)
     };
     let so_far = eventually(repeats).unwrap();
     run.terminate();

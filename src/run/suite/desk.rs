@@ -193,14 +193,14 @@ impl State {
         if finding.severity == Severity::Warning && self.fatal.contains(&*finding.code) {
             finding.severity = Severity::Error;
         }
+        if let Some(host) = finding
+            .host
+            .as_ref()
+            .filter(|host| !finding.message.contains(*host))
+        {
+            finding.message = format!("host {host}: {}", finding.message);
+        }
         if finding.severity == Severity::Error {
-            let message = &finding.message;
-            let host = finding
-                .host
-                .as_ref()
-                .filter(|host| !message.contains(*host));
-            let placed = || host.map_or(message.clone(), |host| format!("host {host}: {message}"));
-            finding.message = placed();
             stage
                 .first_fault
                 .get_or_insert_with(|| finding.message.clone());
@@ -209,10 +209,12 @@ impl State {
                 let reason = format!("{}: {}", stage.name, finding.message);
                 stage.culprits.entry(host).or_insert(Some(reason));
             }
-        } else if finding.code == UNJUDGED
-            && stage.first_doubt.replace(finding.message.clone()).is_some()
-        {
-            return false;
+        } else if finding.code == UNJUDGED {
+            // Every host or rail would have the same doubt.
+            if stage.first_doubt.is_some() {
+                return false;
+            }
+            stage.first_doubt = Some(finding.message.clone());
         }
         // A soak can bring wrong data without end, and the Record keeps only the first few.
         finding.code == "wrong_data"

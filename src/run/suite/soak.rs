@@ -11,7 +11,7 @@ use crate::verdict::figures;
 use crate::verdict::soak::{self, Series};
 
 /// A turn connects anew, so it is long. But each benchmark needs some at both ends of the soak.
-const LONGEST_TURN: Duration = Duration::from_secs(60);
+const USUAL_TURN: Duration = Duration::from_secs(60);
 const LEAST_TURNS: u32 = 20;
 /// Their rows may have to wait in a rank's memory until the turn ends.
 const MAX_CYCLES: f64 = 2000.0;
@@ -77,15 +77,18 @@ impl Suite<'_> {
             plan.collective("all_reduce", largest, largest, self.lanes)?,
             plan.collective("alltoall", largest, largest, self.lanes)?,
         ];
-        let (longest, mut summaries) = (LONGEST_TURN.min(length / LEAST_TURNS), Vec::new());
-        let mut goes_on = true;
+        let (mut goes_on, mut summaries, mut shortest) = (true, Vec::new(), Duration::MAX);
         while goes_on {
             for turn in &mut turns {
                 let turn_started = Instant::now();
                 goes_on &= self.in_groups(0, Reach::JOB, |venue| {
                     collective::run(turn, self.ground.backend(), venue)
                 })?;
-                let growth = longest.div_duration_f64(turn_started.elapsed());
+                let taken = turn_started.elapsed();
+                shortest = shortest.min(taken);
+                // However long connecting takes, most of a turn is traffic.
+                let wanted = USUAL_TURN.min(length / LEAST_TURNS).max(3 * shortest);
+                let growth = wanted.div_duration_f64(taken);
                 let cycles = (turn.sweep.cycles as f64 * growth)
                     .ceil()
                     .clamp(1.0, MAX_CYCLES);

@@ -21,7 +21,7 @@ pub struct Team<'a> {
     is_in: bool,
     reach: Reach,
     held: Mutex<Vec<Event>>,
-    /// Of a team that says nothing of the whole job's wire, and so keeps out of its proof.
+    /// A host's or a rail's children have other settings, so their logs stay out of the job's proof.
     own_log: Option<Mutex<(Reading, LogWish)>>,
 }
 
