@@ -77,7 +77,7 @@ fn enough<'a>(mut windows: impl Iterator<Item = &'a Histogram<u64>>) -> Option<H
 }
 
 /// A line about the whole soak, and what is wrong. Wrong data has been reported as it came. Times
-/// in host memory are at the mercy of other processes, so there a drift only warns.
+/// in host memory are at the mercy of other processes, so there no drift decides anything.
 pub fn judge(all: &[Soak], tolerance: f64, has_gpus: bool) -> (String, Vec<Finding>) {
     let sum = |count: fn(&Soak) -> u64| all.iter().map(count).sum::<u64>();
     let drift = all.iter().filter_map(|own| own.drift).reduce(f64::max);
@@ -119,10 +119,11 @@ pub fn judge(all: &[Soak], tolerance: f64, has_gpus: bool) -> (String, Vec<Findi
         Finding::new(Severity::Warning, "outliers", message, remedy)
     }));
     if drift.is_none() {
+        let code = if has_gpus { UNJUDGED } else { "drift_unknown" };
         let message = "the soak had too few repeats to show a drift";
         findings.push(Finding::new(
             Severity::Warning,
-            UNJUDGED,
+            code,
             message,
             "Give --soak more time.",
         ));

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::expert::gpu_nodes;
 use crate::fixtures;
 use crate::harness::{Outcome, Run, codes, eventually, record};
 use crate::launchers::in_rig;
@@ -353,6 +354,29 @@ fn a_host_that_hangs_or_has_a_slow_gpu_is_left_out() {
 }
 
 #[test]
+fn a_stage_that_one_host_stops_starts_again_without_it() {
+    let sound = Tree::new("server", 2);
+    let full = sound.clone().with("proc/meminfo", "MemAvailable: 10 kB\n");
+    let hosts = [&full, &sound, &sound].map(|tree| (tree, "SIM_NET=Socket"));
+    let Some(run) = on_gpus(&hosts, 2, "--transport socket --skip node,experts") else {
+        return;
+    };
+    let (record, outcome) = fails(run, "copies", "node1");
+    let named = |name: &str| {
+        list(&record, "benchmarks")
+            .find(|own| own["name"] == name)
+            .unwrap()
+    };
+    assert_eq!(
+        named("device_local_copy")["scope"]["ranks"],
+        json!([2, 3, 4, 5]),
+        "{outcome}"
+    );
+    assert_eq!(named("p2p_bisection")["backend"], "nccl");
+    assert_eq!(scopes(&record, "job"), ["node2 node2 node3 node3"]);
+}
+
+#[test]
 fn a_rate_below_the_links_fails_unless_they_are_oversubscribed() {
     // At this rate, 64 KiB are enough to judge by.
     let tree = Tree::new("server", 1)
@@ -438,6 +462,28 @@ fn a_downgrade_from_efa_gda_fails_unless_plain_efa_was_asked_for() {
     let Some(auto) = run("") else { return };
     assert!(codes(&fails(auto, "dispatch/combine", "").0).contains("downgrade"));
     run("--transport efa").unwrap().exits(0);
+
+    gpu_nodes(1, 1, "to compile");
+    let tools = fixtures::folder()
+        .join("tools/nvidia")
+        .display()
+        .to_string();
+    let with_gin = format!(
+        "SIM_GPUS=1 SIM_NET=Libfabric SIM_GIN=5 CUDA_HOME={tools}/cu13 NCCL_HOME={tools}/nccl XDG_CACHE_HOME={tools}/../../cache"
+    );
+    let ready = || {
+        on_hosts(
+            &[(&Tree::p6_b200(), &*with_gin); 2],
+            1,
+            "--skip scan,bisection,node,copies,collectives",
+        )
+        .unwrap()
+    };
+    assert_eq!(
+        ready().exits(0).record("r.json")["transport"]["observed"],
+        "efa-gda"
+    );
+    fails(ready().fault("proxy", Some(1)), "dispatch/combine", "");
 }
 
 #[test]
