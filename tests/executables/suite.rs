@@ -169,6 +169,7 @@ fn bad_usage_is_refused_before_anything_runs() {
         ("-e 3M", "power of two"),
         ("--network-only", "NVLink untested"),
         ("--min-busbw 1 --skip collectives", "--skip leaves out"),
+        ("--topology nowhere", "cannot read the topology"),
         ("--save nowhere/r.json", "cannot write"),
     ] {
         let outcome = Run::shell(&format!("busbw suite {flags}")).exits(2);
@@ -188,6 +189,12 @@ fn nothing_passes_that_was_not_measured_or_cannot_be_judged() {
     );
     fails(gpus("--min-busbw 1e6"), "all_reduce", "");
     on_one_host(2, "--skip node,copies,scan,bisection,collectives,experts").exits(3);
+
+    fails(
+        gpus("--skip node,collectives --require nvls"),
+        "transport",
+        "",
+    );
 
     for (run, stage) in [
         (on_one_host(2, SMALL).env("BUSBW_REQUIRE_GPU", "1"), "GPUs"),
@@ -349,6 +356,11 @@ fn a_host_that_hangs_or_has_a_slow_gpu_is_left_out() {
     assert_eq!(scopes(&record, "job"), ["node2 node2"]);
 
     let slow = run("SIM_SLOW_GPU=1", ",node,collectives -e 16M").unwrap();
+    fails(
+        run("SIM_PEERS=1", ",node,collectives").unwrap(),
+        "copies",
+        "node1",
+    );
     let (record, outcome) = fails(slow, "copies", "node1");
     assert_eq!(record["suspects"][0]["device"], "gpu1", "{outcome}");
 }

@@ -23,6 +23,7 @@ use serde::Serialize;
 
 use self::conductor::Conductor;
 use self::station::Station;
+pub use self::survey::read_topology;
 use super::Venue;
 use crate::backend::verbs::Route;
 use crate::error::{ErrorKind, Result};

@@ -133,7 +133,7 @@ fn switches(above: &[Vec<String>]) -> Vec<Switch> {
     switches
 }
 
-fn read_topology(path: &Path) -> Result<Switches> {
+pub fn read_topology(path: &Path) -> Result<Switches> {
     let mut text = String::new();
     let read = std::fs::File::open(path)
         .and_then(|file| file.take(MAX_TOPOLOGY_BYTES + 1).read_to_string(&mut text));

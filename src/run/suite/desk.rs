@@ -116,12 +116,13 @@ impl<'a> Desk<'a> {
 
     pub fn take(&self, reach: Reach, mut event: Event) {
         let state = &mut *lock(&self.state);
+        if let Event::Finding(finding) = &mut event
+            && !state.weigh(finding)
+        {
+            return;
+        }
         match (&mut event, &mut state.soak) {
-            (Event::Finding(finding), _) => {
-                if !state.weigh(finding) {
-                    return;
-                }
-            }
+            (Event::Finding(_), _) => {}
             (Event::Suspect(suspect), _) => state.stage.suspect(suspect),
             (_, Some(ledger)) => return ledger.take(event),
             (Event::Placed { ranks, .. }, _) => {

@@ -22,7 +22,7 @@ use super::session::Session;
 use super::setup::{Setup, UserSettings};
 use super::{Request, choice};
 use crate::backend::process;
-use crate::bench::Venue;
+use crate::bench::{Venue, p2p};
 use crate::error::Result;
 use crate::job::Job;
 use crate::machine::Machine;
@@ -113,6 +113,8 @@ pub(super) fn run(
     job: &Job,
     session: &mut Session,
 ) -> Result<()> {
+    let topology = plan.scan.topology.as_deref().filter(|_| job.rank() == 0);
+    job.agree(topology.map(p2p::read_topology).transpose())?;
     let log = setup
         .as_ref()
         .map_or(LogWish::new(&user.effective), |own| own.1.clone());
@@ -120,6 +122,7 @@ pub(super) fn run(
     let (setup, desk, unknown) = (setup.map(|own| own.0), Desk::new(session), Host::default());
     let needs_gpus = !matches!(choice::choose(request, machine), Ok(Backend::Mpi));
     let has_gpus = job.world.max(f64::from(needs_gpus))? > 0.0;
+    desk.make_fatal("waived_at_host");
     if has_gpus && request.wish.ask != Ask::Named(Wire::Socket) {
         desk.make_fatal("no_gpudirect");
     }

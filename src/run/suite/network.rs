@@ -63,7 +63,7 @@ impl Suite<'_> {
 
         // One proof covers all that follows: a process has one log.
         let (team, wish, mut proof) = (self.team(0, Reach::JOB)?, self.wish(), None);
-        desk.begin("transport", false);
+        desk.begin("choice of transport", false);
         if self.halt.is_none()
             && !team.run(|venue| self.ground.prove(&wish, venue).map(|own| proof = Some(own)))?
         {
@@ -72,17 +72,16 @@ impl Suite<'_> {
         }
         let first = self.benchmarks();
         self.over_the_job()?;
-        let is_idle = self.ground.job.broadcast(&(self.benchmarks() == first))?;
+        let is_idle = self.ground.job.broadcast(&(self.benchmarks() == first))?
+            && self.ground.request.wish.required.is_empty();
         let backend = self.ground.backend();
-        if self.halt.is_none() {
-            let finish = |_| proof.map_or(Ok(()), |proof| proof.finish(backend, None));
-            self.stage(
-                "transport",
-                is_idle.then_some("no collective was run"),
-                true,
-                |suite| team.run(finish).map(|_| suite.wire()),
-            )?;
-        }
+        let finish = |_| proof.map_or(Ok(()), |proof| proof.finish(backend, None));
+        self.stage(
+            "transport",
+            is_idle.then_some("no collective was run"),
+            true,
+            |suite| team.run(finish).map(|_| suite.wire()),
+        )?;
         team.close()?;
         let unrated =
             (!has_gpus).then_some("host memory has no ideal rate, so a slow fleet would pass");

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use super::desk::Reach;
 use super::{Ground, lock};
 use crate::bench::{Sink, Venue};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::job::Job;
 use crate::record::{Event, GinBackend, ScopeKind};
 use crate::run::console;
@@ -75,7 +75,8 @@ impl<'a> Team<'a> {
         let has_place =
             self.reach.kind == ScopeKind::Node || origin.others + 1 < self.job.world.size();
         let mut finding = console::finding(error, None);
-        if has_place {
+        // No host is to blame for how the job was started.
+        if has_place && error.kind != ErrorKind::Usage {
             finding.message = format!("host {}: {}", origin.host, finding.message);
             finding = finding.at(&origin.host);
         }

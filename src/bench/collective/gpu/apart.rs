@@ -129,7 +129,7 @@ impl Parent {
         thread::spawn(move || forward(log, &to_log, |text| Some(Message::Log(text.into()))));
         thread::spawn(move || {
             forward(from_child, &sender, |text| serde_json::from_str(text).ok());
-            sender.send(Message::Gone)
+            sender.send(Message::Gone).is_ok()
         });
         Ok(Self {
             child: Some(child),
