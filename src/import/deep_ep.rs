@@ -10,15 +10,16 @@ use super::harvest::Harvest;
 use super::prefix::Source;
 use crate::record::{
     Backend, Benchmark, DataType, Exchange, Expert, Imported, Phase, RankExchange, Row, Summary,
-    Variant,
+    Variant, operation_name,
 };
 
-const OPERATIONS: [(&str, Phase, Variant); 5] = [
-    ("dispatch", Phase::Dispatch, Variant::Plain),
-    ("expanded dispatch", Phase::Dispatch, Variant::Expanded),
-    ("cached dispatch", Phase::Dispatch, Variant::Cached),
-    ("combine", Phase::Combine, Variant::Plain),
-    ("reduced combine", Phase::Combine, Variant::Expanded),
+/// In the order in which they run.
+const OPERATIONS: [(Phase, Variant); 5] = [
+    (Phase::Dispatch, Variant::Plain),
+    (Phase::Dispatch, Variant::Expanded),
+    (Phase::Dispatch, Variant::Cached),
+    (Phase::Combine, Variant::Plain),
+    (Phase::Combine, Variant::Expanded),
 ];
 const MARK: &str = " EP: ";
 
@@ -36,6 +37,8 @@ pub struct Log {
     contexts: HashMap<Source, Context>,
     /// For ranks whose lines have a label of their own.
     latest: Source,
+    /// Where a table of `dispatch_combine_perf` began, until its footer comes.
+    own_table: Option<u64>,
     runs: Vec<Run>,
     /// Indices of `runs`, by settings and count of ranks.
     places: HashMap<(Settings, usize), usize>,
@@ -68,7 +71,31 @@ impl Log {
                 None => harvest.unread(body),
             }
         }
-        self.add_heading(source, body, harvest) || is_result
+        self.add_heading(source, body, harvest) || is_result || self.add_own(source, body, harvest)
+    }
+
+    /// With `--per-rank`, `dispatch_combine_perf` prints DeepEP's lines among its own, which alone
+    /// tell the type and whether the data was right.
+    fn add_own(&mut self, source: Source, body: &str, harvest: &mut Harvest) -> bool {
+        let Some(context) = self.contexts.get_mut(&source) else {
+            return false;
+        };
+        if body.starts_with("Path: ") {
+            if let Some(line) = self.own_table.replace(harvest.line) {
+                harvest.cut_short(line);
+            }
+        } else if let Some(outcome) = body.strip_prefix("# Wrong rows: ") {
+            let line = self.own_table.take().unwrap_or(harvest.line);
+            if !matches!(outcome, "0 OK" | "not checked") {
+                harvest.wrong_data(line);
+            }
+        } else if let Some(rest) = self.own_table.and(body.strip_prefix("dispatch ")) {
+            let is_fp8 = u8::from(rest.trim_start().starts_with("fp8"));
+            context.case = Some(format!("use_fp8_dispatch={is_fp8}"));
+        } else {
+            return false;
+        }
+        true
     }
 
     fn add_heading(&mut self, source: Source, body: &str, harvest: &mut Harvest) -> bool {
@@ -140,7 +167,9 @@ impl Log {
                 |run: &Run| run.settings == last.settings && run.repeats.contains_key(&last.case);
             self.runs.iter().any(is_it)
         };
-        if last.is_some_and(|last| !has_lines(last)) {
+        if let Some(line) = self.own_table {
+            harvest.cut_short(line);
+        } else if last.is_some_and(|last| !has_lines(last)) {
             harvest.cut_short(self.runs.last().map_or(1, |run| run.line));
         }
         self.runs.into_iter().for_each(|run| run.close(harvest));
@@ -175,7 +204,7 @@ fn result(text: &str) -> Option<Line> {
         tail_us: next("us")?,
         network_bytes: None,
     };
-    let operation = OPERATIONS.iter().position(|own| own.0 == name.trim())?;
+    let operation = OPERATIONS.iter().position(|own| operation_name(own.0, own.1) == name.trim())?;
     (rank < ranks).then_some(Line {
         ranks,
         operation,
@@ -193,7 +222,7 @@ impl Run {
         let has_combine = OPERATIONS
             .iter()
             .zip(whole)
-            .any(|(own, count)| own.1 == Phase::Combine && count > 0);
+            .any(|(own, count)| own.0 == Phase::Combine && count > 0);
         let lacks_last = whole[1] > 0 && whole[OPERATIONS.len() - 1] == 0;
         let is_finished =
             has_combine && !lacks_last && self.cases.iter().all(|own| counts(own) == whole);
@@ -257,7 +286,7 @@ impl Case {
                     false => DataType::Bfloat16,
                 });
         let operations = self.operations.into_iter().zip(OPERATIONS);
-        operations.filter_map(move |(mut ranks, (_, phase, variant))| {
+        operations.filter_map(move |(mut ranks, (phase, variant))| {
             ranks.sort_by_key(|own| own.rank);
             let slowest = ranks
                 .iter()

@@ -11,6 +11,8 @@ use crate::record::{Record, SCHEMA};
 
 pub const MAX_BYTES: usize = 1 << 30;
 const MAX_DEPTH: usize = 32;
+/// An empty row takes three bytes to write, and hundreds to hold.
+const MAX_OBJECTS: usize = 8_000_000;
 
 #[derive(Default)]
 pub struct Draft {
@@ -20,6 +22,9 @@ pub struct Draft {
     pub source: Option<Source>,
     text: String,
     depth: usize,
+    objects: usize,
+    /// The end of the latest whole object in a list of the outermost one.
+    last_entry: Option<usize>,
     in_string: bool,
     is_escaped: bool,
 }
@@ -32,6 +37,13 @@ struct Marks {
     args: Option<IgnoredAny>,
     nccl_version: Option<IgnoredAny>,
     out_of_bounds: Option<IgnoredAny>,
+}
+
+impl Marks {
+    fn is_of_nccl_tests(&self) -> bool {
+        let start = self.args.and(self.nccl_version);
+        start.or(self.out_of_bounds).is_some()
+    }
 }
 
 impl Draft {
@@ -71,12 +83,23 @@ impl Draft {
                     let cause = format!("its JSON is nested more than {MAX_DEPTH} deep");
                     return Err(unreadable(cause, FORMATS));
                 }
-                b'{' | b'[' => self.depth += 1,
+                b'{' if self.objects == MAX_OBJECTS => {
+                    return Err(too_large("its JSON has more than 8,000,000 objects"));
+                }
+                b'{' | b'[' => {
+                    self.depth += 1;
+                    self.objects += usize::from(byte == b'{');
+                }
                 b'}' | b']' if self.depth <= 1 => {
                     self.text += &line[..=at];
                     return Ok(Some(&line[at + 1..]));
                 }
-                b'}' | b']' => self.depth -= 1,
+                b'}' | b']' => {
+                    self.depth -= 1;
+                    if byte == b'}' && self.depth == 2 {
+                        self.last_entry = Some(self.text.len() + at + 1);
+                    }
+                }
                 _ => {}
             }
         }
@@ -101,15 +124,23 @@ impl Draft {
         }
         if marks.nvbandwidth.is_some() {
             nvbandwidth::json::read(self.parse()?, self.line, harvest);
-        } else if marks
-            .args
-            .and(marks.nccl_version)
-            .or(marks.out_of_bounds)
-            .is_some()
-        {
+        } else if marks.is_of_nccl_tests() {
             nccl::json::read(self.parse()?, self.line, harvest);
         }
         Ok(None)
+    }
+
+    /// nccl-tests writes its results one by one, so those before a kill are kept. The other
+    /// documents are written whole, and a part of one could pass for the whole.
+    pub fn read_unfinished(mut self, harvest: &mut Harvest) -> Result<()> {
+        self.text.truncate(self.last_entry.unwrap_or(0));
+        self.text += "]}";
+        if !self.parse().is_ok_and(|marks: Marks| marks.is_of_nccl_tests()) {
+            let cause = format!("the JSON that starts at line {} is cut short", self.line);
+            return Err(unreadable(cause, "Its run or its copying did not finish."));
+        }
+        nccl::json::read(self.parse()?, self.line, harvest);
+        Ok(())
     }
 
     fn parse<T: DeserializeOwned>(&self) -> Result<T> {

@@ -90,6 +90,12 @@ impl Harvest {
         self.add(Finding::new(Severity::Error, "run_failed", message, remedy));
     }
 
+    pub fn wrong_data(&mut self, line: u64) {
+        let message = format!("the run that starts at line {line} had wrong data");
+        let remedy = "Halve the job to find the rank or link that it comes from.";
+        self.add(Finding::new(Severity::Error, "wrong_data", message, remedy));
+    }
+
     /// Scripts often print the command that they are about to run.
     pub fn note_command(&mut self, body: &str) {
         if let Some((before, _)) = body.split_once("_perf") {
@@ -166,10 +172,13 @@ impl Harvest {
     }
 
     pub fn into_record(mut self) -> Result<Record> {
-        if self.record.benchmarks.is_empty() && !self.counts.contains_key("run_failed") {
-            let cause = match self.line {
-                0 => "it is empty",
-                _ => "no result was found in it",
+        let has_failed = verdict::status_of_findings(&self.record.findings) == Status::Failed;
+        if self.record.benchmarks.is_empty() && !has_failed {
+            let mut findings = self.record.findings.iter();
+            let cause = match (self.line, findings.find(|own| own.code == UNJUDGED)) {
+                (0, _) => "it is empty".into(),
+                (_, Some(own)) => format!("no result was found in it: {}", own.message),
+                _ => "no result was found in it".into(),
             };
             return Err(unreadable(cause, FORMATS));
         }

@@ -13,7 +13,9 @@ mod prefix;
 mod tests;
 
 use std::collections::HashMap;
-use std::io::{BufRead, BufReader, Read};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
 use std::sync::LazyLock;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
@@ -38,9 +40,7 @@ pub fn read(input: impl Read, collective: Option<&str>) -> Result<Record> {
     let (mut line, mut total) = (Vec::new(), 0);
     while next_line(&mut input, &mut line, &reader)? {
         total += line.len() as u64;
-        if total > MAX_INPUT_BYTES {
-            return Err(too_large("it is longer than 16 GiB"));
-        }
+        check_length(total)?;
         reader.harvest.line += 1;
         // The strict check is several times faster, and nearly every line passes it.
         let text =
@@ -56,6 +56,24 @@ pub fn read(input: impl Read, collective: Option<&str>) -> Result<Record> {
     reader.finish()
 }
 
+/// A file that is too long is refused unread.
+pub fn read_file(path: &Path, collective: Option<&str>) -> Result<Record> {
+    let file = File::open(path).map_err(not_read)?;
+    check_length(file.metadata().map_err(not_read)?.len())?;
+    read(file, collective)
+}
+
+fn check_length(bytes: u64) -> Result<()> {
+    match bytes {
+        ..=MAX_INPUT_BYTES => Ok(()),
+        _ => Err(too_large("it is longer than 16 GiB")),
+    }
+}
+
+fn not_read(cause: io::Error) -> Error {
+    unreadable(cause.to_string(), "Name a file that can be read.")
+}
+
 /// UTF-8 without a byte order mark.
 pub fn decoded(input: impl Read) -> impl Read {
     let mut decoder = DecodeReaderBytesBuilder::new();
@@ -64,8 +82,7 @@ pub fn decoded(input: impl Read) -> impl Read {
 
 fn next_line(input: &mut impl BufRead, line: &mut Vec<u8>, reader: &Reader) -> Result<bool> {
     let mut read = |line: &mut Vec<u8>, most| {
-        let count = input.take(most).read_until(b'\n', line);
-        count.map_err(|cause| unreadable(cause.to_string(), "Name a file that can be read."))
+        input.take(most).read_until(b'\n', line).map_err(not_read)
     };
     line.clear();
     if read(line, MAX_LINE_BYTES)? as u64 == MAX_LINE_BYTES && !line.ends_with(b"\n") {
@@ -82,7 +99,7 @@ fn next_line(input: &mut impl BufRead, line: &mut Vec<u8>, reader: &Reader) -> R
     Ok(!line.is_empty())
 }
 
-const FORMATS: &str = "Give it a Record, or the uncompressed output of nccl-tests, nvbandwidth or DeepEP V2's test_ep.py.";
+const FORMATS: &str = "Give it a Record from --save, or the uncompressed output of nccl-tests, nvbandwidth or DeepEP V2's test_ep.py.";
 
 fn unreadable(cause: impl Into<String>, remedy: &str) -> Error {
     ErrorKind::Usage.error(cause, remedy)
@@ -185,8 +202,7 @@ impl Reader {
 
     fn finish(mut self) -> Result<Record> {
         if let Some(draft) = self.draft.filter(|draft| !draft.is_bare()) {
-            let cause = format!("the JSON that starts at line {} is cut short", draft.line);
-            return Err(unreadable(cause, "Its run or its copying did not finish."));
+            draft.read_unfinished(&mut self.harvest)?;
         }
         let harvest = &mut self.harvest;
         let mut tables = Vec::from_iter(self.tables.into_values());

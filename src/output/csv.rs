@@ -7,7 +7,7 @@ use crate::record::{Benchmark, Record, Row, spelling};
 
 type Column = (&'static str, fn(&Record, &Benchmark, &Row) -> String);
 
-const COLUMNS: [Column; 41] = [
+const COLUMNS: [Column; 42] = [
     ("benchmark", |_, benchmark, _| as_text(&benchmark.name)),
     ("backend", |_, benchmark, _| spelling(benchmark.backend)),
     ("status", |record, _, _| spelling(record.status)),
@@ -107,6 +107,9 @@ const COLUMNS: [Column; 41] = [
     ("scale_out_gb_s", |_, _, row| number(row.scale_out_gb_s)),
     ("scale_up_gb_s", |_, _, row| number(row.scale_up_gb_s)),
     ("network_gb_s", |_, _, row| number(row.network_gb_s)),
+    ("method", |_, _, row| {
+        as_text(row.method.as_deref().unwrap_or_default())
+    }),
 ];
 
 fn port(benchmark: &Benchmark, row: &Row, side: usize) -> String {

@@ -1,6 +1,6 @@
 //! The figures by which a benchmark is judged. Each is the worst of its rows, never an average.
 
-use crate::record::{Benchmark, End, Mode, Row, Variant, spelling};
+use crate::record::{Benchmark, End, Mode, Pairing, Row, Variant, spelling};
 
 #[derive(Clone, Debug)]
 pub struct Figure {
@@ -42,6 +42,25 @@ pub fn rate(benchmark: &Benchmark, bytes: Option<usize>) -> Option<Figure> {
     let rates = rows_at(benchmark, bytes).filter_map(|row| Some((row, row_rate(row)?)));
     let (row, value) = rates.min_by(|a, b| a.1.total_cmp(&b.1))?;
     Some(figure(benchmark, row, value))
+}
+
+/// A collective's, or for flows that each have a link to themselves, the fastest port's line rate.
+pub fn ideal(benchmark: &Benchmark) -> Option<f64> {
+    let Some(pairs) = &benchmark.pairs else {
+        return benchmark.ideal_gb_s();
+    };
+    let links = pairs.ports.iter().filter_map(|port| port.link_gb_s);
+    let link = links.reduce(f64::max)?;
+    match (pairs.pattern, pairs.mode) {
+        (Pairing::Incast, _) | (_, Mode::Latency) => None,
+        (_, Mode::Bandwidth) => Some(link),
+        (_, Mode::Bidirectional) => Some(2.0 * link),
+    }
+}
+
+/// The rate that it is judged by, over the ideal.
+pub fn share(benchmark: &Benchmark) -> Option<f64> {
+    Some(rate(benchmark, None)?.value / ideal(benchmark)?)
 }
 
 /// A flow that failed moved nothing.

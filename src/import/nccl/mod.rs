@@ -214,9 +214,7 @@ impl Run {
         let summary = self.summary(harvest);
         let is_wrong = |row: &Row| row.failed_checks > 0;
         if self.failed_checks.unwrap_or(0) > 0 || self.rows.iter().any(is_wrong) {
-            let message = format!("the run that starts at line {line} had wrong data");
-            let remedy = "Halve the job to find the rank or link that it comes from.";
-            harvest.add(Finding::new(Severity::Error, "wrong_data", message, remedy));
+            harvest.wrong_data(line);
         }
         self.imported.tool = "nccl-tests".into();
         harvest.record.benchmarks.push(Benchmark {

@@ -158,6 +158,10 @@ pub fn named<T: DeserializeOwned>(word: &str) -> Option<T> {
 
 /// NCCL's line starts with its host's name, straight after the last figure.
 pub fn without_host<'a>(text: &'a str, ranks: &[Rank]) -> &'a str {
+    // Most such lines have no figures, and a large job has many lines and many ranks.
+    if !text.contains(' ') {
+        return "";
+    }
     let known = ranks
         .iter()
         .filter_map(|rank| text.strip_suffix(&rank.host));

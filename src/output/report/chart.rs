@@ -101,7 +101,7 @@ impl Curve {
             || (sizes.len() > 1 && figures::port_rates(benchmark).is_empty());
         (is_drawn && !sizes.is_empty()).then(|| Self {
             name,
-            ideal_gb_s: benchmark.ideal_gb_s(),
+            ideal_gb_s: figures::ideal(benchmark),
             rates: points()
                 .filter_map(|(x, rate, _)| Some((x, rate?)))
                 .collect(),

@@ -39,6 +39,7 @@ metrics! {
     SIZE_RATE "busbw_size_bus_bytes_per_second" ["benchmark", "backend", "bytes"] min "The lowest busbw at each size.";
     SIZE_TIME "busbw_size_time_seconds" ["benchmark", "backend", "bytes"] max "The longest time at each size.";
     PHASE_TIME "busbw_phase_time_seconds" ["benchmark", "backend", "case"] max "The slowest rank's time for a dispatch or combine.";
+    PHASE_RATE "busbw_phase_bytes_per_second" ["benchmark", "backend", "case", "link"] min "That rank's scale_out, scale_up and network rates.";
 }
 
 /// The exporter drops a whole file for one series that is there twice.
@@ -128,10 +129,10 @@ impl Gauges {
                 &RATE,
                 bytes_per_s(figures::rate(benchmark, None).map(|own| own.value)),
             ),
-            (&IDEAL, bytes_per_s(benchmark.ideal_gb_s())),
+            (&IDEAL, bytes_per_s(figures::ideal(benchmark))),
             (
                 &SHARE,
-                benchmark.expected.as_ref().and_then(|own| own.share),
+                figures::share(benchmark),
             ),
             (
                 &LATENCY,
@@ -149,6 +150,13 @@ impl Gauges {
         for row in benchmark.rows.iter().filter(|row| row.phase.is_some()) {
             let case = figures::case(benchmark, row);
             self.set(&PHASE_TIME, &[label, backend, &case], seconds(row.time_us));
+            for (link, rate) in [
+                ("scale_out", row.scale_out_gb_s),
+                ("scale_up", row.scale_up_gb_s),
+                ("network", row.network_gb_s),
+            ] {
+                self.set(&PHASE_RATE, &[label, backend, &case, link], bytes_per_s(rate));
+            }
         }
     }
 

@@ -171,8 +171,8 @@ fn headlines(record: &Record) -> Table {
                 ranks.map(|ranks| ranks.to_string()).unwrap_or_default(),
                 rate,
                 rate_at,
-                or_blank(benchmark.ideal_gb_s()),
-                percent(benchmark.expected.as_ref().and_then(|own| own.share)),
+                or_blank(figures::ideal(benchmark)),
+                percent(figures::share(benchmark)),
                 latency,
                 latency_at,
             ]
@@ -192,7 +192,7 @@ fn headlines(record: &Record) -> Table {
 }
 
 fn rows(benchmark: &Benchmark) -> Table {
-    let is_collective = benchmark.is_collective();
+    let (is_collective, ideal) = (benchmark.is_collective(), figures::ideal(benchmark));
     let rows = benchmark.rows.iter().map(|row| {
         let placement = if row.in_place {
             "in place"
@@ -216,7 +216,7 @@ fn rows(benchmark: &Benchmark) -> Table {
             or_blank(row.algbw_gb_s.filter(|_| is_collective)),
             or_blank(rate),
             percent(
-                rate.zip(benchmark.ideal_gb_s())
+                rate.zip(ideal)
                     .map(|(rate, ideal)| rate / ideal),
             ),
             or_blank(row.scale_out_gb_s),

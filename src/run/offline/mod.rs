@@ -1,6 +1,5 @@
 //! The commands of `busbw` that read results: `import`, `check`, `compare` and `report`.
 
-use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -139,11 +138,7 @@ impl Request {
     fn load(&self, path: &Path) -> Result<Record> {
         let read = match path.to_str() {
             Some(STDIN) => import::read(io::stdin().lock(), self.collective),
-            _ => File::open(path)
-                .map_err(|cause| {
-                    ErrorKind::Usage.error(cause.to_string(), "Name a file that can be read.")
-                })
-                .and_then(|file| import::read(file, self.collective)),
+            _ => import::read_file(path, self.collective),
         };
         let mut record = read.map_err(|error| Error {
             cause: format!("{}: {}", shown(path), error.cause),

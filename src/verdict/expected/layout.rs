@@ -79,7 +79,7 @@ impl<'a> Fleet<'a> {
         let members = self.record.members(benchmark);
         if benchmark.backend != Backend::Nccl {
             return Err("host memory has no ideal rate".into());
-        } else if members.is_empty() || members.len() != benchmark.group_size {
+        } else if members.is_empty() || ![0, members.len()].contains(&benchmark.group_size) {
             return Err("the result does not say where all its ranks were".into());
         } else if members.len() == 1 {
             return Err("one rank uses no link".into());
@@ -167,7 +167,8 @@ pub fn is_network_only(record: &Record, benchmark: &Benchmark) -> bool {
 }
 
 pub fn is_ring_forced(record: &Record) -> bool {
-    variable(record, "NCCL_ALGO").is_some_and(|name| name.eq_ignore_ascii_case("ring"))
+    let choice = variable(record, "NCCL_ALGO").map(str::to_ascii_lowercase);
+    matches!(choice.as_deref(), Some("ring" | "allreduce:ring"))
 }
 
 fn variable<'a>(record: &'a Record, name: &str) -> Option<&'a str> {
