@@ -38,7 +38,7 @@ pub struct Log {
     /// For ranks whose lines have a label of their own.
     latest: Source,
     /// Where a table of `dispatch_combine_perf` began, until its footer comes.
-    own_table: Option<u64>,
+    own_table: Option<(u64, Backend)>,
     runs: Vec<Run>,
     /// Indices of `runs`, by settings and count of ranks.
     places: HashMap<(Settings, usize), usize>,
@@ -49,6 +49,8 @@ struct Run {
     line: u64,
     settings: Settings,
     ranks: usize,
+    /// If it is from `dispatch_combine_perf`, which combines only once and has a footer.
+    own_backend: Option<Backend>,
     cases: Vec<Case>,
     /// By a case's heading: the indices of its repeats, and how often each operation and rank came.
     repeats: HashMap<Option<String>, (Vec<usize>, HashMap<(usize, usize), usize>)>,
@@ -81,11 +83,17 @@ impl Log {
             return false;
         };
         if body.starts_with("Path: ") {
-            if let Some(line) = self.own_table.replace(harvest.line) {
+            let is_on_host = body.contains(", in host memory:");
+            let backend = if is_on_host {
+                Backend::Mpi
+            } else {
+                Backend::Nccl
+            };
+            if let Some((line, _)) = self.own_table.replace((harvest.line, backend)) {
                 harvest.cut_short(line);
             }
         } else if let Some(outcome) = body.strip_prefix("# Wrong rows: ") {
-            let line = self.own_table.take().unwrap_or(harvest.line);
+            let line = self.own_table.take().map_or(harvest.line, |own| own.0);
             if !matches!(outcome, "0 OK" | "not checked") {
                 harvest.wrong_data(line);
             }
@@ -135,6 +143,7 @@ impl Log {
                     line: harvest.line,
                     settings,
                     ranks: result.ranks,
+                    own_backend: self.own_table.map(|own| own.1),
                     ..Run::default()
                 });
                 self.runs.len() - 1
@@ -167,7 +176,7 @@ impl Log {
                 |run: &Run| run.settings == last.settings && run.repeats.contains_key(&last.case);
             self.runs.iter().any(is_it)
         };
-        if let Some(line) = self.own_table {
+        if let Some((line, _)) = self.own_table {
             harvest.cut_short(line);
         } else if last.is_some_and(|last| !has_lines(last)) {
             harvest.cut_short(self.runs.last().map_or(1, |run| run.line));
@@ -204,7 +213,9 @@ fn result(text: &str) -> Option<Line> {
         tail_us: next("us")?,
         network_bytes: None,
     };
-    let operation = OPERATIONS.iter().position(|own| operation_name(own.0, own.1) == name.trim())?;
+    let operation = OPERATIONS
+        .iter()
+        .position(|own| operation_name(own.0, own.1) == name.trim())?;
     (rank < ranks).then_some(Line {
         ranks,
         operation,
@@ -224,8 +235,9 @@ impl Run {
             .zip(whole)
             .any(|(own, count)| own.0 == Phase::Combine && count > 0);
         let lacks_last = whole[1] > 0 && whole[OPERATIONS.len() - 1] == 0;
-        let is_finished =
-            has_combine && !lacks_last && self.cases.iter().all(|own| counts(own) == whole);
+        let is_finished = self.own_backend.is_some()
+            || (has_combine && !lacks_last && self.cases.iter().all(|own| counts(own) == whole));
+        let backend = self.own_backend.unwrap_or(Backend::Nccl);
         if !is_finished {
             harvest.cut_short(line);
         } else if most < self.ranks {
@@ -248,7 +260,7 @@ impl Run {
             }),
             rows: self.cases.into_iter().flat_map(Case::into_rows).collect(),
             summary: is_finished.then(Summary::default),
-            ..Benchmark::new("dispatch_combine", Backend::Nccl, self.ranks)
+            ..Benchmark::new("dispatch_combine", backend, self.ranks)
         });
         // Its ranks have no hosts, so they must not be taken for those of another tool's run.
         if !harvest.record.ranks.is_empty() {

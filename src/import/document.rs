@@ -135,7 +135,10 @@ impl Draft {
     pub fn read_unfinished(mut self, harvest: &mut Harvest) -> Result<()> {
         self.text.truncate(self.last_entry.unwrap_or(0));
         self.text += "]}";
-        if !self.parse().is_ok_and(|marks: Marks| marks.is_of_nccl_tests()) {
+        if !self
+            .parse()
+            .is_ok_and(|marks: Marks| marks.is_of_nccl_tests())
+        {
             let cause = format!("the JSON that starts at line {} is cut short", self.line);
             return Err(unreadable(cause, "Its run or its copying did not finish."));
         }

@@ -81,9 +81,8 @@ pub fn decoded(input: impl Read) -> impl Read {
 }
 
 fn next_line(input: &mut impl BufRead, line: &mut Vec<u8>, reader: &Reader) -> Result<bool> {
-    let mut read = |line: &mut Vec<u8>, most| {
-        input.take(most).read_until(b'\n', line).map_err(not_read)
-    };
+    let mut read =
+        |line: &mut Vec<u8>, most| input.take(most).read_until(b'\n', line).map_err(not_read);
     line.clear();
     if read(line, MAX_LINE_BYTES)? as u64 == MAX_LINE_BYTES && !line.ends_with(b"\n") {
         let start = String::from_utf8_lossy(line);
@@ -127,7 +126,12 @@ impl Reader {
         if self.add_json(line)? {
             return Ok(());
         }
-        if let Some(at) = library_mark(line) {
+        // Text that was copied from a web page.
+        if !line.is_ascii() && line.contains('\u{a0}') {
+            return self.add(&line.replace('\u{a0}', " "));
+        }
+        // A document on one line may quote NCCL's log.
+        if let Some(at) = library_mark(line).filter(|&at| !line[..at].contains("{\"")) {
             self.harvest.add_library_line(line, &line[at..]);
             // nccl-tests writes a row in three pieces, and NCCL may print after any of them.
             let head = line[..at].trim_start();

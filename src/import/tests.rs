@@ -34,7 +34,7 @@ const NOISE: &[&str] = &[
     "node-1:4108:4190 [0] NCCL INFO Channel 00/0 : 8[0] -> 9[1] via P2P/CUMEM",
     "Warning: Permanently added 'node-1' (ED25519) to the list of known hosts.",
     "srun: job 4711 has been allocated resources",
-    "{\"level\": \"info\", \"step\": 3}",
+    "{\"level\":\"info\",\"step\":3}",
 ];
 
 fn imported(text: &str) -> Record {
@@ -64,7 +64,10 @@ fn every_column_of_a_row_is_read() {
     for (key, value) in expected.as_object().unwrap() {
         assert_eq!(&row[key], value, "{key}");
     }
-    assert_eq!((record.ranks.len(), &record.ranks[8].host[..]), (16, "node-1"));
+    assert_eq!(
+        (record.ranks.len(), &record.ranks[8].host[..]),
+        (16, "node-1")
+    );
     assert_eq!(record.versions.gpu.nccl, Some(22907));
     assert_eq!((record.status, codes(&record)), (Status::Passed, vec![]));
 }
@@ -81,22 +84,44 @@ fn copies_keep_their_direction_and_their_unit() {
     assert_eq!(both_ways["rows"].as_array().unwrap().len(), 6);
     assert!(waived["waived"].is_string());
     let row = &latency["rows"][1];
-    assert_eq!(json!([row["time_us"], row["busbw_gb_s"]]), json!([0.8, null]));
+    assert_eq!(
+        json!([row["time_us"], row["busbw_gb_s"]]),
+        json!([0.8, null])
+    );
 }
 
 #[test]
 fn an_operation_of_deep_ep_has_its_slowest_rank_however_the_nodes_logs_are_joined() {
     let record = imported(EXPERTS);
     let rows = json!(record.benchmarks[0].rows);
-    let keys = ["phase", "type", "time_us", "scale_out_gb_s", "scale_up_gb_s", "slowest_rank"];
+    let keys = [
+        "phase",
+        "type",
+        "time_us",
+        "scale_out_gb_s",
+        "scale_up_gb_s",
+        "slowest_rank",
+    ];
     assert_eq!(
         json!(keys.map(|key| &rows[0][key])),
         json!(["dispatch", "f8e4m3", 1333.333, 36.0, 45.0, 1])
     );
-    assert_eq!((record.status, record.benchmarks[0].rows.len()), (Status::Passed, 10));
-    let without = |rank| String::from_iter(EXPERTS.split_inclusive('\n').filter(|line| !line.contains(rank)));
+    assert_eq!(
+        (record.status, record.benchmarks[0].rows.len()),
+        (Status::Passed, 10)
+    );
+    let without = |rank| {
+        String::from_iter(
+            EXPERTS
+                .split_inclusive('\n')
+                .filter(|line| !line.contains(rank)),
+        )
+    };
     assert_eq!(imported(&without(" 1/2")).status, Status::Inconclusive);
-    assert_eq!(figures(&imported(&(without(" 1/2") + &without(" 0/2")))), figures(&record));
+    assert_eq!(
+        figures(&imported(&(without(" 1/2") + &without(" 0/2")))),
+        figures(&record)
+    );
 }
 
 #[test]
@@ -114,7 +139,10 @@ fn a_table_with_no_name_is_known_by_its_columns_or_says_that_it_is_not() {
 fn wrong_data_fails_whether_a_row_or_the_footer_tells_of_it() {
     for (from, to) in [("481.19       0", "481.19   2e+06"), ("0 OK", "2 FAILED")] {
         let record = imported(&TABLE.replace(from, to));
-        assert_eq!((record.status, codes(&record)), (Status::Failed, vec!["wrong_data"]));
+        assert_eq!(
+            (record.status, codes(&record)),
+            (Status::Failed, vec!["wrong_data"])
+        );
     }
 }
 
@@ -124,7 +152,10 @@ fn jobs_that_ran_side_by_side_are_told_apart_by_their_labels() {
     let lines = TABLE.lines().zip(slow.lines());
     let mixed = String::from_iter(lines.map(|(a, b)| format!("[pod/a/x] {a}\n[pod/b/x] {b}\n")));
     let record = imported(&mixed);
-    assert_eq!(figures(&record), figures(&imported(&(TABLE.to_owned() + &slow))));
+    assert_eq!(
+        figures(&record),
+        figures(&imported(&(TABLE.to_owned() + &slow)))
+    );
     let second = &record.benchmarks[1];
     assert_eq!(record.members(second)[0].host, "other-0");
     assert_eq!(second.rows[13].busbw_gb_s, Some(481.18));
@@ -132,10 +163,14 @@ fn jobs_that_ran_side_by_side_are_told_apart_by_their_labels() {
 
 #[test]
 fn there_is_a_limit_on_rows_and_on_objects() {
-    let mut harvest = Harvest::default();
-    harvest.items = 2_000_001;
-    assert!(harvest.check_size().is_err());
-    let cause = Draft::default().add(&format!("{{\"rows\":[{}", "{},".repeat(8_000_000)));
+    let mut reader = Reader::default();
+    reader.harvest.items = 2_000_000 - 20;
+    let mut sizes = TABLE
+        .lines()
+        .map(|line| reader.add(line).and(reader.harvest.check_size()));
+    assert_eq!(sizes.position(|size| size.is_err()), Some(26));
+    let text = format!("{{\"rows\":[{}", "{},".repeat(8_000_000));
+    let cause = Draft::default().add(&text);
     assert!(cause.unwrap_err().cause.contains("8,000,000"));
 }
 
@@ -147,6 +182,7 @@ proptest! {
         log in select(LOGS),
         prefix in select(PREFIXES),
         [start, stop] in select(&[["", ""], ["\x1b[1;32m", "\x1b[0m"]][..]),
+        blank in select(&[" ", "\u{a0}"][..]),
         end in select(&["\n", "\r\n", " \r\r\n", "\r"][..]),
         noise in prop::collection::vec((any::<Index>(), select(NOISE)), 0..6),
     ) {
@@ -155,7 +191,7 @@ proptest! {
             lines.insert(at.index(lines.len()), line);
         }
         let text = String::from_iter(lines.iter().map(|line| format!("{start}{prefix}{stop}{line}{end}")));
-        prop_assert_eq!(figures(&imported(&text)), figures(&imported(log)));
+        prop_assert_eq!(figures(&imported(&text.replace(' ', blank))), figures(&imported(log)));
     }
 
     #[test]

@@ -6,11 +6,23 @@ use crate::{TABLE, fixture, with_log};
 fn input_past_a_limit_is_refused_before_its_end() {
     for (line, said) in [
         ("busbw import /dev/zero", "line 1 is longer than 1 MiB"),
-        ("(echo '{\"a\":'; yes '[') | busbw check -", "nested more than 32 deep"),
-        ("(printf '{\"a\":'; yes '[' | tr -d '\\n') | busbw check -", "nested more than 32 deep"),
-        ("truncate -s 17G big && busbw report big -o r.md", "longer than 16 GiB"),
+        (
+            "(echo '{\"a\":'; yes '[') | busbw check -",
+            "nested more than 32 deep",
+        ),
+        (
+            "(printf '{\"a\":'; yes '[' | tr -d '\\n') | busbw check -",
+            "nested more than 32 deep",
+        ),
+        (
+            "truncate -s 17G big && busbw report big -o r.md",
+            "longer than 16 GiB",
+        ),
         ("busbw check log --rules /dev/zero", "longer than 1 MiB"),
-        ("printf 'a = %09999d' 0 | tr 0 '[' >r && busbw check log --rules r", "recurs"),
+        (
+            "printf 'a = %09999d' 0 | tr 0 '[' >r && busbw check log --rules r",
+            "max recursion depth",
+        ),
     ] {
         with_log(TABLE, line).exits(2).says_once(said);
     }
@@ -24,13 +36,24 @@ fn what_is_no_result_is_named() {
         ("", "log: it is empty"),
         ("hello\n", "no result was found"),
         ("[1, 2]", "no result was found"),
-        (" * EP: 0/2 | dispatch: fast", "line 1 has figures that cannot be read"),
+        (
+            " * EP: 0/2 | dispatch: fast",
+            "line 1 has figures that cannot be read",
+        ),
         (newer, "a Record of schema 2, and this busbw reads 1"),
-        (&record[..record.find("\"findings\"").unwrap()], "is cut short"),
-        (&record.replace("\"passed\"", "\"fine\""), "unknown variant `fine`"),
+        (
+            &record[..record.find("\"findings\"").unwrap()],
+            "is cut short",
+        ),
+        (
+            &record.replace("\"passed\"", "\"fine\""),
+            "unknown variant `fine`",
+        ),
         (&record.repeat(2), "a Record and other results"),
     ] {
-        with_log(text, "busbw check log --min-busbw 0").exits(2).says_once(said);
+        with_log(text, "busbw check log --min-busbw 0")
+            .exits(2)
+            .says_once(said);
     }
 }
 

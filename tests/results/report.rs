@@ -5,11 +5,15 @@ use serde_json::{Value, json};
 
 use crate::{TABLE, fixture, with_log};
 
-const HOSTILE: &str = "=1+1\",</td><script>alert(1)</script>]]>&amp;|[a](b)\\\n# x{y=\"z\"} 1\u{1}\u{ffff}";
+const HOSTILE: &str =
+    "=1+1\",</td><script>alert(1)</script>]]>&amp;|[a](b)\\\n# x{y=\"z\"} 1\u{1}\u{ffff}";
 
 /// Every free text of a Record.
 fn poison(value: &mut Value, key: &str) {
-    let free = ["host", "device", "name", "title", "message", "remedy", "reason", "command", "method", "rows", "columns"];
+    let free = [
+        "host", "device", "name", "title", "message", "remedy", "reason", "command", "method",
+        "rows", "columns",
+    ];
     match value {
         Value::Object(members) => members.iter_mut().for_each(|(key, own)| poison(own, key)),
         Value::Array(items) => items.iter_mut().for_each(|own| poison(own, key)),
@@ -31,17 +35,31 @@ fn text_from_a_result_stays_text_in_every_format() {
         let outcome = with_log(record.to_string(), line).exits(0);
         let xml = outcome.file("r.xml");
         let xml = roxmltree::Document::parse(&xml).unwrap();
-        assert!(xml.descendants().any(|own| own.attribute("name") == Some("<b>\"")));
+        assert!(
+            xml.descendants()
+                .any(|own| own.attribute("name") == Some("<b>\""))
+        );
         let (markdown, mut rendered) = (outcome.file("r.md"), String::new());
-        html::push_html(&mut rendered, Parser::new_ext(&markdown, Options::ENABLE_TABLES));
+        html::push_html(
+            &mut rendered,
+            Parser::new_ext(&markdown, Options::ENABLE_TABLES),
+        );
         for page in [outcome.file("r.html"), rendered] {
             assert!(page.contains("&lt;script&gt;alert(1)&lt;/script&gt;]]&gt;&amp;amp;|[a](b)"));
-            assert!(!["<script", "<a ", "<b>\""].iter().any(|tag| page.contains(tag)));
+            assert!(
+                !["<script", "<a ", "<b>\""]
+                    .iter()
+                    .any(|tag| page.contains(tag))
+            );
         }
         for line in outcome.file("r.prom").lines() {
             assert!(metric.is_match(line), "{line}");
         }
-        assert!(!outcome.file("text").contains(|own: char| own.is_control() && own != '\n'));
+        assert!(
+            !outcome
+                .file("text")
+                .contains(|own: char| own.is_control() && own != '\n')
+        );
         let mut csv = csv::Reader::from_path(outcome.path("r.csv")).unwrap();
         for line in csv.records().map(Result::unwrap) {
             assert!(line[0].starts_with(&format!("'{HOSTILE}")));
@@ -52,7 +70,8 @@ fn text_from_a_result_stays_text_in_every_format() {
 
 #[test]
 fn every_format_has_the_verdict_and_the_figures_of_each_run() {
-    let line = "busbw report log slow cut --platform p5 -o r.HTML -o r.md -o r.xml -o r.prom -o r.csv";
+    let line =
+        "busbw report log slow cut --platform p5 -o r.HTML -o r.md -o r.xml -o r.prom -o r.csv";
     let run = with_log(TABLE, line).file("slow", TABLE.replace("480.71", "200.00"));
     let outcome = run.file("cut", TABLE.replace("# Out of", "")).exits(0);
     let count = |tag| outcome.file("r.xml").matches(tag).count();
@@ -60,7 +79,12 @@ fn every_format_has_the_verdict_and_the_figures_of_each_run() {
     outcome.says_once("cut: the run that starts at line 1 does not reach its end");
 
     let page = outcome.file("r.HTML");
-    let places = ["busbw: failed</h1>", "50% of the ideal 400", "<svg", "findings"];
+    let places = [
+        "busbw: failed</h1>",
+        "50% of the ideal 400",
+        "<svg",
+        "findings",
+    ];
     assert!(places.map(|text| page.find(text).expect(text)).is_sorted());
     assert_eq!(page.matches("<svg").count(), 2);
     assert_eq!(page.matches("(ideal 400 GB/s, dashed)").count(), 3);
@@ -75,7 +99,10 @@ fn every_format_has_the_verdict_and_the_figures_of_each_run() {
         r#"busbw_ideal_ratio{backend="nccl",benchmark="all_reduce",result="slow"} 0.5"#,
         r#"busbw_latency_seconds{backend="nccl",benchmark="all_reduce",result="log"} 0.00004"#,
     ] {
-        assert!(metrics.lines().any(|line| line == series), "{series}\n{metrics}");
+        assert!(
+            metrics.lines().any(|line| line == series),
+            "{series}\n{metrics}"
+        );
     }
 }
 
@@ -93,10 +120,18 @@ fn a_flow_is_shown_as_a_share_of_the_fastest_link() {
 #[test]
 fn one_slow_host_among_1024_is_named_on_a_small_page() {
     let mut record = fixture("p2p_scan");
-    let node = |at| json!({"name": format!("gpu-{at:04}"), "send_gb_s": if at == 700 { 12 } else { 48 }});
+    let node =
+        |at| json!({"name": format!("gpu-{at:04}"), "send_gb_s": if at == 700 { 12 } else { 48 }});
     let scan = &mut record["benchmarks"][0]["pairs"]["scan"];
     scan["nodes"] = json!(Vec::from_iter((0..1024).map(node)));
-    scan["heatmap"] = json!(Vec::from_iter((0..1024).map(|at| vec![if at == 700 { 12 } else { 48 }; 1024])));
+    scan["heatmap"] = json!(Vec::from_iter((0..1024).map(|at| vec![
+        if at == 700 {
+            12
+        } else {
+            48
+        };
+        1024
+    ])));
     let outcome = with_log(record.to_string(), "busbw report log -o r.html").exits(0);
     let page = outcome.file("r.html");
     assert!(page.contains("Worst: gpu-0700 (12)</p>") && page.len() < 1_500_000);

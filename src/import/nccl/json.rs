@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::rows::{named, spread};
+use super::rows::{spread, type_and_op};
 use super::{Run, device_at};
 use crate::import::harvest::Harvest;
 use crate::record::{Rank, Row};
@@ -98,7 +98,11 @@ pub fn read(document: Document, line: u64, harvest: &mut Harvest) {
     let mut run = Run {
         program: document.args.first().cloned(),
         ranks: ranks(config),
-        rows: document.results.iter().flat_map(rows).collect(),
+        rows: document
+            .results
+            .iter()
+            .flat_map(|own| rows(own, harvest))
+            .collect(),
         ..Run::default()
     };
     harvest.items += 1 + run.ranks.len() + run.rows.len();
@@ -192,21 +196,22 @@ fn ranks(config: &Config) -> Vec<Rank> {
     of_process.collect()
 }
 
-fn rows(line: &Line) -> impl Iterator<Item = Row> {
+fn rows<'a>(line: &'a Line, harvest: &mut Harvest) -> impl Iterator<Item = Row> + use<'a> {
+    let (datatype, op) = type_and_op(&line.r#type, line.redop.trim(), harvest);
     let placements = [
         (false, &line.out_of_place, &line.out_of_place_per_iter),
         (true, &line.in_place, &line.in_place_per_iter),
     ];
     placements
         .into_iter()
-        .filter_map(|(in_place, own, statistics)| {
+        .filter_map(move |(in_place, own, statistics)| {
             let own = own.as_ref()?;
             let wrong = own.nwrong.as_f64().map(|count| count.abs().ceil() as u64);
             let mut row = Row {
                 bytes: line.size,
                 count: line.count,
-                datatype: named(&line.r#type),
-                op: named(&line.redop),
+                datatype,
+                op,
                 root: line.root.trim().parse().ok(),
                 in_place,
                 iterations: line.actual_iterations,

@@ -151,8 +151,28 @@ pub fn spread(row: &Row, min_us: f64, max_us: f64, cv_percent: f64) -> Option<Sp
     })
 }
 
+/// A name that is not known costs the row only that name.
+pub fn type_and_op(
+    datatype: &str,
+    op: &str,
+    harvest: &mut Harvest,
+) -> (Option<DataType>, Option<Op>) {
+    let read = (named(datatype), named(op));
+    for (word, is_known) in [(datatype, read.0.is_some()), (op, read.1.is_some())] {
+        if !is_known && !matches!(word, "" | "none") {
+            let message = format!("line {} has the type or op '{word}'", harvest.line);
+            harvest.warn(
+                "unknown_type",
+                message,
+                "Its figures are kept, without that name.",
+            );
+        }
+    }
+    read
+}
+
 /// A type or an op, as the Record spells it.
-pub fn named<T: DeserializeOwned>(word: &str) -> Option<T> {
+fn named<T: DeserializeOwned>(word: &str) -> Option<T> {
     T::deserialize(StrDeserializer::<Error>::new(word)).ok()
 }
 
@@ -238,24 +258,15 @@ impl Run {
             if columns.has_root {
                 root = usize::try_from(words.split_off_first()?.parse::<i64>().ok()?).ok();
             }
-            let lead = Lead {
+            let (datatype, op) = type_and_op(datatype, op.unwrap_or(&""), harvest);
+            self.lead = Some(Lead {
                 bytes,
                 count,
-                datatype: named(datatype),
-                op: op.and_then(|word| named(word)),
+                datatype,
+                op,
                 root,
                 placements: 0,
-            };
-            let unknown_op = op.filter(|&&word| lead.op.is_none() && word != "none");
-            if let Some(word) = unknown_op.or(Some(&datatype).filter(|_| lead.datatype.is_none())) {
-                let message = format!("line {} has the type or op '{word}'", harvest.line);
-                harvest.warn(
-                    "unknown_type",
-                    message,
-                    "Its figures are kept, without that name.",
-                );
-            }
-            self.lead = Some(lead);
+            });
         }
         let (columns, mut lead) = self.columns.as_ref().zip(self.lead.take())?;
         let mut figures = Vec::with_capacity(words.len());

@@ -110,7 +110,7 @@ impl Case {
     fn into_benchmark(self, host: Option<&str>, first_rank: usize) -> Benchmark {
         let index = CASES.iter().position(|case| case.name == self.name);
         let title = self.grids.first().map_or("", |grid| &grid.matrix.title);
-        let is_latency = title.ends_with("(ns)");
+        let is_latency = title.ends_with("(ns)") || self.name.contains("latency");
         // busbw's own cases of host memory have this layout too.
         let is_host = title.contains("CPU(column)");
         let mut ends = self.ends(index, first_rank);

@@ -130,10 +130,7 @@ impl Gauges {
                 bytes_per_s(figures::rate(benchmark, None).map(|own| own.value)),
             ),
             (&IDEAL, bytes_per_s(figures::ideal(benchmark))),
-            (
-                &SHARE,
-                figures::share(benchmark),
-            ),
+            (&SHARE, figures::share(benchmark)),
             (
                 &LATENCY,
                 seconds(figures::latency(benchmark, None).map(|own| own.value)),
@@ -155,7 +152,11 @@ impl Gauges {
                 ("scale_up", row.scale_up_gb_s),
                 ("network", row.network_gb_s),
             ] {
-                self.set(&PHASE_RATE, &[label, backend, &case, link], bytes_per_s(rate));
+                self.set(
+                    &PHASE_RATE,
+                    &[label, backend, &case, link],
+                    bytes_per_s(rate),
+                );
             }
         }
     }

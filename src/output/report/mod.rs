@@ -215,10 +215,7 @@ fn rows(benchmark: &Benchmark) -> Table {
             or_blank(row.time_us),
             or_blank(row.algbw_gb_s.filter(|_| is_collective)),
             or_blank(rate),
-            percent(
-                rate.zip(ideal)
-                    .map(|(rate, ideal)| rate / ideal),
-            ),
+            percent(rate.zip(ideal).map(|(rate, ideal)| rate / ideal)),
             or_blank(row.scale_out_gb_s),
             or_blank(row.scale_up_gb_s),
             or_blank(row.network_gb_s),

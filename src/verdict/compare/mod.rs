@@ -82,7 +82,7 @@ pub fn compare(old: &Record, new: &Record, tolerance: f64) -> Comparison {
         let own = differences::of_benchmarks(pool.benchmark, later.benchmark).into_iter();
         differences.extend(own.filter(|own| said.insert(format!("{own:?}"))));
         let changes = changes(pool, later, tolerance);
-        stages.push(judge(pool, later, &changes));
+        stages.push(judge(pool, later, &changes, tolerance));
         rows.extend(changes);
     }
     let old_labels = BTreeSet::from_iter(old_pools.iter().map(|pool| &pool.label));
@@ -187,7 +187,7 @@ fn decide(sweep: &mut [Change]) {
     }
 }
 
-fn judge(old: &Pool, new: &Pool, changes: &[Change]) -> Judgement {
+fn judge(old: &Pool, new: &Pool, changes: &[Change], tolerance: f64) -> Judgement {
     let count = |trend| changes.iter().filter(|row| row.verdict == trend).count();
     let [worse, better, unclear] = [Trend::Worse, Trend::Better, Trend::Unclear].map(count);
     let mut detail = format!("{worse} worse, {better} better, {unclear} unclear");
@@ -196,7 +196,8 @@ fn judge(old: &Pool, new: &Pool, changes: &[Change]) -> Judgement {
         detail.extend((count > 0).then(|| format!(", {count} only in the {run} run")));
     }
     let largest = changes.iter().map(|row| row.bytes).max();
-    let is_alarming = |row: &Change| Some(row.bytes) == largest && row.change < -ALARMING_FALL;
+    let is_alarming =
+        |row: &Change| Some(row.bytes) == largest && row.change < -ALARMING_FALL.max(tolerance);
     let on_host = |pool: &Pool| pool.benchmark.backend == Backend::Mpi;
     let (outcome, doubt) = match largest {
         _ if worse > 0 => (Outcome::Failed, ""),
