@@ -63,7 +63,7 @@ pub fn main() -> std::process::ExitCode {
     cli::main().into()
 }
 
-/// For this repository's benchmarks and GPU checks only. Any release may change it.
+/// For this repository's benchmarks, fuzzers and GPU checks only. Any release may change it.
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals {
@@ -77,6 +77,16 @@ pub mod internals {
     pub use crate::measure::payload::{Content, Payload};
     pub use crate::measure::simd;
     pub use crate::record::{DataType, Op};
+
+    /// The parsers, and what takes their output.
+    pub mod parsers {
+        pub use crate::import::read as import;
+        pub use crate::machine::{Machine, Switches, hostlist};
+        pub use crate::output::report::{Kind, Run};
+        pub use crate::serve::fuzz as serve;
+        pub use crate::transport::log::Reading;
+        pub use crate::verdict::{check, compare, host, platforms, wire};
+    }
 }
 
 /// Property tests try the same cases on every run.

@@ -1,6 +1,7 @@
 //! From flags and variables to typed plans.
 
 mod collective;
+mod completions;
 mod expert;
 mod flags;
 mod memcpy;

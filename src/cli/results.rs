@@ -23,6 +23,14 @@ type Parsed<T> = std::result::Result<T, String>;
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    #[command(flatten)]
+    Read(Reading),
+    /// Print a script that completes an executable's flags in a shell
+    Completions(super::completions::Flags),
+}
+
+#[derive(Debug, Subcommand)]
+pub enum Reading {
     /// Read the output of nccl-tests, nvbandwidth or DeepEP V2 into a Record
     Import {
         /// The log, or - for standard input
@@ -106,9 +114,14 @@ pub struct RuleFlags {
 impl Command {
     /// Returns `busbw`'s exit code.
     pub fn run(self) -> u8 {
-        offline::run(self.request())
+        match self {
+            Self::Read(reading) => offline::run(reading.request()),
+            Self::Completions(flags) => flags.run(),
+        }
     }
+}
 
+impl Reading {
     fn request(self) -> Result<Request> {
         let (task, naming) = match self {
             Self::Import {

@@ -3,6 +3,8 @@
 
 mod child;
 mod fields;
+#[cfg(feature = "internals")]
+pub mod fuzz;
 mod hosts;
 mod job;
 

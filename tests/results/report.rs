@@ -118,6 +118,15 @@ fn a_flow_is_shown_as_a_share_of_the_fastest_link() {
 }
 
 #[test]
+fn of_many_heatmaps_the_worst_are_kept() {
+    let uneven = include_str!("logs/nvbandwidth.txt");
+    let even = uneven.replace("27.50", "55.25").replace("82.75", "110.50");
+    let outcome = with_log(even.repeat(30) + uneven, "busbw report log -o r.html").exits(0);
+    let page = outcome.file("r.html");
+    assert!(page.contains("the worst 128 of 155") && page.contains("column 1: 27.5"));
+}
+
+#[test]
 fn one_slow_host_among_1024_is_named_on_a_small_page() {
     let mut record = fixture("p2p_scan");
     let node =

@@ -1,5 +1,6 @@
 //! One page that needs no other file, no network and no script.
 
+use std::cmp::Reverse;
 use std::io;
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
@@ -16,6 +17,8 @@ const SHOWN_ROWS: usize = 12;
 const MAX_ROWS: usize = 5000;
 /// In a wider grid, the cells are too small for their figures.
 const MAX_FIGURES: usize = 16;
+/// Of a run with more heatmaps, those with the worst cells are shown.
+const MAX_MAPS: usize = 128;
 
 pub fn page(runs: &[Run]) -> io::Result<String> {
     let charts: Vec<Markup> = chart::sweeps(runs)
@@ -131,7 +134,14 @@ fn heatmaps(Run { name, record }: &Run, is_named: bool) -> Markup {
             .into_iter()
             .map(move |map| (label.clone(), map))
     });
-    let maps = Vec::from_iter(maps);
+    let mut maps = Vec::from_iter(maps);
+    let count = maps.len();
+    if count > MAX_MAPS {
+        maps.sort_by_cached_key(|(_, map)| {
+            Reverse(map.worst().first().map(|cell| map.level(cell.value)))
+        });
+        maps.truncate(MAX_MAPS);
+    }
     html! {
         @if !maps.is_empty() {
             h2 { @if is_named { (name) ": pairs" } @else { "Pairs" } " and copies" }
@@ -140,6 +150,7 @@ fn heatmaps(Run { name, record }: &Run, is_named: bool) -> Markup {
                 @for (at, level) in LEVELS.iter().enumerate() {
                     span { i class={ "l" (at + 1) } {} "below " (number(100.0 * level)) "%" }
                 }
+                @if count > MAX_MAPS { span.note { "These are the worst " (MAX_MAPS) " of " (count) "." } }
             }
             div.row { @for (label, map) in &maps { (grid(label, map)) } }
         }

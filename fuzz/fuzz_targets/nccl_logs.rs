@@ -1,0 +1,16 @@
+#![no_main]
+
+use busbw::internals::parsers::{Reading, wire};
+
+libfuzzer_sys::fuzz_target!(|log: &[u8]| {
+    let (reading, mut transport) = (Reading::of(log).unwrap(), Default::default());
+    reading.describe(&mut transport);
+    wire::troubles(&reading);
+    wire::of_nccl(
+        &transport,
+        &reading,
+        &Default::default(),
+        &Default::default(),
+    );
+    assert!(!transport.proven || reading.lines > 0);
+});
