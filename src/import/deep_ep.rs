@@ -10,15 +10,16 @@ use super::harvest::Harvest;
 use super::prefix::Source;
 use crate::record::{
     Backend, Benchmark, DataType, Exchange, Expert, Imported, Phase, RankExchange, Row, Summary,
-    Variant,
+    Variant, operation_name,
 };
 
-const OPERATIONS: [(&str, Phase, Variant); 5] = [
-    ("dispatch", Phase::Dispatch, Variant::Plain),
-    ("expanded dispatch", Phase::Dispatch, Variant::Expanded),
-    ("cached dispatch", Phase::Dispatch, Variant::Cached),
-    ("combine", Phase::Combine, Variant::Plain),
-    ("reduced combine", Phase::Combine, Variant::Expanded),
+/// In the order in which they run.
+const OPERATIONS: [(Phase, Variant); 5] = [
+    (Phase::Dispatch, Variant::Plain),
+    (Phase::Dispatch, Variant::Expanded),
+    (Phase::Dispatch, Variant::Cached),
+    (Phase::Combine, Variant::Plain),
+    (Phase::Combine, Variant::Expanded),
 ];
 const MARK: &str = " EP: ";
 
@@ -36,6 +37,8 @@ pub struct Log {
     contexts: HashMap<Source, Context>,
     /// For ranks whose lines have a label of their own.
     latest: Source,
+    /// Where a table of `dispatch_combine_perf` began, until its footer comes.
+    own_table: Option<(u64, Backend)>,
     runs: Vec<Run>,
     /// Indices of `runs`, by settings and count of ranks.
     places: HashMap<(Settings, usize), usize>,
@@ -46,6 +49,8 @@ struct Run {
     line: u64,
     settings: Settings,
     ranks: usize,
+    /// If it is from `dispatch_combine_perf`, which combines only once and has a footer.
+    own_backend: Option<Backend>,
     cases: Vec<Case>,
     /// By a case's heading: the indices of its repeats, and how often each operation and rank came.
     repeats: HashMap<Option<String>, (Vec<usize>, HashMap<(usize, usize), usize>)>,
@@ -68,7 +73,37 @@ impl Log {
                 None => harvest.unread(body),
             }
         }
-        self.add_heading(source, body, harvest) || is_result
+        self.add_heading(source, body, harvest) || is_result || self.add_own(source, body, harvest)
+    }
+
+    /// With `--per-rank`, `dispatch_combine_perf` prints DeepEP's lines among its own, which alone
+    /// tell the type and whether the data was right.
+    fn add_own(&mut self, source: Source, body: &str, harvest: &mut Harvest) -> bool {
+        let Some(context) = self.contexts.get_mut(&source) else {
+            return false;
+        };
+        if body.starts_with("Path: ") {
+            let is_on_host = body.contains(", in host memory:");
+            let backend = if is_on_host {
+                Backend::Mpi
+            } else {
+                Backend::Nccl
+            };
+            if let Some((line, _)) = self.own_table.replace((harvest.line, backend)) {
+                harvest.cut_short(line);
+            }
+        } else if let Some(outcome) = body.strip_prefix("# Wrong rows: ") {
+            let line = self.own_table.take().map_or(harvest.line, |own| own.0);
+            if !matches!(outcome, "0 OK" | "not checked") {
+                harvest.wrong_data(line);
+            }
+        } else if let Some(rest) = self.own_table.and(body.strip_prefix("dispatch ")) {
+            let is_fp8 = u8::from(rest.trim_start().starts_with("fp8"));
+            context.case = Some(format!("use_fp8_dispatch={is_fp8}"));
+        } else {
+            return false;
+        }
+        true
     }
 
     fn add_heading(&mut self, source: Source, body: &str, harvest: &mut Harvest) -> bool {
@@ -108,6 +143,7 @@ impl Log {
                     line: harvest.line,
                     settings,
                     ranks: result.ranks,
+                    own_backend: self.own_table.map(|own| own.1),
                     ..Run::default()
                 });
                 self.runs.len() - 1
@@ -140,7 +176,9 @@ impl Log {
                 |run: &Run| run.settings == last.settings && run.repeats.contains_key(&last.case);
             self.runs.iter().any(is_it)
         };
-        if last.is_some_and(|last| !has_lines(last)) {
+        if let Some((line, _)) = self.own_table {
+            harvest.cut_short(line);
+        } else if last.is_some_and(|last| !has_lines(last)) {
             harvest.cut_short(self.runs.last().map_or(1, |run| run.line));
         }
         self.runs.into_iter().for_each(|run| run.close(harvest));
@@ -175,7 +213,9 @@ fn result(text: &str) -> Option<Line> {
         tail_us: next("us")?,
         network_bytes: None,
     };
-    let operation = OPERATIONS.iter().position(|own| own.0 == name.trim())?;
+    let operation = OPERATIONS
+        .iter()
+        .position(|own| operation_name(own.0, own.1) == name.trim())?;
     (rank < ranks).then_some(Line {
         ranks,
         operation,
@@ -193,10 +233,11 @@ impl Run {
         let has_combine = OPERATIONS
             .iter()
             .zip(whole)
-            .any(|(own, count)| own.1 == Phase::Combine && count > 0);
+            .any(|(own, count)| own.0 == Phase::Combine && count > 0);
         let lacks_last = whole[1] > 0 && whole[OPERATIONS.len() - 1] == 0;
-        let is_finished =
-            has_combine && !lacks_last && self.cases.iter().all(|own| counts(own) == whole);
+        let is_finished = self.own_backend.is_some()
+            || (has_combine && !lacks_last && self.cases.iter().all(|own| counts(own) == whole));
+        let backend = self.own_backend.unwrap_or(Backend::Nccl);
         if !is_finished {
             harvest.cut_short(line);
         } else if most < self.ranks {
@@ -219,7 +260,7 @@ impl Run {
             }),
             rows: self.cases.into_iter().flat_map(Case::into_rows).collect(),
             summary: is_finished.then(Summary::default),
-            ..Benchmark::new("dispatch_combine", Backend::Nccl, self.ranks)
+            ..Benchmark::new("dispatch_combine", backend, self.ranks)
         });
         // Its ranks have no hosts, so they must not be taken for those of another tool's run.
         if !harvest.record.ranks.is_empty() {
@@ -257,7 +298,7 @@ impl Case {
                     false => DataType::Bfloat16,
                 });
         let operations = self.operations.into_iter().zip(OPERATIONS);
-        operations.filter_map(move |(mut ranks, (_, phase, variant))| {
+        operations.filter_map(move |(mut ranks, (phase, variant))| {
             ranks.sort_by_key(|own| own.rank);
             let slowest = ranks
                 .iter()
