@@ -8,6 +8,8 @@ refuse() {
     exit 2
 }
 
+((BASH_VERSINFO[0] >= 5)) || refuse "it needs bash 5, and this is $BASH_VERSION."
+
 count='[1-9][0-9]{0,3}'
 label='[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?'
 word='[A-Za-z0-9]([A-Za-z0-9._-]{0,61}[A-Za-z0-9])?'
@@ -44,7 +46,7 @@ rank_variables=()
 # shellcheck disable=SC2034
 read_arguments() {
     if [[ ${1:-} == -h || ${1:-} == --help ]]; then
-        sed -n '2,/^[^#]/s/^# \?//p' "$0"
+        sed -En '2,/^[^#]/s/^# ?//p' "$0"
         exit
     fi
     env_file=/dev/null
@@ -64,7 +66,7 @@ read_arguments() {
 # The environment wins over the file, so that one value can be changed for one run.
 read_settings() {
     local line number=0 name value
-    local form=$'^\\s*(export\\s+)?([A-Za-z_][A-Za-z0-9_]*)\\s*=\\s*("([^"]*)"|\'([^\']*)\'|([^"\'[:space:]#][^"\'[:space:]]*|))(\\s+#.*|\\s*)$'
+    local form=$'^[ \t]*(export[ \t]+)?([A-Za-z_][A-Za-z0-9_]*)[ \t]*=[ \t]*("([^"]*)"|\'([^\']*)\'|([^"\'[:space:]#][^"\'[:space:]]*|))([ \t]+#.*|[[:space:]]*)$'
     local -A seen
     while IFS= read -r line || [[ -n $line ]]; do
         number=$((number + 1)) line=${line#$'\xef\xbb\xbf'}

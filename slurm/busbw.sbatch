@@ -69,7 +69,7 @@ busbw:*) record=none ;;
 esac
 for argument; do
     case $record:$argument in
-    *:-h | *:--help | *:--version | *:-l | *:--list | printed:--format*) record=none ;;
+    *:-h | *:--help | *:--version | *:-l | *:--list | *:--prebuild* | printed:--format*) record=none ;;
     esac
 done
 

@@ -7,7 +7,8 @@ metadata:
     trainer.kubeflow.org/framework: mpi
 spec:
   mlPolicy:
-    numNodes: ${NUM_NODES}
+    # Trainer starts this many launchers. The TrainJob has the number of workers.
+    numNodes: 1
     mpi:
       mpiImplementation: OpenMPI
       numProcPerNode: ${RANKS_PER_NODE}

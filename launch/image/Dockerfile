@@ -4,7 +4,8 @@
 #   docker build -f launch/image/Dockerfile -t busbw:0.1.0 .
 
 # A release of Debian or Ubuntu that has Open MPI 4.1. It fixes the versions of its packages.
-ARG BASE_IMAGE=ubuntu:24.04
+# Ubuntu 24.04 renamed librdmacm1, which the EFA installer must upgrade.
+ARG BASE_IMAGE=ubuntu:22.04
 ARG RUST_IMAGE=rust:1.94.0-slim-bookworm
 
 FROM ${RUST_IMAGE} AS rust
@@ -43,11 +44,13 @@ FROM tools AS nvidia
 ARG NCCL_VERSION=2.32.7
 ARG NVCC_VERSION=13.0.88
 ARG CUDA_RUNTIME_VERSION=13.0.96
+ARG CUDA_12_RUNTIME_VERSION=12.9.79
 ARG CCCL_VERSION=13.0.85
 RUN python3 -m pip install --no-cache-dir --no-deps --only-binary :all: --target /wheels \
     "nvidia-nccl-cu13==${NCCL_VERSION}" "nvidia-cuda-nvcc==${NVCC_VERSION}" \
     "nvidia-cuda-crt==${NVCC_VERSION}" "nvidia-nvvm==${NVCC_VERSION}" \
-    "nvidia-cuda-runtime==${CUDA_RUNTIME_VERSION}" "nvidia-cuda-cccl==${CCCL_VERSION}"
+    "nvidia-cuda-runtime==${CUDA_RUNTIME_VERSION}" "nvidia-cuda-cccl==${CCCL_VERSION}" \
+    "nvidia-cuda-runtime-cu12==${CUDA_12_RUNTIME_VERSION}"
 
 FROM nvidia AS kernels
 COPY --from=build /out/bin /usr/local/bin
@@ -69,12 +72,15 @@ ARG EFA_INSTALLER_VERSION=1.50.0
 RUN --mount=type=bind,source=launch/image,target=/image /image/install-efa "${EFA_INSTALLER_VERSION}"
 
 FROM efa
-COPY --from=nvidia /wheels/nvidia/nccl/lib/libnccl.so.2 /usr/local/lib/
+# libfabric and the EFA plugin open the CUDA runtime as libcudart.so. Plugins that a host mounts may
+# have been linked to version 12.
+COPY --from=nvidia /wheels/nvidia/nccl/lib/libnccl.so.2 /wheels/nvidia/cu13/lib/libcudart.so.13 \
+    /wheels/nvidia/cuda_runtime/lib/libcudart.so.12 /usr/local/lib/
 COPY --from=gdrcopy /out/lib /usr/local/lib
 COPY --from=kernels /kernels /usr/local/share/busbw/kernels
 COPY --from=build /out/bin /usr/local/bin
 COPY launch/busbw-mpirun launch/image/busbw-pod /usr/local/bin/
-RUN ldconfig && busbw --version
+RUN ln -s libcudart.so.13 /usr/local/lib/libcudart.so && ldconfig && busbw --version
 # GKE mounts the driver in /usr/local/nvidia, with the NCCL that goes with its plugins.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     BUSBW_KERNELS=/usr/local/share/busbw/kernels \

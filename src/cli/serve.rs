@@ -41,7 +41,8 @@ impl Flags {
         let access = match &self.token_file {
             Some(file) => Access::Token(token(file)?),
             None if self.health_only => Access::HealthOnly,
-            None if self.behind_gateway || self.listen.ip().is_loopback() => Access::Open,
+            None if self.behind_gateway => Access::BehindGateway,
+            None if self.listen.ip().is_loopback() => Access::Local,
             None => {
                 return Err(ErrorKind::Usage.error(
                     format!("anyone who can reach {} could start jobs", self.listen),

@@ -36,11 +36,11 @@ pub fn run(
     if status.is_none() {
         // Only the leader: mpirun needs its ssh connections to end the ranks at other hosts.
         send(child.id() as libc::pid_t, libc::SIGTERM);
-        if wait(&mut child, GRACE, || false)?.is_none() {
-            send(-(child.id() as libc::pid_t), libc::SIGKILL);
-            // A process that is stuck in a driver outlives even that.
-            wait(&mut child, GRACE, || false)?;
-        }
+        wait(&mut child, GRACE, || false)?;
+        // Also if the leader has gone: a child of its own may still hold a GPU.
+        send(-(child.id() as libc::pid_t), libc::SIGKILL);
+        // A process that is stuck in a driver outlives even that.
+        wait(&mut child, GRACE, || false)?;
     }
     Ok(Ended {
         code: status.and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal))),
@@ -65,7 +65,7 @@ fn wait(
 }
 
 fn send(target: libc::pid_t, signal: libc::c_int) {
-    // SAFETY: no memory is involved, and the child has not been reaped, so the id is still its own.
+    // SAFETY: no memory is involved. The kernel does not reuse the id while the group has a member.
     unsafe { libc::kill(target, signal) };
 }
 
@@ -78,4 +78,24 @@ fn tail(mut file: File) -> io::Result<String> {
     file.seek(SeekFrom::Start(skipped))?;
     file.take(OUTPUT_LIMIT).read_to_end(&mut bytes)?;
     Ok(String::from_utf8_lossy(&bytes).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_descendant_ends_with_a_command_that_is_ended() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("lock");
+        let lock = File::create(&path).unwrap();
+        let mut command = Command::new("sh");
+        let script = r#"exec 9<"$0"; flock 9; sleep 120 & echo started; rm "$0"; wait"#;
+        command.args(["-c", script]).arg(&path);
+        let ended = run(&mut command, Duration::MAX, || !path.exists()).unwrap();
+        assert_eq!((ended.code, &*ended.stdout), (None, "started\n"));
+        let started = Instant::now();
+        lock.lock().unwrap();
+        assert!(started.elapsed().as_secs() < 60, "sleep was left running");
+    }
 }

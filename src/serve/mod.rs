@@ -46,7 +46,9 @@ pub struct Settings {
 
 /// Who may start a run. `/health` is always open, for probes.
 pub enum Access {
-    Open,
+    /// Any program of this host, but no web page that its browser shows.
+    Local,
+    BehindGateway,
     Token(String),
     HealthOnly,
 }
@@ -169,6 +171,11 @@ async fn admit(State(service): State<Arc<Service>>, request: Request, next: Next
         Access::HealthOnly => {
             let detail = "this server only answers GET /health";
             Refusal(StatusCode::NOT_FOUND, detail.into()).into_response()
+        }
+        // A page can make its own name resolve to loopback, but cannot leave this header out.
+        Access::Local if request.headers().contains_key(header::ORIGIN) => {
+            let detail = "a web page may start a run only at a server with --token-file";
+            Refusal(StatusCode::FORBIDDEN, detail.into()).into_response()
         }
         Access::Token(token) if !bool::from(token.as_bytes().ct_eq(offered.as_bytes())) => {
             let detail = "send the server's token, as Authorization: Bearer TOKEN";

@@ -72,6 +72,8 @@ impl Job {
                 "trainer"
             );
             assert_eq!(leader["spec"]["backoffLimit"], 0);
+            let launchers = &runtime["spec"]["mlPolicy"]["numNodes"];
+            assert_eq!([launchers, &set["replicatedJobs"][1]["replicas"]], [1, 1]);
             leader["spec"]["template"]["spec"]["containers"][0]["args"] =
                 train["trainer"]["args"].clone();
             [launcher, worker] = [leader, node].map(|job| job["spec"]["template"].clone());

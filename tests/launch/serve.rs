@@ -177,6 +177,8 @@ fn bad_requests_are_refused_by_name_and_start_nothing() {
     }
     // What a web page could send without the browser's asking first.
     assert_eq!(server.curl(nccl, &["-d", "{}"]).0, 415);
+    let from_a_page = ["-H", JSON, "-H", "Origin: http://page.test", "-d", "{}"];
+    assert_eq!(server.curl(nccl, &from_a_page).0, 403);
     let log = fs::read_to_string(server.running.path("stderr")).unwrap();
     assert!(!log.contains("running"), "{log}");
 
