@@ -14,8 +14,8 @@ const STAGE: &str = r#"
     k() { kubectl --namespace $NAMESPACE "$@"; }
     launcher() {
         k run "$1" --image busbw:1 --labels busbw/job=busbw,busbw/role=launcher >&2
-        k patch pod "$1" --subresource status --patch "{status: {phase: $2,
-            containerStatuses: [{name: $1, state: {terminated: {exitCode: $3}}}]}}" >&2
+        k patch pod "$1" --subresource status --patch "status: {phase: $2,
+            containerStatuses: [{name: $1, state: {terminated: {exitCode: $3}}}]}" >&2
     }
     operate() {
         run -f /dev/null inter-node >>output 2>said &

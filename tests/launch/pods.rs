@@ -13,7 +13,8 @@ pub const KUBELET: &str = r#"
     pod() {
         echo "10.78.0.$1 $2" >>"$RIG_DIR/hosts"
         "$RIG_RSH" "node$1" "hostname ${2%%.*} && cd $PWD && exec env SSH_KEY_FILE=$PWD/key NODE_NAME=machine$1 \
-            BUSBW_SYSROOT=$BUSBW_SYSROOT OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_odls_base_sigkill_timeout=0 $3"
+            WORKER_WAIT_SECONDS=120 BUSBW_SYSROOT=$BUSBW_SYSROOT \
+            OMPI_MCA_mpi_yield_when_idle=1 OMPI_MCA_odls_base_sigkill_timeout=0 $3"
     }
 "#;
 
@@ -85,11 +86,13 @@ fn a_worker_admits_only_the_jobs_key_and_the_launcher_says_so() {
         pod 2 worker 'busbw-pod worker' &
         until_true bash -c ': </dev/tcp/node2/2222' 2>/dev/null
         echo worker >hostfile
+        pod 1 launcher 'HOSTFILE=hostfile busbw-pod launcher --help'
         pod 1 launcher 'SSH_KEY_FILE=other HOSTFILE=hostfile WORKER_WAIT_SECONDS=0 busbw-pod launcher --help'"#;
     let Some(run) = with_pods(2, script) else {
         return;
     };
     run.exits(4)
+        .says_once("pod worker has the node machine2")
         .says_once("no ssh to worker")
         .says_once("Permission denied");
 }

@@ -38,7 +38,7 @@ fn plant_daemons(cluster: &Cluster, name: &str, ready: u32, variable: &str) {
                      "spec": {"selector": {"matchLabels": {"a": "b"}}, "template": pod}});
     let script = format!(
         "kubectl apply -f set && kubectl patch daemonset {name} --subresource status \
-         --patch '{{status: {{desiredNumberScheduled: 2, numberReady: {ready}}}}}'"
+         --patch 'status: {{desiredNumberScheduled: 2, numberReady: {ready}}}'"
     );
     cluster.run(&script).file("set", set.to_string()).exits(0);
 }

@@ -213,7 +213,7 @@ fn a_token_guards_the_runs_and_not_the_health() {
 
 const CLIENT: &str = r#"
     printf 'node2 slots=8\r\nnode3\r\n' >hosts
-    start() { HOSTFILE=hosts busbw serve "$@" 2>log & server=$!; until_true grep -qs listening log; }
+    start() { rm -f log; HOSTFILE=hosts busbw serve "$@" 2>log & server=$!; until_true grep -qs listening log; }
     post() { curl -sS -H 'Content-Type: application/json' -w '%{http_code}\n' -o "$1" -d "$2" "${3:-127.0.0.1:8000/nccl-test}"; }
     endless='{"np": 2, "e": "8", "n": "2000000000"}'
     has_ranks() { [[ $(pgrep -cx all_reduce_perf) == "$1" ]]; }

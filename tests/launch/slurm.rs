@@ -26,12 +26,12 @@ fn on_slurm(script: &str) -> Option<Run> {
 
 #[test]
 fn without_gpus_the_tasks_are_slurms_even_if_uneven() {
-    let script = "submit -N 2 -n 4 -J 'my run' -- all_reduce_perf -b 8 -e 8";
+    let script = "submit -N 2 -n 3 -J 'my run' -- all_reduce_perf -b 8 -e 8";
     let Some(run) = on_slurm(script) else { return };
     let outcome = run.exits(0);
     assert_eq!(outcome.stdout, "0\n", "{outcome}");
     let record = outcome.record("my_run-1.json");
-    assert_eq!(each(&record["ranks"], "host"), "node1 node1 node1 node2");
+    assert_eq!(each(&record["ranks"], "host"), "node1 node1 node2");
 }
 
 #[test]
