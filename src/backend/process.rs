@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::io::{self, PipeReader};
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::time::Duration;
 
 unsafe extern "C" {
@@ -63,6 +65,19 @@ pub fn wait_readable(pipe: &PipeReader, at_most: Option<Duration>) {
 pub fn exit_now(code: u8) -> ! {
     // SAFETY: `_exit` runs no code of ours and does not return.
     unsafe { libc::_exit(code.into()) }
+}
+
+/// The child dies with the thread that starts it, however that ends.
+pub fn bind_life(command: &mut Command) -> &mut Command {
+    // SAFETY: between fork and exec it makes one system call, which takes no pointer.
+    unsafe {
+        command.pre_exec(|| {
+            succeeded(libc::prctl(
+                libc::PR_SET_PDEATHSIG,
+                libc::SIGKILL as libc::c_ulong,
+            ))
+        })
+    }
 }
 
 /// Only while the process has one thread.

@@ -103,6 +103,7 @@ pub fn request(
         )?,
         sysroot: transport::sysroot(None, variables)?,
         min_busbw_gb_s: variables.min_busbw()?,
+        stall_timeout: flags.stall.stall_timeout,
         outputs: outputs(program, flags, &mut notices)?,
         notices,
     })

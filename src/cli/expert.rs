@@ -210,6 +210,7 @@ impl Flags {
             wish,
             sysroot: transport::sysroot(None, variables)?,
             min_busbw_gb_s: None,
+            stall_timeout: self.stall.stall_timeout,
             notices: self.foreign.notices()?,
             outputs: Outputs {
                 expert_style: style,

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{ArgAction::Set, Parser, ValueEnum};
 
-use super::output::{OUTPUT, OutputFlags};
+use super::output::{OUTPUT, OutputFlags, StallFlag};
 use super::transport::{RequireFlag, TransportFlags};
 use super::values::{Choice, at_least, between, named, numbered, root, switch};
 use crate::record::{Average, Backend, Blocking, DataType, Op, Registration};
@@ -137,6 +137,8 @@ pub struct Flags {
     pub transport: TransportFlags,
     #[command(flatten)]
     pub require: RequireFlag,
+    #[command(flatten)]
+    pub stall: StallFlag,
 
     #[command(flatten)]
     pub output: OutputFlags,

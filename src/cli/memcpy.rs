@@ -129,6 +129,7 @@ impl Flags {
             wish,
             sysroot: transport::sysroot(None, variables)?,
             min_busbw_gb_s: None,
+            stall_timeout: self.stall.stall_timeout,
             outputs,
             notices: Vec::new(),
         })

@@ -28,8 +28,8 @@ pub enum Format {
 
 #[derive(Debug, Args)]
 pub struct StallFlag {
-    /// Give up on a transfer that has made no progress for this long; 0 never does
-    #[arg(long = "stall-timeout", value_name = "SECONDS", default_value = "300", value_parser = seconds)]
+    /// End a job that has made no progress for this long, and say who stopped; 0 never does
+    #[arg(long = "stall-timeout", value_name = "SECONDS", default_value = "300", value_parser = seconds, help_heading = None)]
     pub stall_timeout: Duration,
 }
 

@@ -191,6 +191,7 @@ impl Flags {
             wish,
             sysroot: transport::sysroot(None, variables)?,
             min_busbw_gb_s: None,
+            stall_timeout: self.stall.stall_timeout,
             outputs: self.output.outputs()?,
             notices: Vec::new(),
         })

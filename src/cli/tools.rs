@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Parser, Subcommand};
 
-use super::output::Format;
+use super::output::{Format, StallFlag};
 use super::transport::{RequireFlag, TransportFlags, sysroot};
 use super::variables::Variables;
 use crate::error::Result;
@@ -51,6 +51,8 @@ pub enum Inspect {
         gpu_initiated: bool,
         #[arg(long, default_value = "table", ignore_case = true)]
         format: Format,
+        #[command(flatten)]
+        stall: StallFlag,
     },
     /// Print the variables that this host's transport needs, for eval "$(busbw env)"
     Env {
@@ -81,8 +83,12 @@ pub fn request(command: Inspect, variables: Variables) -> Result<ToolRequest> {
             transport,
             gpu_initiated,
             format,
+            stall,
         } => (
-            Tool::Doctor { capture },
+            Tool::Doctor {
+                capture,
+                stall_timeout: stall.stall_timeout,
+            },
             Wish {
                 gpu_initiated,
                 ..transport.wish(variables)?

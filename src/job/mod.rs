@@ -2,6 +2,7 @@
 
 mod crew;
 mod launcher;
+pub mod watch;
 
 use std::sync::Mutex;
 use std::thread::sleep;
@@ -15,6 +16,7 @@ pub use self::launcher::Launch;
 use crate::backend::mpi::{self, Comm};
 use crate::error::{Error, ErrorKind, Origin, Result};
 use crate::machine::host_name;
+use crate::measure::pulse;
 
 /// How long a failing process listens for its neighbour failing too. It is also long enough for
 /// rank 0's next save: a launcher may kill it without warning.
@@ -35,6 +37,7 @@ pub struct Job {
 impl Job {
     /// `threads`: there will be more than one measuring thread.
     pub fn start(threads: bool) -> Result<Self> {
+        pulse::step("the start of the job");
         let started = Instant::now();
         let world = mpi::start(threads)?;
         Self::of(world, started.elapsed())

@@ -2,6 +2,8 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::backend::process;
 use crate::error::{Error, ErrorKind, Origin};
@@ -33,6 +35,7 @@ pub struct Console {
     pub dialect: Dialect,
     json: bool,
     stdout: io::Result<File>,
+    is_hushed: AtomicBool,
 }
 
 impl Console {
@@ -43,11 +46,20 @@ impl Console {
             dialect,
             json,
             stdout: process::claim_stdout(json),
+            is_hushed: AtomicBool::new(false),
         }
+    }
+
+    /// Another rank has ended standard output for the job.
+    pub fn hush(&self) {
+        self.is_hushed.store(true, Relaxed);
     }
 
     /// In one write, so that nothing else lands inside it.
     pub fn print(&self, text: &[u8]) -> io::Result<()> {
+        if self.is_hushed.load(Relaxed) {
+            return Ok(());
+        }
         let mut stdout = self.stdout.as_ref().map_err(io::Error::kind)?;
         stdout.write_all(text)
     }

@@ -2,15 +2,18 @@
 
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 
 use super::console::Console;
 use super::setup::{self, Setup, UserSettings};
-use super::start;
 use super::tools::{ToolRequest, show};
+use super::vigil::{Vigil, Ward};
+use super::{Outputs, start};
 use crate::backend::{nvml, process};
 use crate::error::{Error, ErrorKind, Result};
-use crate::job::{Job, Launch};
+use crate::job::Job;
 use crate::machine::{self, Machine};
+use crate::measure::pulse;
 use crate::record::{Finding, Host, Rank, Record, Severity};
 use crate::transport::Wish;
 use crate::transport::settings::{self, Mover};
@@ -21,26 +24,36 @@ pub struct Visit<'a> {
     pub request: &'a ToolRequest,
     pub capture: Option<&'a Path>,
     pub user: &'a UserSettings,
-    pub console: &'a Console,
+    pub console: &'a Arc<Console>,
 }
 
 type Examination = (Host, Vec<Finding>);
 
 impl Visit<'_> {
-    pub fn run(&self, machine: Machine, launch: Option<Launch>, record: Record) -> Result<u8> {
-        if launch.is_none() {
-            let examination = self.examine(machine, None)?;
+    pub fn run(&self, machine: Machine, ward: Ward, record: Record) -> Result<u8> {
+        if ward.launch.is_none_or(|launch| launch.size == 1) {
+            let examination = ward.survey(|| self.examine(machine, None))?;
             return self.conclude(vec![examination], record);
         }
         // A broken fabric must not keep MPI from starting.
         process::set_variables(&settings::bootstrap_only(&self.user.environment));
-        let job = start(launch, false)?;
-        let outcome = self.run_in(&job, machine, record);
+        let outputs = Outputs {
+            json: self.request.json,
+            ..Outputs::default()
+        };
+        let vigil = ward.keep(self.console.clone(), outputs, record);
+        let job = start(ward.launch, false)?;
+        let outcome = self.run_in(&job, machine, &vigil);
+        vigil.concluded();
         job.world.finalize()?;
+        vigil.watch.leave();
         outcome
     }
 
-    fn run_in(&self, job: &Job, machine: Machine, mut record: Record) -> Result<u8> {
+    fn run_in(&self, job: &Job, machine: Machine, vigil: &Vigil) -> Result<u8> {
+        let mut record = vigil.blank();
+        record.findings.extend(vigil.watch.connect(job)?);
+        pulse::step("the survey of this host");
         let own = (job.local_rank == 0).then(|| self.examine(machine, Some(&job.host)));
         let own = job.agree(own.transpose())?;
         let rank = Rank {
@@ -78,7 +91,9 @@ impl Visit<'_> {
     fn conclude(&self, examinations: Vec<Examination>, mut record: Record) -> Result<u8> {
         let (hosts, findings): (Vec<Host>, Vec<_>) = examinations.into_iter().unzip();
         let (differences, suspects) = fleet::compare(&hosts, true);
-        record.findings = findings.into_iter().flatten().chain(differences).collect();
+        record
+            .findings
+            .extend(findings.into_iter().flatten().chain(differences));
         record.suspects = suspects;
         record.status = verdict::status_of_findings(&record.findings);
         let first = hosts

@@ -3,6 +3,7 @@
 mod choice;
 mod console;
 mod doctor;
+mod line;
 pub mod offline;
 mod progress;
 mod proof;
@@ -14,6 +15,9 @@ mod session;
 mod setup;
 pub mod suite;
 mod tools;
+mod vigil;
+
+use std::sync::Arc;
 
 use serde_json::Value;
 
@@ -24,6 +28,7 @@ pub use self::request::{FileFormat, Outputs, Request, Work};
 use self::session::Session;
 use self::setup::{Setup, UserSettings};
 pub use self::tools::{Tool, ToolRequest, tool};
+use self::vigil::Ward;
 use crate::backend::cuda::Driver;
 use crate::backend::nccl::Nccl;
 use crate::backend::{mpi, process};
@@ -31,9 +36,7 @@ use crate::bench::{Sink, Venue, collective, expert, memcpy, p2p};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::{DEFER, Job, Launch};
 use crate::machine::Machine;
-
-use crate::record::{Backend, Buffers, Event, Host};
-
+use crate::record::{Backend, Buffers, Event, Host, Record};
 use crate::transport::Ask;
 use crate::transport::logging::LogWish;
 use crate::transport::settings::Mover;
@@ -47,18 +50,31 @@ pub fn benchmark(
     request: Result<Request>,
 ) -> u8 {
     exit_on_panic(dialect);
+    let ward = Ward {
+        program,
+        dialect,
+        launch,
+        timeout: request
+            .as_ref()
+            .map_or(vigil::DEFAULT_TIMEOUT, |request| request.stall_timeout),
+    };
     // It may start the process again, so it comes before all else.
-    let prepared = request.map(prepare);
+    let prepared = request.map(|request| prepare(request, ward));
     let request = prepared.as_ref().map(|prepared| &prepared.request);
     let json = request
         .as_ref()
         .is_ok_and(|request| request.outputs.is_document());
-    let console = Console::claim(program, dialect, json);
+    let console = Arc::new(Console::claim(program, dialect, json));
     if let (Err(error), true) = (&request, launch.is_none_or(|launch| launch.size == 1)) {
         console.mark_failure("", Some(ErrorKind::Usage));
         return console.refuse(error);
     }
     let threads = request.as_ref().is_ok_and(|request| request.has_threads());
+    let (outputs, blank) = prepared
+        .as_ref()
+        .map(Prepared::beginnings)
+        .unwrap_or_default();
+    let vigil = ward.keep(console.clone(), outputs, blank);
     let job = match start(launch, threads) {
         Ok(job) => job,
         Err(error) => {
@@ -70,10 +86,15 @@ pub fn benchmark(
             return console.refuse(&error);
         }
     };
-    let mut session = Session::new(&job, console);
-    let outcome = job
-        .agree(prepared)
-        .and_then(|prepared| measure(prepared, &job, &mut session));
+    let mut session = Session::new(&job, vigil.clone());
+    let outcome = vigil.watch.connect(&job).and_then(|warning| {
+        let prepared = job.agree(prepared)?;
+        session.open(&prepared.request)?;
+        warning
+            .into_iter()
+            .for_each(|warning| session.send(Event::Finding(warning)));
+        measure(prepared, &job, &mut session)
+    });
     session.close(outcome)
 }
 
@@ -100,12 +121,24 @@ struct Prepared {
     setup: Result<(Setup, LogWish)>,
 }
 
-fn prepare(request: Request) -> Prepared {
+impl Prepared {
+    fn beginnings(&self) -> (Outputs, Record) {
+        let record = provenance::new_record(&self.user, self.request.sysroot.as_deref());
+        (self.request.outputs.clone(), record)
+    }
+}
+
+fn prepare(request: Request, ward: Ward) -> Prepared {
     let machine = Machine::new(request.sysroot.as_deref());
     let user = UserSettings::read(&machine);
-    let host = setup::survey(&machine, &user);
-    let mover = mover(&request, &host);
-    let mut setup = Setup::new(host, &request.wish, mover, &user, &machine);
+    let (mover, mut setup) = ward.survey(|| {
+        let host = setup::survey(&machine, &user);
+        let mover = mover(&request, &host);
+        (
+            mover,
+            Setup::new(host, &request.wish, mover, &user, &machine),
+        )
+    });
     if matches!(request.work, Work::Suite(_)) {
         setup = suite::widen(setup, mover, &request.wish, &user, &machine);
     }
@@ -161,7 +194,6 @@ fn measure(prepared: Prepared, job: &Job, session: &mut Session) -> Result<()> {
         user,
         setup,
     } = prepared;
-    session.open(request, &user)?;
     let settings = request.settings();
     let expected = job.broadcast(&settings)?;
     job.agree(check_same_settings(&settings, &expected))?;

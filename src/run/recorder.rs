@@ -10,6 +10,7 @@ use super::console::Console;
 use super::progress::Progress;
 use super::{FileFormat, Outputs, provenance};
 use crate::error::{Error, ErrorKind, Result};
+use crate::job::watch::Verdict;
 use crate::output::{self, View, csv, file, nccl_json};
 use crate::record::{Benchmark, Event, Finding, Record, Row, Severity, Status, Summary};
 use crate::verdict;
@@ -28,6 +29,7 @@ pub struct Recorder {
     /// When the latest event came, unless it has been saved.
     unsaved_since_event: Option<Instant>,
     next_save: Instant,
+    has_finished: bool,
 }
 
 impl Recorder {
@@ -61,6 +63,7 @@ impl Recorder {
             progress: Progress::new(),
             unsaved_since_event: None,
             next_save: Instant::now(),
+            has_finished: false,
         };
         recorder.save().map_err(as_usage)?;
         Ok(recorder)
@@ -216,8 +219,23 @@ impl Recorder {
         outcomes.into_iter().collect()
     }
 
+    pub fn has_finished(&self) -> bool {
+        self.has_finished
+    }
+
+    /// The caller reports it.
+    pub fn stall(&mut self, verdict: Verdict) -> Result<Status> {
+        if !self.has_finished {
+            self.record.suspects.extend(verdict.suspects);
+            return self.finish(Some(verdict.finding));
+        }
+        verdict.enter(&mut self.record, provenance::now());
+        self.save().map(|()| Status::Aborted)
+    }
+
     /// `error` is what ended the run early, if anything did. The caller reports it.
-    pub fn finish(mut self, error: Option<Finding>) -> Result<Status> {
+    pub fn finish(&mut self, error: Option<Finding>) -> Result<Status> {
+        self.has_finished = true;
         // A suite has judged its copies, to know which hosts go on.
         let is_suite = !self.record.stages.is_empty();
         if self.record.end_time.replace(provenance::now()).is_none() && !is_suite {
@@ -269,7 +287,7 @@ fn current(record: &mut Record) -> Result<&mut Benchmark> {
         .ok_or_else(|| Error::bug("an event came before its benchmark"))
 }
 
-fn unwritable(path: &Path, cause: &io::Error) -> Error {
+pub fn unwritable(path: &Path, cause: &io::Error) -> Error {
     ErrorKind::Internal.error(
         format!("cannot write {}: {}", path.display(), cause.kind()),
         "Choose a folder that exists for rank 0, is writable and has room.",

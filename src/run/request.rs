@@ -1,6 +1,7 @@
 //! What a measuring executable has been asked to do.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -28,6 +29,7 @@ pub struct Request {
     pub wish: Wish,
     pub sysroot: Option<PathBuf>,
     pub min_busbw_gb_s: Option<f64>,
+    pub stall_timeout: Duration,
     pub outputs: Outputs,
     /// Flags that were switched off, and why.
     pub notices: Vec<Finding>,
@@ -90,6 +92,7 @@ impl Request {
         } else {
             "backend"
         }] = json!(self.backend);
+        settings["stall_timeout"] = self.stall_timeout.as_secs_f64().into();
         settings["transport"] = json!(self.wish);
         settings["json_output"] = self.outputs.is_document().into();
         settings["busbw_version"] = env!("CARGO_PKG_VERSION").into();

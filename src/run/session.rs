@@ -1,56 +1,34 @@
 //! A running job's link to its recorder, and every way in which the job ends.
-//!
-//! Rank 0's recorder has a thread of its own that never calls MPI, so results are saved even when
-//! the measuring thread is stuck.
 
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::{emulate_default_handler, signal_name};
 
 use super::console::{Console, Dialect, finding};
+use super::line::{LAST_SAVE, Line, Order};
 use super::recorder::Recorder;
 use super::relay::Relay;
-use super::setup::UserSettings;
-use super::{Request, provenance, tools};
+use super::vigil::Vigil;
+use super::{Request, tools};
 use crate::backend::process;
 use crate::bench::Sink;
-use crate::error::{Error, Origin, Result};
+use crate::error::{Error, ErrorKind, Origin, Result};
 use crate::job::{DEFER, Job};
+use crate::measure::pulse;
 use crate::record::{Event, Finding, GinBackend, Record, Severity, Status};
 use crate::transport::log::Reading;
 use crate::transport::logging::LogWish;
 use crate::verdict::wire;
 
-/// How long a job that is being ended waits for its last save.
-const LAST_SAVE: Duration = Duration::from_secs(5);
-
-enum Order {
-    Apply(Box<Event>),
-    Edit(Box<dyn FnOnce(&mut Record) + Send>),
-    Finish(Option<Finding>),
-}
-
-/// The way to the recorder's thread.
-#[derive(Clone)]
-struct Line(Sender<(Order, Sender<Result<Status>>)>);
-
-impl Line {
-    /// `None` if the recorder has finished already, or does not answer in time.
-    fn ask(&self, order: Order, patience: Duration) -> Option<Result<Status>> {
-        let (reply, answer) = mpsc::channel();
-        self.0.send((order, reply)).ok()?;
-        answer.recv_timeout(patience).ok()
-    }
-}
-
 pub struct Session<'a> {
     job: &'a Job,
     pub console: Arc<Console>,
+    vigil: Arc<Vigil>,
     recorder: Option<Line>,
     relay: Option<Relay>,
     /// With a table, logs wait for the gaps between its rows.
@@ -58,10 +36,11 @@ pub struct Session<'a> {
 }
 
 impl<'a> Session<'a> {
-    pub fn new(job: &'a Job, console: Console) -> Self {
+    pub fn new(job: &'a Job, vigil: Arc<Vigil>) -> Self {
         Self {
             job,
-            console: Arc::new(console),
+            console: vigil.console(),
+            vigil,
             recorder: None,
             relay: None,
             has_table: false,
@@ -69,31 +48,32 @@ impl<'a> Session<'a> {
     }
 
     /// Every process calls this.
-    pub fn open(&mut self, request: &Request, user: &UserSettings) -> Result<()> {
+    pub fn open(&mut self, request: &Request) -> Result<()> {
         let mpi_init_time_us = self.job.world.max(self.job.init_time.as_secs_f64() * 1e6)?;
         let open = || {
             let signals = Signals::new([SIGINT, SIGTERM]).map_err(Error::bug)?;
             let record = Record {
                 mpi_init_time_us: Some(mpi_init_time_us),
-                ..provenance::new_record(user, request.sysroot.as_deref())
+                ..self.vigil.blank()
             };
             let (outputs, console) = (request.outputs.clone(), self.console.clone());
             let recorder = Recorder::open(
                 record,
                 outputs,
                 request.view(),
-                console.clone(),
+                console,
                 request.min_busbw_gb_s,
             )?;
-            let (line, orders) = mpsc::channel();
-            thread::spawn(move || serve(recorder, &orders));
-            let (line, signal_line) = (Line(line.clone()), Line(line));
-            thread::spawn(move || save_on_signal(signals, &signal_line, &console));
+            let (line, vigil) = (Line::to(recorder), self.vigil.clone());
+            let signal_line = line.clone();
+            thread::spawn(move || save_on_signal(signals, &signal_line, &vigil));
             Ok(line)
         };
-        self.recorder = self
-            .job
-            .agree((self.job.rank() == 0).then(open).transpose())?;
+        let opened = (self.job.rank() == 0).then(open).transpose();
+        let start_time = self.job.broadcast(&self.vigil.blank().start_time)?;
+        self.recorder = opened.clone().ok().flatten();
+        self.vigil.opened(start_time, self.recorder.clone());
+        self.job.agree(opened)?;
         self.has_table = !request.outputs.is_document();
         Ok(())
     }
@@ -130,11 +110,20 @@ impl<'a> Session<'a> {
             .job
             .broadcast(&code)
             .unwrap_or_else(|error| self.fail(error));
+        self.vigil.concluded();
         let finalized = self.job.world.finalize();
+        self.vigil.watch.leave();
         self.release_logs();
         match finalized {
             Err(error) if code == 0 => self.console.refuse(&error),
             _ => code,
+        }
+    }
+
+    /// A peer that has stopped is the likeliest cause of these, and the watchdog can name it.
+    fn look_for_the_stopped(&self, error: &Error) {
+        if matches!(error.kind, ErrorKind::Timeout | ErrorKind::Nccl) {
+            self.vigil.watch.inquire();
         }
     }
 
@@ -199,6 +188,7 @@ impl<'a> Session<'a> {
 
 impl Sink for Session<'_> {
     fn send(&self, event: Event) {
+        pulse::beat();
         if let Some(Err(error)) = self.ask(Order::Apply(Box::new(event)), Duration::MAX) {
             self.fail(error);
         }
@@ -240,6 +230,7 @@ impl Sink for Session<'_> {
 
     fn fail(&self, error: Error) -> ! {
         self.release_logs();
+        self.look_for_the_stopped(&error);
         self.job
             .abandon(self.console.exit_code(Some(error.kind)), || {
                 self.report(&error);
@@ -248,6 +239,7 @@ impl Sink for Session<'_> {
 
     fn fail_stuck(&self, error: Error) -> ! {
         self.release_logs();
+        self.look_for_the_stopped(&error);
         // Without MPI the ranks cannot confer, so the others give rank 0 time to speak for them.
         if self.job.rank() > 0 {
             thread::sleep(DEFER);
@@ -256,28 +248,10 @@ impl Sink for Session<'_> {
     }
 }
 
-fn serve(mut recorder: Recorder, orders: &Receiver<(Order, Sender<Result<Status>>)>) {
-    loop {
-        let until = |deadline: Instant| deadline.saturating_duration_since(Instant::now());
-        // A sender that has gone no longer wants the answer.
-        match orders.recv_timeout(recorder.save_deadline().map_or(Duration::MAX, until)) {
-            Ok((Order::Apply(event), reply)) => {
-                drop(reply.send(recorder.apply(*event).map(|()| Status::Running)))
-            }
-            Ok((Order::Edit(change), reply)) => {
-                recorder.edit(change);
-                drop(reply.send(Ok(Status::Running)))
-            }
-            Ok((Order::Finish(error), reply)) => return drop(reply.send(recorder.finish(error))),
-            // If the fault lasts, the next save reports it.
-            Err(RecvTimeoutError::Timeout) => drop(recorder.save()),
-            Err(RecvTimeoutError::Disconnected) => return,
-        }
-    }
-}
-
-fn save_on_signal(mut signals: Signals, recorder: &Line, console: &Console) {
+fn save_on_signal(mut signals: Signals, recorder: &Line, vigil: &Vigil) {
+    let console = vigil.console();
     for signal in signals.forever() {
+        vigil.watch.read_post();
         let finding = Finding::new(
             Severity::Error,
             "interrupted",

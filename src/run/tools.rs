@@ -3,11 +3,14 @@
 use std::fs::File;
 use std::io::{self, BufReader};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
 use super::console::{Console, Dialect};
 use super::doctor::Visit;
 use super::provenance;
 use super::setup::{self, Setup, UserSettings};
+use super::vigil::{self, Ward};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::Launch;
 use crate::machine::Machine;
@@ -25,6 +28,7 @@ pub const PROGRAM: &str = "busbw";
 pub enum Tool {
     Doctor {
         capture: Option<PathBuf>,
+        stall_timeout: Duration,
     },
     Env,
     /// `-` is standard input.
@@ -43,24 +47,34 @@ pub struct ToolRequest {
 
 /// Returns `busbw`'s exit code.
 pub fn tool(launch: Option<Launch>, request: Result<ToolRequest>) -> u8 {
-    let console = Console::claim(PROGRAM, Dialect::NcclTests, true);
+    let console = Arc::new(Console::claim(PROGRAM, Dialect::NcclTests, true));
+    let ward = |timeout| Ward {
+        program: PROGRAM,
+        dialect: Dialect::Busbw,
+        launch,
+        timeout,
+    };
     let outcome = request.and_then(|request| {
         let machine = Machine::new(request.sysroot.as_deref());
         let user = UserSettings::read(&machine);
         let record = provenance::new_record(&user, request.sysroot.as_deref());
         match &request.tool {
-            Tool::Env => exports(&request.wish, &machine, &user, &console),
+            Tool::Env => ward(vigil::DEFAULT_TIMEOUT)
+                .survey(|| exports(&request.wish, &machine, &user, &console)),
             Tool::Explain { log } => {
                 show(explain(log, &request.wish, record)?, request.json, &console)
             }
-            Tool::Doctor { capture } => {
+            Tool::Doctor {
+                capture,
+                stall_timeout,
+            } => {
                 let visit = Visit {
                     request: &request,
                     capture: capture.as_deref(),
                     user: &user,
                     console: &console,
                 };
-                visit.run(machine, launch.filter(|launch| launch.size > 1), record)
+                visit.run(machine, ward(*stall_timeout), record)
             }
         }
     });

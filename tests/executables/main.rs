@@ -20,6 +20,7 @@ mod refusals;
 mod results;
 mod scan;
 mod softroce;
+mod stalls;
 mod suite;
 mod table;
 mod trees;

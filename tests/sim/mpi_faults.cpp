@@ -85,6 +85,11 @@ void *realloc(void *ptr, size_t size) noexcept {
 }
 
 int MPI_Finalize() {
+    int rank = 0;
+    PMPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    while (sim::fault("hang-at-end", rank)) {
+        pause();
+    }
     sim::trace("allocations " + std::to_string(allocations));
     sim::trace("all allocations " + std::to_string(all_allocations));
     return PMPI_Finalize();

@@ -6,12 +6,13 @@
 
 /// Make a driver call and turn its status into a `Result`.
 macro_rules! call {
-    ($function:ident($($argument:expr),* $(,)?)) => {
+    ($function:ident($($argument:expr),* $(,)?)) => {{
+        let _call = $crate::measure::pulse::Call::enter(&stringify!($function));
         $crate::backend::cuda::check(
             stringify!($function),
             cudarc::driver::sys::$function($($argument),*),
         )
-    };
+    }};
 }
 
 mod copy;

@@ -176,10 +176,8 @@ impl Channel for MpiChannel {
 fn finished(requests: &mut VecDeque<ffi::MPI_Request>) -> Result<usize> {
     let before = requests.len();
     while let Some(request) = requests.front_mut() {
-        let mut is_done = 0;
-        // SAFETY: the request is live, and no status is asked for.
-        unsafe { call!(MPI_Test(request, &mut is_done, ffi::RSMPI_STATUS_IGNORE))? };
-        if is_done == 0 {
+        // SAFETY: the request is live, and the boxes outlast the channel.
+        if !unsafe { super::has_ended(request)? } {
             break;
         }
         requests.pop_front();

@@ -2,9 +2,12 @@
 
 /// Make an MPI call and turn its status into a `Result`.
 macro_rules! call {
-    ($function:ident($($argument:expr),* $(,)?)) => {
-        $crate::backend::mpi::check(stringify!($function), mpi::ffi::$function($($argument),*))
-    };
+    ($function:ident($($argument:expr),* $(,)?)) => {{
+        let _call = $crate::measure::pulse::Call::enter(&stringify!($function));
+        let status = mpi::ffi::$function($($argument),*);
+        $crate::measure::pulse::beat();
+        $crate::backend::mpi::check(stringify!($function), status)
+    }};
 }
 
 mod arithmetic;
@@ -23,6 +26,7 @@ pub use self::runner::Runner;
 pub use self::window::SharedWindow;
 use super::process::exit_now;
 use crate::error::{Error, ErrorKind, Result};
+use crate::measure::pulse;
 
 /// Data messages have tag 0.
 const NOTE_TAG: c_int = 1;
@@ -102,6 +106,17 @@ fn failure(function: &str, status: c_int) -> Error {
     )
 }
 
+/// Not through `call!`, since asking is no progress.
+///
+/// # Safety
+/// The request is live, and so are its buffers.
+unsafe fn has_ended(request: &mut ffi::MPI_Request) -> Result<bool> {
+    let mut done = 0;
+    // SAFETY: the caller vouches for the request, and no status is asked for.
+    let status = unsafe { ffi::MPI_Test(request, &mut done, ffi::RSMPI_STATUS_IGNORE) };
+    check("MPI_Test", status).map(|()| done != 0)
+}
+
 fn int(count: usize) -> Result<c_int> {
     c_int::try_from(count).map_err(|_| Error::bug(format!("{count} is too large for MPI")))
 }
@@ -174,15 +189,14 @@ impl Comm {
     pub fn barrier_while(&self, mut work: impl FnMut()) -> Result<()> {
         // SAFETY: the communicator is live, and the request is tested until it has ended.
         unsafe {
-            let (mut request, mut done) = (ffi::RSMPI_REQUEST_NULL, 0);
+            let mut request = ffi::RSMPI_REQUEST_NULL;
             call!(MPI_Ibarrier(self.handle, &mut request))?;
-            loop {
-                call!(MPI_Test(&mut request, &mut done, ffi::RSMPI_STATUS_IGNORE))?;
-                if done != 0 {
-                    return Ok(());
-                }
+            let _call = pulse::Call::enter(&"MPI_Ibarrier");
+            while !has_ended(&mut request)? {
                 work();
             }
+            pulse::beat();
+            Ok(())
         }
     }
 

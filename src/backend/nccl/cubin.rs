@@ -5,11 +5,15 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 use std::{env, fs, io};
 
 use super::Nccl;
+use crate::backend::process;
 use crate::error::{Error, ErrorKind, Result};
+use crate::measure::pulse;
 
+const COMPILE_TIME: Duration = Duration::from_secs(60);
 const SOURCES: [(&str, &str); 2] = [
     ("gin.cu", include_str!("../../../kernels/gin.cu")),
     ("wait.cuh", include_str!("../../../kernels/wait.cuh")),
@@ -85,7 +89,7 @@ impl Nccl {
             for (name, source) in SOURCES {
                 fs::write(work.path().join(name), source)?;
             }
-            let output = Command::new(&nvcc)
+            let output = process::bind_life(&mut Command::new(&nvcc))
                 .args([
                     "-std=c++17",
                     "-cubin",
@@ -105,7 +109,8 @@ impl Nccl {
             }
             fs::read(work.path().join("gin.cubin"))
         };
-        run().map_err(|cause| unbuilt(format!("{}: {cause}", nvcc.display())))
+        pulse::unseen(COMPILE_TIME, run)
+            .map_err(|cause| unbuilt(format!("{}: {cause}", nvcc.display())))
     }
 
     /// Kernels built against another release's headers would misread the device communicator.

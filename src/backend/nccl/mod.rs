@@ -4,7 +4,10 @@
 macro_rules! call {
     ($nccl:expr, $function:ident($($argument:expr),* $(,)?)) => {
         match &$nccl.library.$function {
-            Ok(function) => $nccl.check(stringify!($function), function($($argument),*)),
+            Ok(function) => {
+                let _call = $crate::measure::pulse::Call::enter(&stringify!($function));
+                $nccl.check(stringify!($function), function($($argument),*))
+            }
             Err(_) => Err($nccl.lacks(stringify!($function))),
         }
     };

@@ -22,6 +22,7 @@ pub use self::gpu::{Recipe, apart, probe};
 use super::Venue;
 use crate::backend::mpi::Comm;
 use crate::error::{Error, ErrorKind, Result};
+use crate::measure::pulse;
 use crate::measure::sizes;
 use crate::record::{
     Backend, Benchmark, DataType, Event, Finding, GpuVersions, Rank, Severity, Sweep,
@@ -39,6 +40,7 @@ pub struct Plan {
 }
 
 pub fn run(plan: &Plan, backend: Backend, venue: Venue) -> Result<()> {
+    pulse::step(format!("the set-up of {}", plan.collective.name));
     let number = plan.sweep.group_of(venue.job.rank());
     let started = Instant::now();
     let comm = venue.job.world.split(number)?;

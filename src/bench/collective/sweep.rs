@@ -11,6 +11,7 @@ use crate::bench::Sink;
 use crate::error::{Error, Result};
 use crate::job::Member;
 use crate::measure::payload::Payload;
+use crate::measure::pulse;
 use crate::measure::sizes;
 use crate::record::{Event, Op, Row};
 
@@ -101,6 +102,7 @@ impl<E: Engine> Pass<'_, E> {
 
     fn load(&mut self, shape: Shape, in_place: bool) -> Result<Operation> {
         let (plan, width) = (self.course.plan, self.payload.datatype.width());
+        pulse::step(format!("{} of {} bytes", plan.collective.name, shape.bytes));
         let case = |rank| Case {
             rank,
             ranks: self.course.ranks,

@@ -6,6 +6,7 @@ use super::engine::{Engine, Operation};
 use crate::error::Result;
 use crate::job::Member;
 use crate::measure::adaptive::Pace;
+use crate::measure::pulse;
 use crate::record::{Blocking, Sweep};
 
 /// One thread's times for one operation.
@@ -29,10 +30,22 @@ pub struct Timer<'a, E> {
 
 impl<E: Engine> Timer<'_, E> {
     pub fn warm_up(&mut self, operation: &Operation) -> Result<()> {
-        for number in 0..self.sweep.warmup_iterations {
-            self.issue(operation, number % operation.slots)?;
-        }
-        self.engine.wait()
+        let Some(rest) = self.sweep.warmup_iterations.checked_sub(1) else {
+            return Ok(());
+        };
+        let first = self.first(operation)?;
+        pulse::unseen(times(first, rest as f64), || {
+            (1..=rest).try_for_each(|number| self.issue(operation, number % operation.slots))?;
+            self.engine.wait()
+        })
+    }
+
+    /// The seconds of one operation by itself.
+    fn first(&mut self, operation: &Operation) -> Result<f64> {
+        let started = Instant::now();
+        self.issue(operation, 0)?;
+        self.engine.wait()?;
+        Ok(started.elapsed().as_secs_f64())
     }
 
     /// Once, in the first slot, and through a graph if the timed ones are.
@@ -51,17 +64,19 @@ impl<E: Engine> Timer<'_, E> {
 
     /// With no count of iterations, the ranks find one together.
     pub fn measure(&mut self, operation: &Operation, iterations: Option<usize>) -> Result<Timing> {
-        let started = Instant::now();
-        self.issue(operation, 0)?;
-        self.engine.wait()?;
-        if let Some(iterations) = iterations {
-            return self.time(operation, iterations);
-        }
+        let first = self.first(operation)?;
         let repeats = self.sweep.aggregated_iterations as f64 * self.launches();
-        let estimate = self.member.max(started.elapsed().as_secs_f64())?;
+        let time = |timer: &mut Self, iterations| {
+            let expected = times(first, repeats * iterations as f64);
+            pulse::unseen(expected, || timer.time(operation, iterations))
+        };
+        if let Some(iterations) = iterations {
+            return time(self, iterations);
+        }
+        let estimate = self.member.max(first)?;
         let mut pace = Pace::new(estimate * repeats, self.sweep.per_iteration_skip);
         loop {
-            let timing = self.time(operation, pace.iterations())?;
+            let timing = time(self, pace.iterations())?;
             if pace.accepts(self.member.max(timing.seconds)? * repeats) {
                 return Ok(timing);
             }
@@ -184,4 +199,8 @@ impl<E: Engine> Timer<'_, E> {
     fn launches(&self) -> f64 {
         self.sweep.graph_launches.max(1) as f64
     }
+}
+
+fn times(seconds: f64, count: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds * count).unwrap_or(Duration::MAX)
 }

@@ -38,6 +38,7 @@ use self::shape::Topology;
 use self::trial::Trials;
 use super::Venue;
 use crate::error::Result;
+use crate::measure::pulse;
 use crate::record::{
     Backend, Benchmark, DataType, Event, Expert, ExpertPath, ExpertRun, Finding, Severity,
 };
@@ -135,6 +136,7 @@ impl Plan {
 }
 
 pub fn run(plan: &Plan, backend: Backend, venue: Venue) -> Result<()> {
+    pulse::step("the set-up of dispatch and combine");
     venue
         .job
         .agree(plan.shape.check(&plan.datatypes, venue.job.world.size()))?;

@@ -8,6 +8,7 @@ use super::engine::Runner;
 use super::program::{Compiler, Program};
 use crate::bench::Venue;
 use crate::error::Result;
+use crate::measure::pulse;
 use crate::measure::stats;
 use crate::record::{
     DataType, Event, Exchange, Finding, Phase, RankExchange, Row, Severity, Variant, operation_name,
@@ -107,6 +108,7 @@ impl Trials<'_> {
             checks,
             ..
         } = *self.plan;
+        pulse::step(crate::record::spelling(phase));
         let mut times = Vec::with_capacity(iterations);
         for iteration in 0..warmups + iterations {
             let seconds = self.once(program)?;

@@ -15,6 +15,7 @@ use crate::bench::Venue;
 use crate::error::Result;
 use crate::machine::NumaNode;
 use crate::measure::pattern::{Pattern, mix};
+use crate::measure::pulse;
 use crate::measure::simd;
 use crate::measure::streaming::{self, STRIDE, Stores};
 use crate::record::{Cell, CopySettings, End, Finding, Row, Severity};
@@ -279,6 +280,7 @@ impl Work<'_> {
                             Task::Load => _ = black_box(streaming::sum(bytemuck::cast_slice(from))),
                             _ => stores.copy(from, to),
                         }
+                        pulse::beat();
                     }
                     (started, Instant::now())
                 })
@@ -329,6 +331,7 @@ impl Work<'_> {
         let (mut samples, mut mismatches) = (Vec::new(), Vec::new());
         // The first walk is the warm-up.
         for walk in 0..=settings.samples {
+            pulse::beat();
             let [start, end] = [walk, walk + 1].map(|walk| order[walk * LOADS % order.len()]);
             let started = Instant::now();
             let found = black_box((0..LOADS).fold(black_box(start), |at, _| {

@@ -28,6 +28,7 @@ pub use self::trial::{Topology, trials};
 use super::Venue;
 use crate::error::{ErrorKind, Result};
 use crate::machine::Machine;
+use crate::measure::pulse;
 use crate::record::{Backend, Benchmark, CopyCase, CopySettings, Event, Finding, Row, Suspect};
 
 const NO_GPU: &str = "no NVIDIA GPU was found";
@@ -82,6 +83,7 @@ pub fn run(plan: &Plan, has_gpus: bool, venue: Venue) -> Result<()> {
         shared: None,
         host: None,
     };
+    pulse::step("the set-up of the copies");
     runner.equip(&cases)?;
     let waivers = cases.iter().map(|case| runner.waiver(case));
     let waivers = report::waivers(&asked, waivers.collect(), venue)?;
@@ -114,6 +116,7 @@ pub fn run(plan: &Plan, has_gpus: bool, venue: Venue) -> Result<()> {
             waived,
             ..Benchmark::new(name, backend, group_size)
         })));
+        pulse::step(name);
         match runs {
             Some(case) if case.is_multinode() => runner.run_shared(case)?,
             Some(case) => runner.run_local(case)?,

@@ -13,6 +13,7 @@ use crate::backend::cuda::{Context, CopyKernel, CopyKernels, Event, Gate, Payloa
 use crate::backend::mpi::Comm;
 use crate::error::{Error, ErrorKind, Result};
 use crate::measure::pattern::Pattern;
+use crate::measure::pulse;
 use crate::record::End;
 
 const WARM_UPS: usize = 4;
@@ -379,6 +380,7 @@ impl Rig {
     /// The GPU takes the times, so sleeping costs nothing.
     fn wait(&self, stream: &Stream) -> Result<()> {
         let started = Instant::now();
+        let _wait = pulse::Call::gpu_wait();
         while !stream.is_idle()? {
             if started.elapsed() > self.plan.patience {
                 return Err(ErrorKind::Timeout.error(

@@ -27,6 +27,7 @@ pub use self::survey::read_topology;
 use super::Venue;
 use crate::backend::verbs::Route;
 use crate::error::{ErrorKind, Result};
+use crate::measure::pulse;
 use crate::record::{Backend, Buffers, Host, Mode, Pairing, Queueing, Verb, Wire};
 use crate::verdict::wire::Witnessed;
 
@@ -169,6 +170,7 @@ impl Means {
 /// Every process calls this. `host` is its own. Returns the wire that it saw for itself.
 pub fn run(plan: &Plan, means: &Means, host: &Host, venue: Venue) -> Result<Witnessed> {
     let job = venue.job;
+    pulse::step("the opening of ports");
     let (layout, switches) = survey::take(plan, means, host, venue)?;
     let mut station = Station::open(plan, means, &layout, host, venue)?;
     let outcome = if job.rank() == 0 {

@@ -21,6 +21,7 @@ use crate::backend::verbs::{Route, VerbsNic};
 use crate::bench::Venue;
 use crate::error::{Error, Result};
 use crate::measure::pattern::Pattern;
+use crate::measure::pulse;
 use crate::measure::stats;
 use crate::record::{Backend, Buffers, Host, Mode, PairPort, Pairing, PerIteration, Verb, Wire};
 use crate::verdict::wire::Witnessed;
@@ -180,6 +181,10 @@ impl<'a> Station<'a> {
     }
 
     pub fn obey(&mut self, order: &Order) -> Result<Vec<Report>> {
+        pulse::step(match order {
+            Order::Run { bytes, .. } => format!("transfers of {bytes} bytes"),
+            _ => "the connecting of pairs".into(),
+        });
         let reports = match order {
             Order::Connect(flows) => self.connect(flows)?,
             Order::Run { bytes, counts } => self.run(*bytes, counts)?,

@@ -26,6 +26,7 @@ use crate::bench::{Venue, p2p};
 use crate::error::Result;
 use crate::job::Job;
 use crate::machine::Machine;
+use crate::measure::pulse;
 use crate::record::{Backend, Host, Outcome, Wire};
 use crate::transport::logging::LogWish;
 use crate::transport::settings::{self, Mover};
@@ -188,6 +189,7 @@ impl<'a> Suite<'a> {
         if job.rank() == 0 {
             session.console.remark(&format!("# busbw: stage: {name}\n"));
         }
+        pulse::step(format!("the stage {name}"));
         let suffix = match self.nodes.len() {
             count if count < self.all_nodes => format!(" [{count} of {} hosts]", self.all_nodes),
             _ => String::new(),

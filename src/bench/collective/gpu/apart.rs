@@ -118,7 +118,7 @@ impl Parent {
     ) -> io::Result<Self> {
         let ((line, far_end), (log, output)) = (UnixStream::pair()?, io::pipe()?);
         let (from_child, (sender, messages)) = (line.try_clone()?, mpsc::channel());
-        let child = Command::new(std::env::current_exe()?)
+        let child = process::bind_life(&mut Command::new(std::env::current_exe()?))
             .env(TASK, serde_json::to_string(task)?)
             .envs(variables.iter().copied())
             .stdin(OwnedFd::from(far_end))

@@ -13,6 +13,7 @@ use crate::bench::collective::timed_out;
 use crate::error::Result;
 use crate::measure::number;
 use crate::measure::pattern::Pattern;
+use crate::measure::pulse;
 use crate::record::{DataType, Op};
 
 /// What a rank owns on its GPU.
@@ -138,6 +139,7 @@ impl Engine for GpuEngine {
     }
 
     fn issue(&mut self, shift: usize) -> Result<()> {
+        pulse::beat();
         let (schedules, frame) = (
             &self.operation.schedules,
             self.operation.frame.shifted(shift),
@@ -170,6 +172,7 @@ impl Engine for GpuEngine {
     /// It polls, because a stream whose peer has died never finishes.
     fn wait(&mut self) -> Result<()> {
         let deadline = self.timeout_s.map(|seconds| (Instant::now(), seconds));
+        let _wait = pulse::Call::gpu_wait();
         for (index, (lane, _)) in self.lanes.iter().enumerate() {
             while !lane.stream.is_idle()? {
                 self.slowest_lane = index;

@@ -20,6 +20,7 @@ use crate::backend::nccl::{Comm, Config, GpuBuffers, Nccl, UniqueId};
 use crate::bench::Venue;
 use crate::error::{ErrorKind, Result};
 use crate::job::{Crew, Member};
+use crate::measure::pulse;
 use crate::record::{Event, GpuMemory, Registration};
 
 pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
@@ -75,6 +76,7 @@ pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
         own.map(work).into_iter().chain(others).collect()
     });
 
+    pulse::step("NCCL's shutdown");
     let init_time = finished[0].2;
     let gpu_memory = GpuMemory {
         buffer_bytes,
@@ -171,6 +173,7 @@ fn connect(nccl: Nccl, link: &Link, lanes: Vec<Lane>) -> Result<(Vec<(Lane, Comm
         config,
         registration,
     } = *link;
+    pulse::step("NCCL's set-up");
     let gauge = MemoryGauge::new(lanes.iter().map(|lane| lane.context))?;
     let started = Instant::now();
     let join = |lane: &Lane| Comm::join(nccl, lane.context, id, lane.rank, ranks, config);

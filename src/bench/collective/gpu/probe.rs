@@ -20,6 +20,7 @@ use crate::bench::collective::engine::{Engine, Operation};
 use crate::bench::collective::schedule::Case;
 use crate::bench::collective::{Collective, Course, Group, warn};
 use crate::error::{Error, ErrorKind, Result};
+use crate::measure::pulse;
 use crate::record::{DataType, Op};
 use crate::transport::log::Fact;
 
@@ -80,7 +81,9 @@ pub(super) fn run(
     child
         .env("NCCL_DEBUG", "INFO")
         .env("NCCL_DEBUG_SUBSYS", "TUNING");
-    let output = child.output().map_err(Error::bug)?;
+    pulse::step("the look for NVLS");
+    process::bind_life(&mut child);
+    let output = pulse::unseen(task.limit, || child.output()).map_err(Error::bug)?;
     let log = String::from_utf8_lossy(&output.stdout);
     log.lines()
         .filter(|line| line.contains(" Bytes -> "))

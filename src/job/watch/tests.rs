@@ -1,0 +1,209 @@
+//! Whole jobs of sentries, on a simulated clock and network.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use proptest::prelude::*;
+
+use super::Verdict;
+use super::post::Post;
+use super::sentry::{BATCH_PAUSE, Message, Sentry, Vitals};
+
+const TIMEOUT: Duration = Duration::from_secs(12);
+const RANKS_PER_HOST: usize = 8;
+
+struct Cluster {
+    size: usize,
+    dead: BTreeSet<usize>,
+    /// It finishes something this often. All others have waited since time zero.
+    worker: Option<(usize, Duration)>,
+    allowance: Duration,
+    alarmed: Option<usize>,
+    /// One message in so many is lost.
+    loss: usize,
+}
+
+#[derive(Debug, Default)]
+struct Outcome {
+    verdicts: Vec<Verdict>,
+    time: Duration,
+    messages: usize,
+    cleared: BTreeSet<usize>,
+}
+
+impl Cluster {
+    fn new(size: usize, dead: impl IntoIterator<Item = usize>) -> Self {
+        Self {
+            size,
+            dead: dead.into_iter().collect(),
+            worker: None,
+            allowance: Duration::ZERO,
+            alarmed: None,
+            loss: usize::MAX,
+        }
+    }
+
+    fn vitals(&self, rank: usize, now: Duration) -> Vitals {
+        let period = self.worker.filter(|worker| worker.0 == rank);
+        let period = period.map_or(u128::MAX, |(_, period)| period.as_millis());
+        Vitals {
+            idle: Duration::from_millis((now.as_millis() % period) as u64),
+            allowance: self.allowance,
+            ..Vitals::default()
+        }
+    }
+
+    /// Until the first verdict.
+    fn run(&self, limit: Duration) -> Outcome {
+        let hosts =
+            Vec::from_iter((0..self.size).map(|rank| format!("n{}", rank / RANKS_PER_HOST)));
+        let sentry = |rank| Sentry::new(rank, self.size, TIMEOUT);
+        let mut sentries = Vec::from_iter((0..self.size).map(sentry));
+        let living = Vec::from_iter((0..self.size).filter(|rank| !self.dead.contains(rank)));
+        self.alarmed
+            .into_iter()
+            .for_each(|rank| sentries[rank].alarm());
+        let (mut outcome, mut wire) = (Outcome::default(), VecDeque::new());
+        while outcome.time < limit && outcome.verdicts.is_empty() {
+            outcome.time += BATCH_PAUSE;
+            let (now, is_tick) = (outcome.time, outcome.time.as_millis() % 600 == 0);
+            for &rank in &living {
+                let sentry = &mut sentries[rank];
+                if is_tick || sentry.is_calling() {
+                    let stall = sentry.tick(now, &self.vitals(rank, now));
+                    outcome
+                        .verdicts
+                        .extend(stall.map(|stall| stall.verdict(&hosts)));
+                    wire.extend(
+                        sentry
+                            .outbox
+                            .drain(..)
+                            .map(|(to, message)| (rank, to, message)),
+                    );
+                }
+            }
+            while let Some((from, to, message)) = wire.pop_front() {
+                outcome.messages += 1;
+                let draw = outcome.messages.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
+                if self.dead.contains(&to) || draw % self.loss == 1 {
+                    continue;
+                }
+                match message {
+                    Message::Call { is_alarm } => {
+                        wire.push_back((to, from, Message::Answer(self.vitals(to, now))));
+                        sentries[to].called(from, is_alarm);
+                    }
+                    Message::Answer(vitals) => sentries[to].answered(from, vitals),
+                    _ => drop(outcome.cleared.insert(to)),
+                }
+                let stall = sentries[to].tick(now, &self.vitals(to, now));
+                outcome
+                    .verdicts
+                    .extend(stall.map(|stall| stall.verdict(&hosts)));
+                wire.extend(
+                    sentries[to]
+                        .outbox
+                        .drain(..)
+                        .map(|(next, message)| (to, next, message)),
+                );
+            }
+        }
+        outcome
+    }
+}
+
+impl Outcome {
+    #[track_caller]
+    fn suspects(&self) -> Vec<&str> {
+        assert_eq!(self.verdicts.len(), 1, "{self:?}");
+        let suspects = self.verdicts[0].suspects.iter();
+        suspects
+            .filter_map(|suspect| suspect.host.as_deref())
+            .collect()
+    }
+}
+
+const BOUND: Duration = Duration::from_secs(TIMEOUT.as_secs() + 5);
+
+#[test]
+fn at_8192_ranks_a_stall_costs_each_rank_a_few_dozen_messages() {
+    for (dead, host) in [(0..8, "n0"), (5000..5001, "n625")] {
+        let outcome = Cluster::new(8192, dead).run(BOUND);
+        assert_eq!(outcome.suspects(), [host]);
+        assert!(outcome.messages < 30 * 8192, "{}", outcome.messages);
+    }
+    assert_eq!(Cluster::new(8192, []).run(TIMEOUT / 2).messages, 0);
+}
+
+#[test]
+fn a_job_that_is_all_alive_blames_nobody_and_gets_its_allowance() {
+    let outcome = Cluster::new(20, []).run(BOUND);
+    assert!(outcome.suspects().is_empty() && outcome.time > TIMEOUT);
+    let message = &outcome.verdicts[0].finding.message;
+    assert!(
+        message.contains("ranks 0-19 (hosts n0, n1, n2)"),
+        "{message}"
+    );
+
+    let queued = |dead| Cluster {
+        allowance: 5 * TIMEOUT,
+        ..Cluster::new(20, dead)
+    };
+    assert!(queued(0..0).run(6 * TIMEOUT).verdicts.is_empty());
+    assert!(queued(0..0).run(7 * TIMEOUT).suspects().is_empty());
+    assert_eq!(queued(9..10).run(BOUND).suspects(), ["n1"]);
+}
+
+#[test]
+fn a_host_that_hears_no_other_blames_itself_unless_there_is_only_one_other() {
+    assert_eq!(Cluster::new(24, 8..24).run(BOUND).suspects(), ["n0"]);
+    assert_eq!(Cluster::new(16, 8..16).run(BOUND).suspects(), ["n1"]);
+}
+
+#[test]
+fn an_alarm_is_settled_without_waiting_for_the_timeout() {
+    let alarmed = |dead| Cluster {
+        alarmed: Some(77),
+        ..Cluster::new(100, dead)
+    };
+    let limit = super::sentry::INQUIRY;
+    assert_eq!(alarmed(0..1).run(limit).suspects(), ["n0"]);
+    let sound = alarmed(0..0).run(Duration::from_secs(1));
+    assert!(sound.verdicts.is_empty() && sound.cleared.contains(&77));
+}
+
+#[test]
+fn a_letter_without_the_jobs_key_is_dropped() {
+    let [own, peer, stranger] =
+        [1, 1, 2].map(|key| Post::open([key; 16], key.into(), true).unwrap());
+    assert!(own.addresses[0].ip().is_loopback());
+    stranger.send(own.addresses[0], Message::End(None));
+    peer.send(own.addresses[0], Message::Clear);
+    let next = || own.receive(Duration::from_secs(60));
+    assert!(next().is_none());
+    assert!(matches!(next().unwrap().0.message, Message::Clear));
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(24))]
+
+    #[test]
+    fn exactly_the_dead_are_named_once_and_in_time_though_messages_are_lost(
+        size in 26..70usize,
+        dead in prop::collection::btree_set(0..24usize, 1..20),
+    ) {
+        let hosts = BTreeSet::from_iter(dead.iter().map(|rank| format!("n{}", rank / RANKS_PER_HOST)));
+        // Ranks on two hosts live, or those that do would blame their own.
+        let cluster = Cluster { loss: 10, ..Cluster::new(size + RANKS_PER_HOST, dead) };
+        let outcome = cluster.run(BOUND);
+        prop_assert_eq!(outcome.suspects(), Vec::from_iter(&hosts));
+        prop_assert!(outcome.time >= TIMEOUT);
+    }
+
+    #[test]
+    fn one_rank_that_advances_keeps_the_job_alive(size in 1..30usize, worker in 0..30usize, percent in 5..100u32) {
+        let worker = Some((worker % size, TIMEOUT * percent / 100));
+        let cluster = Cluster { worker, loss: 10, ..Cluster::new(size, []) };
+        prop_assert!(cluster.run(5 * TIMEOUT).verdicts.is_empty());
+    }
+}
