@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <csignal>
 #include <vector>
 
 #include "settings.h"
@@ -43,6 +44,9 @@ template <typename Call> int intercept(MPI_Datatype type, void *output, int coun
     PMPI_Comm_rank(MPI_COMM_WORLD, &rank);
     while (sim::fault("hang", rank)) {
         pause();
+    }
+    if (sim::fault("stop", rank)) {
+        raise(SIGSTOP);
     }
     int status = sim::fault("call-error", rank) ? MPI_ERR_OTHER : MPI_SUCCESS;
     if (status == MPI_SUCCESS && !sim::fault("drop", rank)) {

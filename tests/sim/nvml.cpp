@@ -1,5 +1,7 @@
 // A stand-in for libnvidia-ml.so.1. It lists one GPU, and finds any of the driver's by its UUID.
 
+#include <unistd.h>
+
 #include <array>
 #include <cstdio>
 
@@ -32,6 +34,9 @@ struct FabricInfo {
 extern "C" {
 
 int nvmlInit_v2() {
+    while (sim::fault("hang-nvml", 0)) {
+        pause();
+    }
     started++;
     return 0;
 }
