@@ -3,8 +3,6 @@
 use std::fs::File;
 use std::io::{self, PipeReader};
 use std::os::fd::{AsFd, AsRawFd};
-use std::os::unix::process::CommandExt;
-use std::process::Command;
 use std::time::Duration;
 
 unsafe extern "C" {
@@ -67,17 +65,11 @@ pub fn exit_now(code: u8) -> ! {
     unsafe { libc::_exit(code.into()) }
 }
 
-/// The child dies with the thread that starts it, however that ends.
-pub fn bind_life(command: &mut Command) -> &mut Command {
-    // SAFETY: between fork and exec it makes one system call, which takes no pointer.
-    unsafe {
-        command.pre_exec(|| {
-            succeeded(libc::prctl(
-                libc::PR_SET_PDEATHSIG,
-                libc::SIGKILL as libc::c_ulong,
-            ))
-        })
-    }
+/// The child asks for this itself. For its parent to do so would take a `fork`, which spoils
+/// registered memory on older kernels, and at which libfabric's EFA provider aborts.
+pub fn die_with_parent() {
+    // SAFETY: the call takes no pointer, and fails only for a signal that does not exist.
+    unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) };
 }
 
 /// Only while the process has one thread.

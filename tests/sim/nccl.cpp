@@ -1,6 +1,7 @@
 // A strict stand-in for libnccl.so.2, compiled against the real nccl.h. SIM_NCCL_VERSION decides
 // which symbols it has.
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -135,6 +136,9 @@ ncclResult_t ncclGroupEnd() {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
                                     ncclConfig_t *config) {
+    // As the EFA plugin does. posix_spawn runs no such handler.
+    pthread_atfork([] { require(false, "a process with registered memory never forks"); }, nullptr,
+                   nullptr);
     // Apart from the three that nccl-tests sets, every field must be as the header's macro has it.
     ncclConfig_t expected = NCCL_CONFIG_INITIALIZER;
     expected.CTAPolicy = config->CTAPolicy;

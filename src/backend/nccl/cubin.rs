@@ -9,7 +9,6 @@ use std::time::Duration;
 use std::{env, fs, io};
 
 use super::Nccl;
-use crate::backend::process;
 use crate::error::{Error, ErrorKind, Result};
 use crate::measure::pulse;
 
@@ -89,7 +88,7 @@ impl Nccl {
             for (name, source) in SOURCES {
                 fs::write(work.path().join(name), source)?;
             }
-            let output = process::bind_life(&mut Command::new(&nvcc))
+            let output = Command::new(&nvcc)
                 .args([
                     "-std=c++17",
                     "-cubin",

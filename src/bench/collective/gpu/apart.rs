@@ -118,7 +118,7 @@ impl Parent {
     ) -> io::Result<Self> {
         let ((line, far_end), (log, output)) = (UnixStream::pair()?, io::pipe()?);
         let (from_child, (sender, messages)) = (line.try_clone()?, mpsc::channel());
-        let child = process::bind_life(&mut Command::new(std::env::current_exe()?))
+        let child = Command::new(std::env::current_exe()?)
             .env(TASK, serde_json::to_string(task)?)
             .envs(variables.iter().copied())
             .stdin(OwnedFd::from(far_end))
@@ -296,6 +296,7 @@ impl Sink for Line {
 
 /// The child's part.
 pub fn serve(task: &str) -> Result<()> {
+    process::die_with_parent();
     let task: Task = serde_json::from_str(task).map_err(Error::bug)?;
     let _stdout = process::claim_stdout(false);
     let socket = io::stdin().as_fd().try_clone_to_owned();

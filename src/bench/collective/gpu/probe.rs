@@ -82,7 +82,6 @@ pub(super) fn run(
         .env("NCCL_DEBUG", "INFO")
         .env("NCCL_DEBUG_SUBSYS", "TUNING");
     pulse::step("the look for NVLS");
-    process::bind_life(&mut child);
     let output = pulse::unseen(task.limit, || child.output()).map_err(Error::bug)?;
     let log = String::from_utf8_lossy(&output.stdout);
     log.lines()
@@ -118,6 +117,7 @@ pub(super) fn run(
 /// The child's part.
 pub fn serve(task: &str) -> Result<()> {
     let task: Task = serde_json::from_str(task).map_err(Error::bug)?;
+    process::die_with_parent();
     let _stdout = process::claim_stdout(false);
     std::thread::spawn(move || {
         std::thread::sleep(task.limit);
