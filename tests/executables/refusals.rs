@@ -115,7 +115,7 @@ fn too_little_host_memory() {
     refused(
         Run::host(2, "all_reduce -b 8 -e 1e18"),
         5,
-        "too little host memory for two buffers",
+        "too little host memory for buffers of",
     );
 }
 

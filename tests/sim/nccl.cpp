@@ -167,6 +167,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+    driven.erase(comm);
     require(comm->registrations.empty() && comm->premultipliers.empty(),
             "a communicator ends bare");
     log(comm->rank, "ncclCommDestroy");
