@@ -1,5 +1,6 @@
 //! A running job's link to its recorder, and every way in which the job ends.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::mpsc;
 use std::thread;
@@ -120,11 +121,16 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// A peer that has stopped is the likeliest cause of these, and the watchdog can name it.
-    fn look_for_the_stopped(&self, error: &Error) {
-        if matches!(error.kind, ErrorKind::Timeout | ErrorKind::Nccl) {
-            self.vigil.watch.inquire();
-        }
+    /// A peer that has stopped is the likeliest cause of some errors, and the watchdog can name it.
+    /// Otherwise it gives `end` the time to report.
+    fn give_up(&self, error: &Error, end: impl FnOnce() -> Infallible) -> ! {
+        self.release_logs();
+        match pulse::unseen(DEFER / 3, || {
+            if matches!(error.kind, ErrorKind::Timeout | ErrorKind::Nccl) {
+                self.vigil.watch.inquire();
+            }
+            end()
+        }) {}
     }
 
     fn release_logs(&self) {
@@ -229,22 +235,20 @@ impl Sink for Session<'_> {
     }
 
     fn fail(&self, error: Error) -> ! {
-        self.release_logs();
-        self.look_for_the_stopped(&error);
-        self.job
-            .abandon(self.console.exit_code(Some(error.kind)), || {
-                self.report(&error);
-            })
+        let code = self.console.exit_code(Some(error.kind));
+        self.give_up(&error, || {
+            self.job.abandon(code, || _ = self.report(&error))
+        })
     }
 
     fn fail_stuck(&self, error: Error) -> ! {
-        self.release_logs();
-        self.look_for_the_stopped(&error);
-        // Without MPI the ranks cannot confer, so the others give rank 0 time to speak for them.
-        if self.job.rank() > 0 {
-            thread::sleep(DEFER);
-        }
-        process::exit_now(self.report(&error))
+        self.give_up(&error, || {
+            // Without MPI the ranks cannot confer, so the others give rank 0 time to speak for them.
+            if self.job.rank() > 0 {
+                thread::sleep(DEFER);
+            }
+            process::exit_now(self.report(&error))
+        })
     }
 }
 

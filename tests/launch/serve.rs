@@ -271,7 +271,7 @@ fn one_run_at_a_time_and_no_rank_outlives_the_limit_or_the_server() {
 
         start
         post stopped "$endless" &
-        until_true grep -rqs init_time_us "$RIG_DIR/node2/var"
+        until_true grep -rqsw pid "$RIG_DIR/node2/var"
         kill $server && wait"#;
     let Some(run) = on_hosts(3, &format!("{CLIENT}{script}")) else {
         return;
