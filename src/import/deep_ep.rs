@@ -52,8 +52,16 @@ struct Run {
     /// If it is from `dispatch_combine_perf`, which combines only once and has a footer.
     own_backend: Option<Backend>,
     cases: Vec<Case>,
-    /// By a case's heading: the indices of its repeats, and how often each operation and rank came.
-    repeats: HashMap<Option<String>, (Vec<usize>, HashMap<(usize, usize), usize>)>,
+    /// By a case's heading.
+    repeats: HashMap<Option<String>, Repeats>,
+}
+
+#[derive(Default)]
+struct Repeats {
+    /// Their indices.
+    cases: Vec<usize>,
+    /// How often each operation and rank came.
+    counts: HashMap<(usize, usize), usize>,
 }
 
 #[derive(Default)]
@@ -149,7 +157,7 @@ impl Log {
                 self.runs.len() - 1
             });
         let run = &mut self.runs[at];
-        let (cases, counts) = run.repeats.entry(case.clone()).or_default();
+        let Repeats { cases, counts } = run.repeats.entry(case.clone()).or_default();
         let count = counts
             .entry((result.operation, result.figures.rank))
             .or_default();

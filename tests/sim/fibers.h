@@ -77,7 +77,7 @@ class Fibers {
             stacks.reset(new char[launch.threads * STACK]);
         }
         for (size_t index = 0; index < fibers.size(); index++) {
-            start(fibers[index], &stacks[index * STACK]);
+            start(fibers[index], stacks.get() + index * STACK);
         }
         return true;
     }
