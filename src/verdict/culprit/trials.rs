@@ -8,6 +8,8 @@ use crate::error::Result;
 const CONTROLS: usize = 64;
 /// Shared cores alone can make a factor of three.
 const FAR_BETTER: f64 = 5.0;
+/// Below this share of what a port does with others, a path has a fault of its own.
+const OWN_FAULT: f64 = 0.5;
 
 impl Inquest<'_, '_> {
     pub(super) fn find_controls(&mut self) {
@@ -39,8 +41,9 @@ impl Inquest<'_, '_> {
     }
 
     /// For each try, the paths of a node's ports (rail, and whether outward) to a peer outside the
-    /// part. A slow flow has two ends, so the peer must have done far better with others. Without
-    /// such a peer there is no try, and the flows are left to be judged as paths.
+    /// part. A slow flow has two ends, so the peer must have done far better with others, and the
+    /// path no worse than the node's others. Without such a peer there is no try, and the flows are
+    /// left to be judged as paths.
     pub(super) fn with_sound_peers(
         &self,
         part: &[usize],
@@ -57,11 +60,15 @@ impl Inquest<'_, '_> {
                     0.75,
                 )
             };
-            let enough = (SLOW * self.usual[rail]).min(FAR_BETTER * at_best(node, is_outward)?);
+            let own = at_best(node, is_outward)?;
+            let enough = (SLOW * self.usual[rail]).min(FAR_BETTER * own);
             let is_sound = |&peer: &usize| {
                 is_outside[peer]
                     && !self.blamed[rail][peer]
                     && at_best(peer, !is_outward).is_some_and(|rate| rate > enough)
+                    && grid
+                        .get(Path::between(rail, node, peer, is_outward))
+                        .is_none_or(|rate| rate >= OWN_FAULT * own)
             };
             let peer = (0..grid.nodes)
                 .map(|step| (node + attempt * (grid.nodes / TRIES + 1) + step) % grid.nodes)

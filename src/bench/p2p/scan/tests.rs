@@ -398,6 +398,30 @@ fn among_few_noisy_hosts_the_peers_of_a_slow_part_are_not_blamed() {
     }
 }
 
+#[test]
+fn a_host_is_not_blamed_for_its_one_bad_path() {
+    for (share, seed) in [0.0, 0.3]
+        .into_iter()
+        .flat_map(|share| (0..10).map(move |seed| (share, seed)))
+    {
+        let fabric = Fabric {
+            nodes: 4,
+            rails: 1,
+            leaf: 64,
+            rounds: None,
+            seed,
+        };
+        // One lucky flow makes every host look weak but those at its ends.
+        let is_lucky = std::cell::Cell::new(true);
+        let found = fabric.suspects(|path| match (path.from, path.to) {
+            (1, 2) | (2, 1) => share,
+            (2, 3) if is_lucky.replace(false) => 1.5,
+            _ => 1.0,
+        });
+        assert_eq!(found, "n1-n2/nic0", "{share} {seed}");
+    }
+}
+
 proptest! {
     #![proptest_config(crate::seeded(60))]
     #[test]
