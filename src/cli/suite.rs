@@ -30,7 +30,7 @@ Exit codes: 0 passed, 1 failed, 2 bad usage, 3 inconclusive, 4 could not finish.
 
 Examples:
   mpirun -np 8 busbw suite
-  srun -N 16 --ntasks-per-node 8 --mpi=pmix busbw suite --level full --expect nodes=16,gpus=8,nics=8 --save r.json";
+  srun -N 16 --ntasks-per-node 8 --mpi=pmix busbw suite --expect nodes=16,gpus=8 --save r.json";
 
 /// Each host then meets enough others to tell a slow host from a slow path.
 const QUICK_ROUNDS: usize = 8;

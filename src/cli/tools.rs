@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::run::{Tool, ToolRequest};
 use crate::transport::Wish;
 
-/// Find out which wire a GPU cluster has, what it needs, and what is wrong with it.
+/// Find out how fast a GPU cluster is, over which wire, and which part is slow.
 #[derive(Debug, Parser)]
 #[command(name = "busbw", version, arg_required_else_help = false)]
 #[command(
@@ -24,12 +24,12 @@ pub struct ToolFlags {
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
+    /// Accept or reject a cluster in one launch, with a rank for each GPU
+    Suite(Box<super::suite::Flags>),
     #[command(flatten)]
     Inspect(Inspect),
     #[command(flatten)]
     Results(super::results::Command),
-    /// Accept or reject a cluster in one launch, with a rank for each GPU
-    Suite(Box<super::suite::Flags>),
     /// Run benchmarks on request, over HTTP
     Serve(super::serve::Flags),
 }

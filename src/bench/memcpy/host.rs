@@ -118,7 +118,7 @@ impl HostRig {
                     Severity::Info,
                     "cached",
                     message,
-                    format!("For the memory's own, use -b {}.", cache >> 18),
+                    format!("For the memory's own, run memcpy_perf -b {}.", cache >> 18),
                 )
                 .at(host),
             ));
