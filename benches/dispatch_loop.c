@@ -1,7 +1,8 @@
 // The yardstick for the alltoall path in host memory: route, pack, and exchange counts and rows, in
-// huge pages like ours. It prints the slowest rank's mean microseconds.
+// huge pages like ours. It prints the slowest rank's mean microseconds. With UNPACKS of 1, it also
+// unpacks as we do: untimed, but that decides what the next iteration finds in the cache.
 //
-//   dispatch_loop TOKENS ROW_BYTES ITERATIONS
+//   dispatch_loop TOKENS ROW_BYTES ITERATIONS UNPACKS
 
 #include <mpi.h>
 #include <stdio.h>
@@ -19,12 +20,13 @@ static char *buffer(size_t bytes) {
 }
 
 int main(int argc, char **argv) {
-    if (argc != 4) {
+    if (argc != 5) {
         return 2;
     }
     const long tokens = strtol(argv[1], NULL, 10);
     const long row = strtol(argv[2], NULL, 10);
     const long iterations = strtol(argv[3], NULL, 10);
+    const long unpacks = strtol(argv[4], NULL, 10);
     int rank = 0;
     int ranks = 0;
     MPI_Init(NULL, NULL);
@@ -34,6 +36,7 @@ int main(int argc, char **argv) {
     char *rows = buffer(region);
     char *outbox = buffer(ranks * region);
     char *inbox = buffer(ranks * region);
+    char *output = buffer(ranks * region);
     srandom(rank + 1);
     for (long choice = 0; choice < tokens * TOPK; choice++) {
         rows[choice / TOPK * row + choice % TOPK] = (char)(random() % EXPERTS);
@@ -63,6 +66,12 @@ int main(int argc, char **argv) {
         MPI_Alltoallv(outbox, sent, starts, MPI_BYTE, inbox, received, starts, MPI_BYTE,
                       MPI_COMM_WORLD);
         seconds += iteration < 0 ? 0 : MPI_Wtime() - start;
+        long used = 0;
+        for (int peer = 0; unpacks != 0 && peer < ranks; peer++) {
+            for (long at = 0; at < received[peer]; at += row, used += row) {
+                memcpy(output + used, inbox + peer * region + at, row);
+            }
+        }
     }
     MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
     if (rank == 0) {
