@@ -74,11 +74,13 @@ impl Log {
     /// Whether the line was DeepEP's.
     pub fn add(&mut self, source: Source, body: &str, harvest: &mut Harvest) -> bool {
         let is_result = body.contains(MARK) && body.contains(" | ");
-        // Ranks may run their lines together.
-        for text in body.split(MARK).skip(1).filter(|_| is_result) {
-            match result(text) {
-                Some(result) => self.add_result(source, result, harvest),
-                None => harvest.unread(body),
+        if is_result {
+            // Ranks may run their lines together.
+            for text in body.split(MARK).skip(1) {
+                match result(text) {
+                    Some(result) => self.add_result(source, result, harvest),
+                    None => harvest.unread(body),
+                }
             }
         }
         self.add_heading(source, body, harvest) || is_result || self.add_own(source, body, harvest)

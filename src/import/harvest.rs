@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use aho_corasick::AhoCorasick;
+use aho_corasick::{AhoCorasick, MatchKind};
+use memchr::memmem::Finder;
 
 use super::{COLLECTIVES, FORMATS, too_large, unreadable};
 use crate::error::Result;
@@ -75,8 +76,13 @@ impl Harvest {
 
     /// Whether the line tells of a failure.
     pub fn add_failure(&mut self, line: &str) -> bool {
-        static MARKS: LazyLock<AhoCorasick> =
-            LazyLock::new(|| AhoCorasick::new(FAILURES).expect("the marks are few and short"));
+        // Only a leftmost search is vectorised.
+        static MARKS: LazyLock<AhoCorasick> = LazyLock::new(|| {
+            let built = AhoCorasick::builder()
+                .match_kind(MatchKind::LeftmostFirst)
+                .build(FAILURES);
+            built.expect("the marks are few and short")
+        });
         let is_failure = MARKS.is_match(line);
         if is_failure {
             self.failed(self.line, line);
@@ -98,8 +104,9 @@ impl Harvest {
 
     /// Scripts often print the command that they are about to run.
     pub fn note_command(&mut self, body: &str) {
-        if let Some((before, _)) = body.split_once("_perf") {
-            let program = before.rsplit([' ', '/', '"', '\'']).next();
+        static ENDING: LazyLock<Finder> = LazyLock::new(|| Finder::new("_perf"));
+        if let Some(at) = ENDING.find(body.as_bytes()) {
+            let program = body[..at].rsplit([' ', '/', '"', '\'']).next();
             let named = COLLECTIVES.into_iter().find(|&name| Some(name) == program);
             self.command = named.or(self.command);
         }

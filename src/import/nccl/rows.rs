@@ -197,12 +197,15 @@ pub fn without_host<'a>(text: &'a str, ranks: &[Rank]) -> &'a str {
 
 /// None unless the text looks like a part of a row.
 pub fn piece<'a>(text: &'a str, run: Option<&Run>) -> Option<Piece<'a>> {
+    let mut words = Vec::with_capacity(16);
+    words.extend(text.split_ascii_whitespace().take(MAX_WORDS));
     // mpirun may put its tag between two pieces.
-    let words = text.split_ascii_whitespace().take(MAX_WORDS);
-    let words = words.map(|word| word.find('[').map_or(word, |at| &word[..at]));
-    let mut kept = Vec::with_capacity(16);
-    kept.extend(words.filter(|word| !word.is_empty()));
-    let mut words = kept;
+    if text.contains('[') {
+        words.retain_mut(|word| {
+            *word = word.find('[').map_or(word, |at| &word[..at]);
+            !word.is_empty()
+        });
+    }
     let in_table = run.is_some_and(|run| matches!(run.part, Part::Headings | Part::Rows));
     let start_at = |at: usize| {
         let &[bytes, count, datatype] = words.get(at..at + 3)? else {
