@@ -3,7 +3,7 @@
 #[path = "../rigs/mod.rs"]
 mod rigs;
 
-pub use self::rigs::{EVEN_LINKS, in_rig};
+pub use self::rigs::in_rig;
 use crate::fixtures;
 use crate::harness::Run;
 

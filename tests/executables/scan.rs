@@ -3,15 +3,14 @@
 use serde_json::{Value, json};
 
 use crate::harness::{Run, codes, rows};
-use crate::launchers::{EVEN_LINKS, in_rig};
+use crate::launchers::in_rig;
 
 /// `before` runs first, at the first host.
 fn scan(hosts: usize, before: &str, flags: &str) -> Option<Run> {
     let script = format!(
         "{before}\nmpirun -N 1 -x BUSBW_SYSROOT $MORE p2p_perf --pattern scan -e 128K --duration 0.02 --save r.json {flags}"
     );
-    let run = in_rig(&format!("hosts.sh {hosts}"), "bash script")?;
-    Some(run.file("script", script).env("RIG_RATE", EVEN_LINKS))
+    Some(in_rig(&format!("hosts.sh {hosts}"), "bash script")?.file("script", script))
 }
 
 fn blamed(record: &Value, key: &str) -> Vec<Value> {
@@ -61,7 +60,6 @@ fn of_five_hosts_a_throttled_one_is_the_only_suspect_and_sound_ones_are_none() {
         command.replace("mpirun", "mpirun -x BUSBW_SYSROOT"),
     );
     again
-        .env("RIG_RATE", EVEN_LINKS)
         .env("RIG_SLOW", "node3=10mbit")
         .exits(7)
         .says_once("# Suspect hosts: node3\n");
@@ -135,7 +133,6 @@ fn under_slurm_the_command_that_shows_it_again_is_sruns() {
     };
     let record = run
         .env("RIG_NODES", "3")
-        .env("RIG_RATE", EVEN_LINKS)
         .env("RIG_SLOW", "node2=10mbit")
         .exits(7)
         .record("r.json");
@@ -150,7 +147,7 @@ fn under_slurm_the_command_that_shows_it_again_is_sruns() {
 #[test]
 fn on_one_host_ranks_stand_in_for_hosts_and_a_terminal_gets_a_bar() {
     let scan = "mpirun -np 3 p2p_perf --pattern scan -e 4K -n 5 --save r.json";
-    let outcome = Run::shell(&format!("script -qc '{scan} >table' /dev/null")).exits(0);
+    let outcome = Run::shell(&format!("script -qec '{scan} >table' /dev/null")).exits(0);
     assert!(
         outcome
             .stdout

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::harness::Run;
-use crate::rigs::{EVEN_LINKS, in_rig};
+use crate::rigs::in_rig;
 use crate::{STAND_IN, each, endings, fixtures, scripted};
 
 /// `submit OPTION... -- ARGUMENT...` prints the job's exit code. `sbatch --wait` polls too slowly.
@@ -67,7 +67,6 @@ fn a_slow_node_gets_a_drain_command_that_works_and_was_not_run() {
     let Some(run) = on_slurm(script) else { return };
     let outcome = run
         .env("RIG_NODES", "5")
-        .env("RIG_RATE", EVEN_LINKS)
         .env("RIG_SLOW", "node3=10mbit")
         .exits(0);
     assert_eq!(

@@ -2,10 +2,6 @@
 
 use crate::harness::Run;
 
-/// A `RIG_RATE` for scans, low enough that the links set every rate.
-/// Otherwise a host that loses out on the cores is rightly blamed.
-pub const EVEN_LINKS: &str = "200mbit";
-
 /// `None` where the rigs cannot run.
 pub fn in_rig(rig: &str, command: &str) -> Option<Run> {
     let may = Run::shell("unshare --net true && echo yes; true")

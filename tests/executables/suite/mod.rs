@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::expert::gpu_nodes;
 use crate::fixtures;
 use crate::harness::{Outcome, Run, codes, eventually, record};
-use crate::launchers::{EVEN_LINKS, in_rig};
+use crate::launchers::in_rig;
 use crate::trees::{Kind, Tree};
 
 const SMALL: &str = "-e 64K --save r.json";
@@ -244,8 +244,7 @@ fn the_first_host_can_be_left_out_and_the_scan_then_finds_another() {
         return;
     };
     let (record, _) = fails(
-        run.env("RIG_RATE", EVEN_LINKS)
-            .env("RIG_SLOW", "node3=10mbit"),
+        run.env("RIG_SLOW", "node3=10mbit"),
         "node collectives, pair scan",
         "node1 node3",
     );
