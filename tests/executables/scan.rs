@@ -10,7 +10,8 @@ fn scan(hosts: usize, before: &str, flags: &str) -> Option<Run> {
     let script = format!(
         "{before}\nmpirun -N 1 -x BUSBW_SYSROOT $MORE p2p_perf --pattern scan -e 128K --duration 0.02 --save r.json {flags}"
     );
-    Some(in_rig(&format!("hosts.sh {hosts}"), "bash script")?.file("script", script))
+    let run = in_rig(&format!("hosts.sh {hosts}"), "bash script")?;
+    Some(run.file("script", script).env("RIG_SLOW", ""))
 }
 
 fn blamed(record: &Value, key: &str) -> Vec<Value> {

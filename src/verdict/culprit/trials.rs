@@ -42,8 +42,8 @@ impl Inquest<'_, '_> {
 
     /// For each try, the paths of a node's ports (rail, and whether outward) to a peer outside the
     /// part. A slow flow has two ends, so the peer must have done far better with others, and the
-    /// path no worse than the node's others. Without such a peer there is no try, and the flows are
-    /// left to be judged as paths.
+    /// path not far worse than the node's others. Without such a peer there is no try, and the flows
+    /// are left to be judged as paths.
     pub(super) fn with_sound_peers(
         &self,
         part: &[usize],
