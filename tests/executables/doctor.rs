@@ -1,5 +1,7 @@
 //! `busbw doctor` and `busbw env`, on machine trees.
 
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use serde_json::Value;
 
 use crate::harness::{Run, codes};
@@ -478,5 +480,26 @@ fn bad_usage_exits_2() {
         ("echo hello | busbw explain -", "no line of NCCL's log"),
     ] {
         assert_eq!(Run::shell(line).exits(2).says_once(cause).stdout, "");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        max_shrink_iters: 0,
+        ..ProptestConfig::with_cases(24)
+    })]
+    #[test]
+    fn a_tree_with_damaged_files_still_gets_a_diagnosis(
+        tree in 0..3usize,
+        splices in prop::collection::vec((0..1usize << 16, 0..64usize, "[-0-9xé:. \n]{0,24}"), 1..60),
+    ) {
+        let tree = [Tree::gb200, Tree::roce, Tree::tcpxo][tree]();
+        let record = Run::shell("busbw doctor --format json || [[ $? == [13] ]]")
+            .machine(&splices.into_iter().fold(tree, Tree::spliced))
+            .exits(0)
+            .record("stdout");
+        prop_assert!(record["hosts"][0]["ports"].is_array() && record["status"] != "aborted");
     }
 }

@@ -63,6 +63,15 @@ impl Tree {
         self
     }
 
+    /// Keeps the start of one file, and ends it with `text`. The two numbers wrap round.
+    pub fn spliced(mut self, (file, kept, text): (usize, usize, String)) -> Self {
+        let file = file % self.files.len();
+        let contents = self.files.values_mut().nth(file).unwrap();
+        contents.truncate(kept % (contents.len() + 1));
+        contents.extend(text.bytes());
+        self
+    }
+
     fn all_in(self, folder: &str, files: &[(&str, &str)]) -> Self {
         files.iter().fold(self, |tree, (name, text)| {
             tree.with(&format!("{folder}/{name}"), format!("{text}\n"))
