@@ -207,6 +207,9 @@ impl Running {
         let status = eventually(|| self.child.try_wait().unwrap());
         let status = status.unwrap_or_else(|| {
             self.terminate();
+            // A launcher that is stuck may ignore that.
+            std::thread::sleep(Duration::from_secs(5));
+            self.child.kill().unwrap();
             self.child.wait().unwrap()
         });
         let read = |name| fs::read_to_string(self.path(name)).unwrap();

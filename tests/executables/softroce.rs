@@ -91,6 +91,10 @@ done
 
 tc qdisc add dev net1 root tbf rate 1mbit burst 16kb limit 16mb
 RANKS=3 run throttled --pattern scan -e 16K --duration 0.02 --depth 4
+# Once its neighbours have expired, a dead link fails while connecting and not while sending.
+for n in 0 1; do
+    ip neigh replace 10.77.0.$((2 - n)) lladdr "$(cat /sys/class/net/net$((1 - n))/address)" dev net$n nud permanent || exit
+done
 tc qdisc replace dev net1 root netem loss 100%
 run dead $pair --pair-timeout 2
 "#;
