@@ -1,12 +1,15 @@
 //! What the launcher says of the job, before and apart from MPI.
 
+use std::time::Duration;
+
 use crate::error::{ErrorKind, Result};
 
+const OPEN_MPI: &str = "OMPI_COMM_WORLD_SIZE";
 /// Size and rank. MPI's own launchers come first: started inside a Slurm allocation, they leave
 /// Slurm's variables describing their daemons. `SLURM_NTASKS` is not here because it is also set
 /// for a batch script, which may rightly run a single process.
 const VARIABLES: [(&str, &str); 3] = [
-    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
+    (OPEN_MPI, "OMPI_COMM_WORLD_RANK"),
     ("PMI_SIZE", "PMI_RANK"),
     ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
 ];
@@ -28,6 +31,17 @@ impl Launch {
                 variable: size,
             })
         })
+    }
+
+    /// How long this rank waits before it leaves a stalled job. When ranks leave at the same moment
+    /// with a fence open, as in MPI's start and end, PMIx 4.2 frees the fence twice, and Open MPI's
+    /// mpirun hangs or crashes. mpirun allows the others a second after the first has left; other
+    /// launchers kill them at once, and may report that in place of our exit code.
+    pub fn turn_to_leave(self) -> Duration {
+        match self.variable {
+            OPEN_MPI => Duration::from_millis(50) * (self.rank % 16) as u32,
+            _ => Duration::ZERO,
+        }
     }
 
     /// Under the wrong launcher, MPI makes each process a job of its own and nothing fails.

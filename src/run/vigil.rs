@@ -54,7 +54,7 @@ impl Ward<'_> {
 
     fn watch(self, end: impl Fn(Ending) + Send + 'static) -> Watch {
         let code = self.dialect.exit_code(Some(ErrorKind::Timeout));
-        Watch::start(self.timeout, self.rank(), code, end)
+        Watch::start(self.timeout, self.launch, code, end)
     }
 
     /// Its thread is gone afterwards, so that variables can be set.

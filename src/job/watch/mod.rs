@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use self::post::{Key, Letter, Post};
 use self::sentry::{BATCH_PAUSE, INQUIRY, Message, Sentry, Vitals};
 pub use self::stall::Verdict;
-use super::Job;
+use super::{Job, Launch};
 use crate::backend::process::exit_now;
 use crate::error::{Error, Result};
 use crate::machine::host_name;
@@ -62,10 +62,10 @@ struct Roster {
 }
 
 impl Watch {
-    /// `rank` is what the launcher says. After `end`, the process exits with `code`.
+    /// After `end`, the process exits with `code`.
     pub fn start(
         timeout: Duration,
-        rank: usize,
+        launch: Option<Launch>,
         code: u8,
         end: impl Fn(Ending) + Send + 'static,
     ) -> Self {
@@ -73,7 +73,8 @@ impl Watch {
         let mut dog = Dog {
             shared: shared.clone(),
             timeout,
-            rank,
+            rank: launch.map_or(0, |launch| launch.rank),
+            turn_to_leave: launch.map_or(Duration::ZERO, Launch::turn_to_leave),
             code,
             end: Box::new(end),
             sentry: None,
@@ -173,6 +174,7 @@ struct Dog {
     shared: Arc<Shared>,
     timeout: Duration,
     rank: usize,
+    turn_to_leave: Duration,
     code: u8,
     end: Box<dyn Fn(Ending) + Send>,
     sentry: Option<Sentry>,
@@ -237,6 +239,7 @@ impl Dog {
             (Message::Left, _) => self.saw_leaving = true,
             (Message::End(verdict), _) => {
                 self.conclude(verdict.map(|verdict| Ending::Told(*verdict)));
+                thread::sleep(self.turn_to_leave);
                 exit_now(self.code)
             }
             _ => {}
@@ -251,7 +254,7 @@ impl Dog {
             if own.patience(self.timeout).is_zero() {
                 let verdict = Verdict::alone(self.rank, &host_name(), own);
                 self.conclude(Some(Ending::Found(verdict)));
-                thread::sleep(LINGER);
+                thread::sleep(LINGER + self.turn_to_leave);
                 exit_now(self.code)
             }
             return;
