@@ -14,7 +14,7 @@ const PROOFS: [(usize, f64); 2] = [(7, 6.0), (TRIES, 4.0)];
 /// After so many tries, a suspect whose best is below this share needs no statistics.
 const GROSS: (usize, f64) = (3, 0.2);
 /// A part that reaches this share even once can do its work.
-const CLEARED: f64 = 0.92;
+pub const CLEARED: f64 = 0.92;
 
 /// Measures paths at the same time, and returns each one's rate: 0 for a dead one.
 pub type Probe<'a> = dyn FnMut(&[Path], Stage) -> Result<Vec<f64>> + 'a;

@@ -1,8 +1,10 @@
 //! Choosing the flows of a retest: sound peers for the suspect, and sound pairs to hold it against.
 
-use super::retest::{self, TRIES};
+use super::retest::{self, CLEARED, TRIES};
 use super::{Case, Inquest, Outcome, Part, Path, SLOW, quantile};
 use crate::error::Result;
+use crate::measure::stats::median;
+use crate::record::Stage;
 
 /// Sound flows that are kept for each rail.
 const CONTROLS: usize = 64;
@@ -10,6 +12,8 @@ const CONTROLS: usize = 64;
 const FAR_BETTER: f64 = 5.0;
 /// Below this share of what a port does with others, a path has a fault of its own.
 const OWN_FAULT: f64 = 0.5;
+/// Tries with other peers, for a node that has been retested with only one.
+const CROSS_CHECKS: usize = 4;
 
 impl Inquest<'_, '_> {
     pub(super) fn find_controls(&mut self) {
@@ -88,6 +92,24 @@ impl Inquest<'_, '_> {
         self.has_port[path.rail][path.from] && self.has_port[path.rail][path.to]
     }
 
+    /// With one peer, a slow node and a slow path look the same. Even a peer that seemed weak can
+    /// show that the node is sound.
+    fn reaches_with_others(&mut self, node: usize, tried: &[Path], rate: f64) -> Result<bool> {
+        let with = |peer: usize| {
+            let turned = |path: &Path| Path::between(path.rail, node, peer, path.from == node);
+            let paths = Vec::from_iter(tried.iter().map(turned));
+            let works = |path: &Path| self.has_ports(path) && self.grid.get(*path) != Some(0.0);
+            (peer != node && paths != tried && paths.iter().all(works)).then_some(paths)
+        };
+        let others = Vec::from_iter((0..self.grid.nodes).filter_map(with).take(CROSS_CHECKS));
+        for paths in others.iter().cycle().take(CROSS_CHECKS) {
+            if median((self.probe)(paths, Stage::Retest)?).is_some_and(|own| own >= rate) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// Retest a part with these paths in turn. Returns whether it is to blame.
     pub(super) fn open(
         &mut self,
@@ -128,7 +150,14 @@ impl Inquest<'_, '_> {
             .flatten()
             .flat_map(|path| [path.from, path.to])
             .collect();
-        let outcome = retest::retest(self.probe, |attempt| trials[attempt].clone())?;
+        let mut outcome = retest::retest(self.probe, |attempt| trials[attempt].clone())?;
+        if let (&Part::Node(node), Outcome::Slow(rate, usual)) = (&part, outcome)
+            && rate > 0.0
+            && tries.iter().all(|paths| *paths == tries[0])
+            && self.reaches_with_others(node, &tries[0], CLEARED * usual)?
+        {
+            outcome = Outcome::Sound;
+        }
         self.cases.push(Case {
             part,
             rails,

@@ -7,7 +7,7 @@ use crate::bench::p2p::report::Reporter;
 use crate::error::Result;
 use crate::machine::hostlist;
 use crate::measure::stats::median;
-use crate::record::{Endpoint, Event, Finding, Severity, Suspect};
+use crate::record::{Buffers, Endpoint, Event, Finding, Severity, Suspect};
 use crate::verdict;
 use crate::verdict::culprit::{Case, Inquiry, Outcome, Part, Switch};
 
@@ -32,7 +32,25 @@ pub fn all(inquiry: &Inquiry, switches: &[Switch], reporter: &Reporter) {
             ),
         };
         let command = reproduce(case, reporter);
+        // Noise seldom halves a median, so a scan with such a part has not passed.
+        let unblamed = |rate: f64, usual: f64, message: String, remedy| {
+            let code = if rate <= usual / 2.0 {
+                verdict::UNJUDGED
+            } else {
+                "unconfirmed"
+            };
+            reporter.finding(Severity::Warning, code, message, remedy);
+        };
         match case.outcome {
+            Outcome::Slow(rate, usual) if rate > 0.0 && is_cpu_copy(reporter) => {
+                let message = format!(
+                    "{name} {}, but within one host's memory that depends on where the ranks run, so it is not blamed",
+                    shortfall(rate, usual)
+                );
+                let remedy =
+                    "Bind each rank to a core of its own, or measure the memory with memcpy_perf.";
+                unblamed(rate, usual, message, remedy);
+            }
             Outcome::Slow(rate, usual) => {
                 let doubt = if layout.nodes.len() == 2 {
                     "; with two hosts, the scan cannot tell which end is at fault"
@@ -57,21 +75,12 @@ pub fn all(inquiry: &Inquiry, switches: &[Switch], reporter: &Reporter) {
                 (reporter.send)(Event::Suspect(suspect));
             }
             Outcome::Unclear(rate, usual) => {
-                // Noise seldom halves a median, so a scan with such a part has not passed.
-                let code = if rate <= usual / 2.0 {
-                    verdict::UNJUDGED
-                } else {
-                    "unconfirmed"
-                };
                 let message = format!(
                     "{name} looks slow, but its retests were too noisy, or had no sound pair beside them, so it is not blamed"
                 );
-                reporter.finding(
-                    Severity::Warning,
-                    code,
-                    message,
-                    "Scan again when the fabric is quiet, with a longer --duration or more hosts.",
-                );
+                let remedy =
+                    "Scan again when the fabric is quiet, with a longer --duration or more hosts.";
+                unblamed(rate, usual, message, remedy);
             }
             Outcome::Sound => {
                 let is_only_case = !cleared.contains(&&case.part)
@@ -173,6 +182,12 @@ pub fn against_link(
         );
     }
     Ok(())
+}
+
+/// No NIC or GPU takes part, and sound ranks differ by the cores and sockets that they share.
+fn is_cpu_copy(reporter: &Reporter) -> bool {
+    let (layout, means) = (reporter.layout, reporter.means);
+    layout.nodes_are_ranks && means.buffers == Buffers::Host && !means.has_ports()
 }
 
 fn code(case: &Case) -> &'static str {

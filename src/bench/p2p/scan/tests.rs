@@ -23,6 +23,8 @@ struct Fabric {
     leaf: usize,
     rounds: Option<usize>,
     seed: u32,
+    backend: Backend,
+    nodes_are_ranks: bool,
 }
 
 impl Fabric {
@@ -32,6 +34,8 @@ impl Fabric {
         leaf: 4,
         rounds: None,
         seed: 1,
+        backend: Backend::Verbs,
+        nodes_are_ranks: false,
     };
 
     /// `share` gives a path's share of the sound rate, from it and the number of flows beside it.
@@ -53,7 +57,7 @@ impl Fabric {
             ports: (0..self.nodes * self.rails).map(port).collect(),
             nodes: (0..self.nodes).map(|node| format!("n{node}")).collect(),
             rails: self.rails,
-            nodes_are_ranks: false,
+            nodes_are_ranks: self.nodes_are_ranks,
         };
         let tier = |name: &'static str, size: usize| {
             (0..self.nodes / size).map(move |index| Switch {
@@ -90,7 +94,7 @@ impl Fabric {
             command: vec!["p2p_perf".into(), "a;b".into()],
         };
         let means = Means {
-            backend: Backend::Verbs,
+            backend: self.backend,
             buffers: Buffers::Host,
             verb: Verb::Write,
             provider: None,
@@ -380,8 +384,8 @@ fn among_few_noisy_hosts_the_peers_of_a_slow_part_are_not_blamed() {
             nodes: 3,
             rails: 1,
             leaf: 64,
-            rounds: None,
             seed,
+            ..Fabric::SMALL
         };
         assert_eq!(noisy(few.clone(), |path| path.from == 1), "n1/nic0");
         assert_eq!(
@@ -400,7 +404,7 @@ fn among_few_noisy_hosts_the_peers_of_a_slow_part_are_not_blamed() {
 
 #[test]
 fn a_host_is_not_blamed_for_its_one_bad_path() {
-    for (share, seed) in [0.0, 0.3]
+    for (share, seed) in [0.0, 0.3, 0.6, 0.7]
         .into_iter()
         .flat_map(|share| (0..10).map(move |seed| (share, seed)))
     {
@@ -408,8 +412,8 @@ fn a_host_is_not_blamed_for_its_one_bad_path() {
             nodes: 4,
             rails: 1,
             leaf: 64,
-            rounds: None,
             seed,
+            ..Fabric::SMALL
         };
         // One lucky flow makes every host look weak but those at its ends.
         let is_lucky = std::cell::Cell::new(true);
@@ -419,6 +423,28 @@ fn a_host_is_not_blamed_for_its_one_bad_path() {
             _ => 1.0,
         });
         assert_eq!(found, "n1-n2/nic0", "{share} {seed}");
+    }
+}
+
+#[test]
+fn within_one_hosts_memory_only_what_is_dead_is_blamed() {
+    for (backend, share, code, blamed) in [
+        (Backend::Mpi, 0.7, "unconfirmed", ""),
+        (Backend::Mpi, 0.1, "unjudged", ""),
+        (Backend::Mpi, 0.0, "slow_host", "n2/nic0"),
+        (Backend::Verbs, 0.7, "slow_host", "n2/nic0"),
+    ] {
+        let fabric = Fabric {
+            nodes: 5,
+            rails: 1,
+            leaf: 64,
+            backend,
+            nodes_are_ranks: true,
+            ..Fabric::SMALL
+        };
+        let (record, _) = fabric.scan(|path, _| if touches(path, 2) { share } else { 1.0 });
+        assert!(codes(&record).contains(code), "{}", codes(&record));
+        assert_eq!(suspects(&record), blamed);
     }
 }
 
@@ -438,7 +464,7 @@ proptest! {
 
     #[test]
     fn one_slow_host_is_the_only_suspect_and_a_sound_fleet_has_none(nodes in 3..40usize, rails in 1..4usize, is_sampled: bool, seed: u32) {
-        let fabric = Fabric { nodes, rails, leaf: 64, rounds: (is_sampled && nodes > 8).then_some(3), seed };
+        let fabric = Fabric { nodes, rails, leaf: 64, rounds: (is_sampled && nodes > 8).then_some(3), seed, ..Fabric::SMALL };
         prop_assert_eq!(fabric.suspects(|_| 1.0), "");
         let slow = seed as usize % nodes;
         prop_assert_eq!(fabric.suspects(|path| slow_if(touches(path, slow))), format!("n{slow}{}", if rails == 1 { "/nic0" } else { "" }));
