@@ -54,7 +54,8 @@ impl Ward<'_> {
 
     fn watch(self, end: impl Fn(Ending) + Send + 'static) -> Watch {
         let code = self.dialect.exit_code(Some(ErrorKind::Timeout));
-        Watch::start(self.timeout, self.launch, code, end)
+        let turn = self.launch.map_or(Duration::ZERO, Launch::turn_to_leave);
+        Watch::start(self.timeout, self.rank(), turn, code, end)
     }
 
     /// Its thread is gone afterwards, so that variables can be set.

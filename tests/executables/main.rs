@@ -3,6 +3,7 @@
 
 mod device;
 mod doctor;
+mod env;
 mod expert;
 mod explain;
 mod faults;

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use self::post::{Key, Letter, Post};
 use self::sentry::{BATCH_PAUSE, INQUIRY, Message, Sentry, Vitals};
 pub use self::stall::Verdict;
-use super::{Job, Launch};
+use super::Job;
 use crate::backend::process::exit_now;
 use crate::error::{Error, Result};
 use crate::machine::host_name;
@@ -62,10 +62,11 @@ struct Roster {
 }
 
 impl Watch {
-    /// After `end`, the process exits with `code`.
+    /// `rank` and `turn_to_leave` follow from the launcher. After `end`, the process exits with `code`.
     pub fn start(
         timeout: Duration,
-        launch: Option<Launch>,
+        rank: usize,
+        turn_to_leave: Duration,
         code: u8,
         end: impl Fn(Ending) + Send + 'static,
     ) -> Self {
@@ -73,8 +74,8 @@ impl Watch {
         let mut dog = Dog {
             shared: shared.clone(),
             timeout,
-            rank: launch.map_or(0, |launch| launch.rank),
-            turn_to_leave: launch.map_or(Duration::ZERO, Launch::turn_to_leave),
+            rank,
+            turn_to_leave,
             code,
             end: Box::new(end),
             sentry: None,
