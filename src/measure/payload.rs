@@ -69,7 +69,9 @@ impl Payload {
                 (input, result)
             }
             Op::Avg if common.mantissa_bits != 0 => {
-                let (input, result) = both(Formula::Addend, ranks.min(2), 1, 1);
+                // With two fraction bits, 5/n would be within the tolerance of 3/n.
+                let terms = if common.mantissa_bits > 2 { 2 } else { 1 };
+                let (input, result) = both(Formula::Addend, ranks.min(terms), 1, 1);
                 self.floating_average(input, result)
             }
             Op::Sum | Op::Avg | Op::Mulsum => {
@@ -99,8 +101,9 @@ impl Payload {
     fn floating_average(&self, mut input: Pattern, mut result: Pattern) -> (Pattern, Pattern) {
         let encode = |value| number::encode(self.datatype, value);
         let share = 1.0 / self.ranks as f64;
-        let total = if self.ranks == 1 { 1.0 } else { 3.0 };
-        if encode(share) >> input.mantissa_bits == 0 {
+        let total = if input.reach == 1 { 1.0 } else { 3.0 };
+        let is_subnormal = encode(share) >> input.mantissa_bits == 0;
+        if is_subnormal {
             // A subnormal cannot be scaled through its exponent, and a zero has no sure sign.
             input.dress_mask = 0;
         }
@@ -108,7 +111,10 @@ impl Payload {
         // The magnitude comes out as 1; this moves its bits to those of the average.
         let to_average = encode(total * share).wrapping_sub(encode(1.0));
         result.rebias = result.rebias.wrapping_add(to_average);
-        result.tolerance = 2;
+        // Where 1/n is exact nothing rounds, and in FP8 a tolerance could hide a wrong term.
+        if is_subnormal || !self.ranks.is_power_of_two() {
+            result.tolerance = 2;
+        }
         (input, result)
     }
 
@@ -150,5 +156,7 @@ impl Payload {
     }
 }
 
+#[cfg(test)]
+mod faults;
 #[cfg(test)]
 mod tests;

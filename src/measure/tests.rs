@@ -8,6 +8,9 @@ use super::simd::*;
 use crate::measure::payload::{Content, Payload};
 use crate::record::{DataType, Op};
 
+/// Elements in a row, with up to 4,064 ranks.
+const ROW: usize = 127 * 128;
+
 fn patterns() -> impl Strategy<Value = Pattern> {
     let contents = [
         Content::Contribution(2),
@@ -19,15 +22,20 @@ fn patterns() -> impl Strategy<Value = Pattern> {
         select(&Op::ALL[..]),
         select(contents.to_vec()),
     );
-    (choices, 3..200usize, any::<u32>()).prop_map(|((datatype, op, content), ranks, seed)| {
-        Payload {
-            datatype,
-            op,
-            ranks,
-            seed,
-        }
-        .pattern(content)
-    })
+    (
+        choices,
+        prop_oneof![3..200usize, 4000..9000usize],
+        any::<u32>(),
+    )
+        .prop_map(|((datatype, op, content), ranks, seed)| {
+            Payload {
+                datatype,
+                op,
+                ranks,
+                seed,
+            }
+            .pattern(content)
+        })
 }
 
 proptest! {
@@ -35,8 +43,8 @@ proptest! {
     #[test]
     fn vector_loops_match_the_reference_and_catch_a_flipped_bit(
         pattern in patterns(),
-        first in select(vec![0, 3, (1 << 30) - 700, 1 << 33]),
-        count in 1..3 * BLOCK,
+        first in prop_oneof![select(vec![0, 3, PIECE - 700, 1 << 33]), 0..5 * ROW],
+        count in prop_oneof![5 => 1..100usize, 10 => 1..3000usize, 1 => ROW - 100..3 * ROW],
         victim: Index,
     ) {
         let width = pattern.width as usize;
@@ -100,11 +108,12 @@ proptest! {
     #[test]
     fn pieces_tile_the_same_sequence_from_any_start(first in 0..9 * PIECE, count in 0..4 * PIECE) {
         let mut covered = 0;
-        for Piece { skipped, count, pattern } in noise().pieces(first, count) {
-            prop_assert!(skipped == covered && (1..=PIECE).contains(&count));
+        for Piece { skipped, first: within, count, pattern } in noise().pieces(first, count) {
+            prop_assert!(skipped == covered && count > 0 && within as usize + count <= PIECE);
+            prop_assert_eq!(within as usize, (first + covered) % PIECE);
+            let origin = noise().element(first + covered - within as usize);
+            prop_assert_eq!(pattern.draw(Formula::Noise, false, 8, 0), origin);
             covered += count;
-            let last = pattern.bits(Formula::Noise, false, 8, count as u32 - 1);
-            prop_assert_eq!(last, noise().element(first + covered - 1));
         }
         prop_assert_eq!(covered, count);
     }

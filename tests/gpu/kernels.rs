@@ -45,11 +45,17 @@ fn check(gpu: &Gpu) -> Result<()> {
                 Content::Reduction,
                 Content::Block(9),
             ] {
-                // Shorter than a vector, ragged at both ends, and over the end of a 32-bit piece.
+                // Shorter than a vector, ragged at both ends, over the end of a 32-bit piece, and
+                // over the ends of the first rows, in rows of the usual length and in longer ones.
                 let long = if op == Op::Sum { LONG } else { 500 };
-                for (ranks, offset, count, first) in
-                    [(2, 1, 1, 0), (7, 3, 77, 5), (300, 0, long, (1 << 32) - 99)]
-                {
+                let row = Pattern::default().columns() as usize;
+                for (ranks, offset, count, first) in [
+                    (2, 1, 1, 0),
+                    (7, 3, 77, 5),
+                    (300, 0, long, (1 << 32) - 99),
+                    (5, 1, 300, 2 * row - 101),
+                    (10_000, 2, long / 3, 9 * row + 7),
+                ] {
                     let pattern = Payload {
                         datatype,
                         op,
@@ -163,12 +169,7 @@ fn rates(gpu: &Gpu, bytes: usize) -> Result<()> {
     } = gpu;
     let (target, copy) = (DeviceBuffer::new(*context, bytes)?, gpu.copy_gb_s(bytes)?);
     println!("copy: {copy:.0} GB/s, read plus written; the target is 70% of it");
-    for datatype in [
-        DataType::Float,
-        DataType::Double,
-        DataType::Bfloat16,
-        DataType::Int8,
-    ] {
+    for datatype in DataType::ALL {
         let payload = Payload {
             datatype,
             op: Op::Sum,

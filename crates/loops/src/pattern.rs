@@ -1,5 +1,9 @@
 //! A buffer's contents as a function of the index, so that nothing expected has to be stored.
 //!
+//! The sequence is laid out in rows. Each element of the first two is drawn from a hash of its own.
+//! Each later one repeats one of the two in its column, as a pseudo-random bit says. All ranks take
+//! the same bit, so the choice passes through a reduction, and one hash serves 32 elements.
+//!
 //! This is the reference. `kernels/payload.cu` has the same struct and the same arithmetic, and
 //! `src/measure/payload.rs` chooses the fields.
 
@@ -64,6 +68,8 @@ pub struct Pattern {
 /// Kernels index with 32 bits. Each stretch of this many elements has its own hash input, so the
 /// pattern does not repeat where a 32-bit index would wrap.
 pub const PIECE: usize = 1 << 30;
+/// So many elements choose their rows by the bits of one hash.
+pub const GROUP: usize = 32;
 /// 2^32 over the golden ratio: its multiples visit every rank within a few times `ranks` steps.
 const GOLDEN: u32 = 0x9e37_79b9;
 
@@ -80,6 +86,8 @@ pub fn mix(mut x: u32) -> u32 {
 pub struct Piece {
     /// Elements before it.
     pub skipped: usize,
+    /// The index of its first element, in `pattern`.
+    pub first: u32,
     pub count: usize,
     pub pattern: Pattern,
 }
@@ -108,26 +116,46 @@ impl Pattern {
         let numbers = first / PIECE..if count == 0 { 0 } else { end.div_ceil(PIECE) };
         numbers.map(move |number| {
             let from = first.max(number * PIECE);
-            let start = mix(self.start ^ mix(number as u32)).wrapping_add((from % PIECE) as u32);
+            let start = mix(self.start ^ mix(number as u32));
             Piece {
                 skipped: from - first,
+                first: (from % PIECE) as u32,
                 count: end.min((number + 1) * PIECE) - from,
                 pattern: Self { start, ..self },
             }
         })
     }
 
-    /// The bits of one element of the endless sequence.
-    pub fn element(self, index: usize) -> u64 {
-        let piece = self.pieces(index, 1).next().expect("one element");
-        let (width, is_float) = (self.width as usize, self.mantissa_bits != 0);
-        piece.pattern.bits(self.formula, is_float, width, 0) & (u64::MAX >> (64 - 8 * width))
+    /// Elements in a row: enough for every rank to lead in the first. It is an odd number of a GPU's
+    /// cache lines, so that data which is a power of two out of place lands in other columns.
+    pub fn columns(&self) -> u32 {
+        128 * (self.ranks.div_ceil(32).max(127) | 1)
     }
 
-    /// The bits of a piece's element, with rubbish above its width. The caller repeats three
-    /// fields as arguments, so that a loop can pass constants and be vectorised.
+    /// For each element of a piece's group, from the lowest bit up, the row that it is taken from.
     #[inline(always)]
-    pub fn bits(&self, formula: Formula, is_float: bool, width: usize, index: u32) -> u64 {
+    pub fn choices(&self, group: u32) -> u32 {
+        let groups = self.columns() / GROUP as u32;
+        match group {
+            _ if group < groups => 0,
+            _ if group < 2 * groups => !0,
+            _ => mix(group.wrapping_sub(self.start)),
+        }
+    }
+
+    /// The bits of one element of the endless sequence.
+    pub fn element(self, index: usize) -> u64 {
+        let Piece { first, pattern, .. } = self.pieces(index, 1).next().expect("one element");
+        let row = pattern.choices(first / GROUP as u32) >> (first % GROUP as u32) & 1;
+        let drawn = row * self.columns() + first % self.columns();
+        let (width, is_float) = (self.width as usize, self.mantissa_bits != 0);
+        pattern.draw(self.formula, is_float, width, drawn) & (u64::MAX >> (64 - 8 * width))
+    }
+
+    /// The bits of an element of a piece's first two rows, with rubbish above its width. The caller
+    /// repeats three fields as arguments, so that a loop can pass constants and be vectorised.
+    #[inline(always)]
+    pub fn draw(&self, formula: Formula, is_float: bool, width: usize, index: u32) -> u64 {
         let x = self.start.wrapping_add(index);
         let hash = mix(x);
         let base = self.base_min.wrapping_add((hash >> 3) & self.base_mask);

@@ -85,6 +85,7 @@ impl PayloadKernels {
         let function = functions[width.ilog2() as usize];
         for Piece {
             skipped,
+            mut first,
             count,
             mut pattern,
         } in pattern.pieces(first, span.bytes() / width)
@@ -94,13 +95,14 @@ impl PayloadKernels {
                 .min(self.max_blocks);
             let mut data = span.address() + (skipped * width) as u64;
             let (mut count, mut tally) = (count as u32, self.tally.span().address());
-            let mut arguments: [*mut c_void; 4] = [
+            let mut arguments: [*mut c_void; 5] = [
                 (&raw mut data).cast(),
+                (&raw mut first).cast(),
                 (&raw mut count).cast(),
                 (&raw mut pattern).cast(),
                 (&raw mut tally).cast(),
             ];
-            // SAFETY: the arguments have the kernels' types (fill takes the first three), and the
+            // SAFETY: the arguments have the kernels' types (fill takes the first four), and the
             // kernel stays inside the span.
             unsafe { function.launch(stream, blocks, BLOCK_THREADS, &mut arguments)? };
         }

@@ -8,8 +8,18 @@ use crate::measure::number::{decode, encode, integer};
 
 /// Reduce in the order given, as NCCL does. Panics if a partial result is not exact.
 fn reduce(payload: &Payload, index: usize, order: &[usize]) -> u64 {
-    let Payload { datatype, op, .. } = *payload;
     let input = |rank| payload.pattern(Content::Contribution(rank)).element(index);
+    reduce_inputs(payload, order, input, true)
+}
+
+/// Without `is_exact`, partial results round and wrap, as those of a faulty reduction may.
+pub(super) fn reduce_inputs(
+    payload: &Payload,
+    order: &[usize],
+    input: impl Fn(usize) -> u64,
+    is_exact: bool,
+) -> u64 {
+    let Payload { datatype, op, .. } = *payload;
     let premultiplier = |rank| {
         if op == Op::Mulsum {
             Op::premultiplier(rank)
@@ -20,14 +30,15 @@ fn reduce(payload: &Payload, index: usize, order: &[usize]) -> u64 {
     if datatype.mantissa_bits().is_none() {
         let bits = |value: i128| value as u64 & (u64::MAX >> (64 - 8 * datatype.width()));
         let fits = |value| {
-            assert_eq!(integer(datatype, bits(value)), value, "overflow");
-            value
+            let stored = integer(datatype, bits(value));
+            assert!(!is_exact || stored == value, "{value} overflows");
+            stored
         };
         let term =
             |&rank: &usize| fits(integer(datatype, input(rank)) * i128::from(premultiplier(rank)));
         let total = order.iter().map(term).reduce(|a, b| {
             fits(match op {
-                Op::Prod => a * b,
+                Op::Prod => a.wrapping_mul(b),
                 Op::Max => a.max(b),
                 Op::Min => a.min(b),
                 _ => a + b,
@@ -38,7 +49,10 @@ fn reduce(payload: &Payload, index: usize, order: &[usize]) -> u64 {
     }
     let round = |value| decode(datatype, encode(datatype, value));
     let stored = |value: f64| {
-        assert!(op == Op::Avg || round(value) == value, "{value} is rounded");
+        assert!(
+            !is_exact || op == Op::Avg || round(value) == value,
+            "{value} is rounded"
+        );
         round(value)
     };
     let factor = |rank| match op {
@@ -62,7 +76,7 @@ fn passes(payload: &Payload, index: usize, order: &[usize]) -> bool {
     reduce(payload, index, order).abs_diff(result.element(index)) <= result.tolerance.into()
 }
 
-fn every_payload(ranks: usize) -> impl Iterator<Item = Payload> {
+pub(super) fn every_payload(ranks: usize) -> impl Iterator<Item = Payload> {
     DataType::ALL.into_iter().flat_map(move |datatype| {
         Op::ALL.map(|op| Payload {
             datatype,
@@ -86,11 +100,15 @@ fn every_type_and_op_is_exact_at_awkward_rank_counts() {
 }
 
 #[test]
-fn only_a_floating_average_has_a_tolerance() {
+fn only_a_floating_average_that_rounds_has_a_tolerance() {
     for payload in every_payload(3) {
         let inexact = payload.op == Op::Avg && payload.datatype.mantissa_bits().is_some();
         let tolerance = payload.pattern(Content::Reduction).tolerance;
         assert_eq!(tolerance, if inexact { 2 } else { 0 }, "{payload:?}");
+    }
+    for payload in [1, 2, 8, 64].into_iter().flat_map(every_payload) {
+        let tolerance = payload.pattern(Content::Reduction).tolerance;
+        assert_eq!(tolerance, 0, "{payload:?}");
     }
 }
 
