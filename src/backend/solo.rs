@@ -172,6 +172,7 @@ impl Runner {
                 | Step::Copy { from, to, count }) => {
                     self.copies.push((from, to, count));
                 }
+                Step::Puts { .. } => return Err(Error::bug("-H reached host memory")),
                 Step::Exchange { sends, receives } => {
                     let pairs = sends.iter().zip(receives);
                     self.copies

@@ -71,6 +71,24 @@ pub struct Message {
     pub count: usize,
 }
 
+/// A write into a peer's buffer, after which the peer gets a signal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Put {
+    pub peer: usize,
+    pub from: Place,
+    /// At the peer.
+    pub to: Place,
+    pub count: usize,
+    pub context: usize,
+}
+
+/// That of a peer's put.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Signal {
+    pub peer: usize,
+    pub context: usize,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
     Call(Call),
@@ -78,6 +96,11 @@ pub enum Step {
     Exchange {
         sends: Vec<Message>,
         receives: Vec<Message>,
+    },
+    /// The puts at once, whether or not their peers are ready, and then a wait for the signals.
+    Puts {
+        puts: Vec<Put>,
+        signals: Vec<Signal>,
     },
     Copy {
         from: Place,

@@ -9,7 +9,7 @@ pub mod p2p;
 use crate::error::{Error, Result};
 use crate::job::Job;
 use crate::machine::Machine;
-use crate::record::{Event, GinBackend, Host, Rank};
+use crate::record::{Event, GinBackend, Host, Rank, Tuning};
 use crate::transport::log::Reading;
 
 pub trait Sink: Sync {
@@ -26,6 +26,9 @@ pub trait Sink: Sync {
 
     /// Count a line that another process has logged as one of ours.
     fn add_to_log(&self, line: &str);
+
+    /// The last choice of algorithm that this process's NCCL has logged since the previous call.
+    fn take_tuning(&self) -> Option<Tuning>;
 
     /// Puts have arrived through this backend. NCCL logs no connection for them.
     fn saw_puts(&self, backend: GinBackend);

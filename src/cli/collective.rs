@@ -9,11 +9,13 @@ use crate::error::{ErrorKind, Result};
 use crate::output::Style;
 use crate::record::{Blocking, DeviceKernel, Finding, Op, Registration, Severity, Sweep, Wire};
 use crate::run::{FileFormat, Outputs, Request, Work};
-use crate::transport::{Ask, Wish};
+use crate::transport::{Ask, Feature, Wish};
 
 const DEFAULT_ITERATIONS: usize = 20;
 const DEVICE_BLOCKS: std::ops::RangeInclusive<usize> = 1..=128;
 const DEFAULT_DEVICE_BLOCKS: usize = 16;
+/// NCCL makes queues and signals to every peer for each.
+const MAX_RMA_CONTEXTS: usize = 1024;
 /// `-I` keeps an event and a sample for each.
 const MAX_SAMPLES: usize = 1_000_000;
 
@@ -63,10 +65,18 @@ pub fn request(
                 .filter(|blocks| DEVICE_BLOCKS.contains(blocks))
                 .unwrap_or(DEFAULT_DEVICE_BLOCKS),
         }),
+        rma_contexts: Some(flags.host_rma_implementation).filter(|&contexts| contexts > 0),
+        tuning: flags.tuning,
         traffic: flows.as_ref().map(Flows::summary),
     };
     let mut notices = switch_off_conflicts(&mut sweep);
     check(&sweep, &flags, flows.as_ref())?;
+    if sweep.rma_contexts.is_some() && !collective.has_puts() {
+        return Err(ErrorKind::Unsupported.error(
+            format!("{} has no host RMA implementation (-H)", collective.name),
+            "sendrecv, alltoall, all_gather, broadcast, gather and scatter have one.",
+        ));
+    }
     let recipe = sweep
         .device_kernel
         .map(|asked| Recipe::of(collective.name, asked))
@@ -88,6 +98,7 @@ pub fn request(
     Ok(Request {
         work: Work::Collective(Box::new(Plan {
             collective,
+            needs_tuning: sweep.tuning || flags.require.require.contains(&Feature::Nvls),
             sweep,
             report_traffic: flows.is_some()
                 && variables.switch("NCCL_TESTS_ALLTOALLV_PRINT_SUMMARY")?,
@@ -158,6 +169,21 @@ fn check(sweep: &Sweep, flags: &Flags, flows: Option<&Flows>) -> Result<()> {
         Argument.error(
             "device implementation (-D > 0) needs symmetric registration",
             "Add -R 2.",
+        )
+    } else if sweep.rma_contexts.is_some() && sweep.device_kernel.is_some() {
+        Argument.error(
+            "-H and -D cannot be used together",
+            "Leave one of them out.",
+        )
+    } else if sweep.rma_contexts.is_some() && sweep.registration != Registration::Symmetric {
+        Argument.error(
+            "host RMA implementation (-H) needs symmetric registration",
+            "Add -R 2.",
+        )
+    } else if sweep.rma_contexts > Some(MAX_RMA_CONTEXTS) {
+        Argument.error(
+            format!("-H takes at most {MAX_RMA_CONTEXTS} contexts"),
+            "Lower -H.",
         )
     } else if sweep.graph_launches > 0 && sweep.default_stream {
         Usage.error(

@@ -132,6 +132,9 @@ pub struct Flags {
     /// Blocks for -D, up to 128 [default: 16]
     #[arg(short = 'V', long, value_name = "N", value_parser = at_least(0), help_heading = GPUS)]
     pub device_cta_count: Option<usize>,
+    /// With -R 2, one-sided puts for NCCL's collective, over this many contexts
+    #[arg(short = 'H', long, value_name = "N", default_value = "0", value_parser = at_least(0), help_heading = GPUS)]
+    pub host_rma_implementation: usize,
 
     #[command(flatten)]
     pub transport: TransportFlags,
@@ -154,6 +157,9 @@ pub struct Flags {
     /// Report the GPU memory used
     #[arg(short = 'M', long, value_name = "0|1", default_value = "0", value_parser = switch, action = Set, help_heading = OUTPUT)]
     pub memory: bool,
+    /// End each row with NCCL's algorithm, protocol and channels
+    #[arg(short = 'U', long, value_name = "0|1", default_value = "0", value_parser = switch, action = Set, help_heading = OUTPUT)]
+    pub tuning: bool,
     /// Print the version
     #[arg(long, action = clap::ArgAction::Version)]
     version: (),

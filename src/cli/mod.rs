@@ -24,7 +24,7 @@ use self::flags::Flags;
 #[cfg(feature = "internals")]
 pub use self::values::size as parse_size;
 use self::variables::Variables;
-use crate::bench::collective::{Collective, apart, probe};
+use crate::bench::collective::{Collective, apart};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::Launch;
 use crate::output::nvbandwidth;
@@ -130,9 +130,7 @@ fn serve_parent() -> Option<u8> {
         eprintln!("{}", error.cause);
         error.kind.exit_code()
     };
-    let outcome = variable(probe::TASK)
-        .map(|task| probe::serve(&task))
-        .or_else(|| Some(apart::serve(&variable(apart::TASK)?)))?;
+    let outcome = apart::serve(&variable(apart::TASK)?);
     Some(outcome.map_or_else(report, |()| 0))
 }
 

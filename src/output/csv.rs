@@ -7,7 +7,7 @@ use crate::record::{Benchmark, Record, Row, spelling};
 
 type Column = (&'static str, fn(&Record, &Benchmark, &Row) -> String);
 
-const COLUMNS: [Column; 42] = [
+const COLUMNS: [Column; 45] = [
     ("benchmark", |_, benchmark, _| as_text(&benchmark.name)),
     ("backend", |_, benchmark, _| spelling(benchmark.backend)),
     ("status", |record, _, _| spelling(record.status)),
@@ -110,6 +110,13 @@ const COLUMNS: [Column; 42] = [
     ("method", |_, _, row| {
         as_text(row.method.as_deref().unwrap_or_default())
     }),
+    ("algorithm", |_, _, row| {
+        as_text(&number(row.tuning.algorithm.as_ref()))
+    }),
+    ("protocol", |_, _, row| {
+        as_text(&number(row.tuning.protocol.as_ref()))
+    }),
+    ("channels", |_, _, row| number(row.tuning.channels)),
 ];
 
 fn port(benchmark: &Benchmark, row: &Row, side: usize) -> String {

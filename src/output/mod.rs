@@ -12,6 +12,7 @@ pub mod report;
 pub mod suite;
 pub mod table;
 pub mod transport;
+mod tuning;
 mod view;
 
 pub use self::view::View;

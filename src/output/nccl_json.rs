@@ -1,11 +1,11 @@
-//! nccl-tests' `-J` document, version 3, with its oddities: booleans are strings, and so on.
+//! nccl-tests' `-J` document, version 3 or, with `-U`, 4, with its oddities: booleans are strings, and so on.
 
 use std::io;
 
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{LOCAL_TIME, Style, case_columns, cv_percent, rank_columns};
+use super::{LOCAL_TIME, Style, case_columns, cv_percent, rank_columns, tuning};
 use crate::record::{Benchmark, Blocking, PerIteration, Record, Row, Severity, Status, Sweep};
 
 /// As in nccl-tests, a run that did not reach its end has no `out_of_bounds`.
@@ -24,11 +24,14 @@ pub fn document(record: &Record, style: &Style) -> io::Result<Vec<u8>> {
     if let Some(benchmark) = record.benchmarks.first()
         && let Some(sweep) = &benchmark.sweep
     {
+        if sweep.tuning {
+            document["version"] = 4.into();
+        }
         document["config"] = config(record, sweep);
         document["results"] = benchmark
             .rows
             .chunks(2)
-            .map(|rows| result(benchmark, rows, style))
+            .map(|rows| result(benchmark, rows, sweep, style))
             .collect();
         if let Some(summary) = &benchmark.summary {
             let failed = summary.failed_checks;
@@ -95,7 +98,7 @@ fn config(record: &Record, sweep: &Sweep) -> Value {
     })
 }
 
-fn result(benchmark: &Benchmark, placements: &[Row], style: &Style) -> Value {
+fn result(benchmark: &Benchmark, placements: &[Row], sweep: &Sweep, style: &Style) -> Value {
     let first = &placements[0];
     let (datatype, op, root) = case_columns(benchmark, first);
     let mut result = json!({"size": first.bytes, "count": first.count, "type": datatype, "redop": op, "root": root});
@@ -115,6 +118,9 @@ fn result(benchmark: &Benchmark, placements: &[Row], style: &Style) -> Value {
         if let Some(stats) = &row.per_iteration {
             result[format!("{key}_per_iter")] = per_iteration(stats);
         }
+    }
+    if let Some(last) = placements.last().filter(|_| sweep.tuning) {
+        result["tuning"] = tuning::object(&last.tuning);
     }
     result["actual_iterations"] = first.iterations.into();
     result["experiment_name"] = "".into();

@@ -2,13 +2,13 @@
 
 use gpoint::GPoint;
 
-use super::{LOCAL_TIME, Style, View, case_columns, cv_percent, rank_columns, short_host};
+use super::{LOCAL_TIME, Style, View, case_columns, cv_percent, rank_columns, short_host, tuning};
 use crate::backend::nccl::HEADER_VERSION;
 use crate::error::ErrorKind;
 use crate::record::{Benchmark, Blocking, GpuMemory, Record, Row, Summary, Sweep, Traffic};
 
-/// The release whose layout this is.
-const NCCL_TESTS_VERSION: &str = "2.19.6";
+/// The release whose layout this is. In its brackets, nccl-tests names its commit.
+const NCCL_TESTS_VERSION: &str = "2.21.1 (busbw)";
 
 pub struct Table {
     style: Style,
@@ -39,7 +39,7 @@ impl View for Table {
     fn row(&mut self, benchmark: &Benchmark, row: &Row) -> String {
         let first = std::mem::replace(&mut self.out_of_place, (!row.in_place).then(|| row.clone()));
         first
-            .map(|first| line(benchmark, [&first, row], &self.style))
+            .map(|first| line(benchmark, [&first, row], &self.sweep, &self.style))
             .unwrap_or_default()
     }
 
@@ -136,9 +136,7 @@ fn headings(sweep: &Sweep, style: &Style) -> String {
         } else {
             String::new()
         };
-        format!(
-            "# {size:>10}  {count:>12}  {datatype:>8}  {op:>6}  {root:>6}{half}{half} {stamp}\n"
-        )
+        format!("# {size:>10}  {count:>12}  {datatype:>8}  {op:>6}  {root:>6}{half}{half} {stamp}")
     };
     let time = if style.cpu_time { "cputime" } else { "time" };
     let names = line(
@@ -153,11 +151,19 @@ fn headings(sweep: &Sweep, style: &Style) -> String {
         ["(us)", "(us)", "(us)", "(%)"],
         LOCAL_TIME,
     );
-    format!("#\n#{title}\n{names}{units}")
+    if !sweep.tuning {
+        return format!("#\n#{title}\n{names}\n{units}\n");
+    }
+    let names = names.trim_end();
+    let (width, added) = (names.len(), tuning::headings());
+    format!(
+        "#\n#{title:width$}{:>54}\n{names}{added}\n{units}\n",
+        "tuning"
+    )
 }
 
 /// One line for both placements of a size.
-fn line(benchmark: &Benchmark, placements: [&Row; 2], style: &Style) -> String {
+fn line(benchmark: &Benchmark, placements: [&Row; 2], sweep: &Sweep, style: &Style) -> String {
     let first = placements[0];
     let (datatype, op, root) = case_columns(benchmark, first);
     let mut text = format!(
@@ -178,6 +184,10 @@ fn line(benchmark: &Benchmark, placements: [&Row; 2], style: &Style) -> String {
     }
     if style.timestamps {
         text += &format!("  {}", chrono::Local::now().format(LOCAL_TIME));
+    }
+    if sweep.tuning {
+        // As in nccl-tests, that of the later placement.
+        text += &tuning::cells(&placements[1].tuning);
     }
     text += "\n";
     text.extend(

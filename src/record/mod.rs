@@ -12,6 +12,7 @@ mod scope;
 mod soak;
 mod sweep;
 mod transport;
+mod tuning;
 
 use std::collections::BTreeMap;
 
@@ -30,6 +31,7 @@ pub use scope::{Scope, ScopeKind};
 pub use soak::Soak;
 pub use sweep::{Average, Blocking, DeviceKernel, Registration, Split, SplitOp, Sweep, Traffic};
 pub use transport::{Links, PortActivity, Transport, Wire};
+pub use tuning::{Implementation, Tuning};
 
 pub const SCHEMA: u32 = 1;
 

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Cell, DataType, Exchange, Flow, Op, Phase};
+use super::{Cell, DataType, Exchange, Flow, Op, Phase, Tuning};
 
 /// One size in one placement, or one cell of a table of copies. Times are for one operation.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -35,6 +35,8 @@ pub struct Row {
     pub slowest_rank: Option<usize>,
     /// How long rank 0 took to issue the operation: the time column of `-C 1`.
     pub cpu_time_us: Option<f64>,
+    #[serde(flatten)]
+    pub tuning: Tuning,
     /// With `-I 1`, and without the samples for a latency of `p2p_perf`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub per_iteration: Option<PerIteration>,

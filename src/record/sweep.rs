@@ -65,6 +65,12 @@ pub struct Sweep {
     pub split: Option<Split>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub device_kernel: Option<DeviceKernel>,
+    /// `-H`: the collective is made of one-sided puts, over so many contexts.
+    #[serde(default)]
+    pub rma_contexts: Option<usize>,
+    /// `-U`
+    #[serde(default)]
+    pub tuning: bool,
     /// Who sends how much to whom in alltoallv.
     pub traffic: Option<Traffic>,
 }

@@ -15,6 +15,7 @@ mod session;
 mod setup;
 pub mod suite;
 mod tools;
+mod tuning;
 mod vigil;
 
 use std::sync::Arc;
@@ -128,7 +129,7 @@ impl Prepared {
     }
 }
 
-fn prepare(request: Request, ward: Ward) -> Prepared {
+fn prepare(mut request: Request, ward: Ward) -> Prepared {
     let machine = Machine::new(request.sysroot.as_deref());
     let user = UserSettings::read(&machine);
     let (mover, mut setup) = ward.survey(|| {
@@ -143,6 +144,9 @@ fn prepare(request: Request, ward: Ward) -> Prepared {
         setup = suite::widen(setup, mover, &request.wish, &user, &machine);
     }
     let setup = setup.and_then(|setup| setup.apply(&user).map(|log| (setup, log)));
+    if setup.is_ok() && mover != Mover::Mpi {
+        tuning::prepare(&mut request, &user);
+    }
     Prepared {
         request,
         machine,
@@ -227,6 +231,7 @@ fn measure(prepared: Prepared, job: &Job, session: &mut Session) -> Result<()> {
         Work::Collective(plan) => {
             let backend = nccl_or_mpi()?;
             let proof = Proof::begin(&setup, &request.wish, Some(&plan.sweep), venue)?;
+            let proof = proof.may_use_nvls(plan.collective.can_use_nvls);
             collective::run(plan, backend, venue)?;
             proof.finish(backend, None)
         }

@@ -6,12 +6,13 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::setup::Setup;
+use crate::backend::nccl::Nccl;
 use crate::bench::Venue;
 use crate::error::{ErrorKind, Result};
 use crate::machine::Counters;
 use crate::record::{Backend, Event, Finding, PortActivity, Severity, Sweep, Transport};
-use crate::transport::Wish;
 use crate::transport::log::{Fact, Facts, Reading};
+use crate::transport::{Feature, Wish};
 use crate::verdict::fleet::Census;
 use crate::verdict::wire::{self, Circumstances, Witnessed};
 use crate::{output, verdict};
@@ -99,7 +100,7 @@ impl<'a> Proof<'a> {
                 .iter()
                 .find(|own| own.is_makeshift)
                 .map(|own| own.host.clone()),
-            unread: Vec::new(),
+            ..Circumstances::default()
         };
 
         let transport = setup.transport(wish);
@@ -123,6 +124,13 @@ impl<'a> Proof<'a> {
             job: circumstances,
             before,
         })
+    }
+
+    /// Whether the work includes a collective that the switches can run.
+    pub fn may_use_nvls(mut self, may: bool) -> Self {
+        let is_asked = may && self.wish.required.contains(&Feature::Nvls);
+        self.job.hides_nvls = is_asked && Nccl::load().is_ok_and(|nccl| !nccl.logs_algorithm());
+        self
     }
 
     /// Every process calls this, after its last collective: NCCL connects at first use.
@@ -162,6 +170,7 @@ impl<'a> Proof<'a> {
                         }
                     )
                 });
+                self.job.hides_nvls &= reading.has(|fact| *fact == Fact::NvlsAvailable(true));
                 // The run has got past whatever the log called fatal.
                 let mut findings = wire::troubles(&reading);
                 findings.iter_mut().for_each(Finding::soften);

@@ -16,7 +16,8 @@ use std::time::{Duration, Instant};
 
 use crate::backend::process;
 use crate::machine::host_name;
-use crate::transport::log::Reading;
+use crate::record::Tuning;
+use crate::transport::log::{Reading, tuning};
 use crate::transport::logging::LogWish;
 
 /// How long lines wait to be collected.
@@ -37,6 +38,7 @@ struct State {
     /// The user's `NCCL_DEBUG_FILE`, which takes the place of standard output.
     file: Option<File>,
     reading: Reading,
+    tuning: Option<Tuning>,
     /// The start of a line.
     unfinished: Vec<u8>,
     text: String,
@@ -60,6 +62,7 @@ impl Relay {
             file,
             wish,
             reading: Reading::default(),
+            tuning: None,
             unfinished: Vec::new(),
             text: String::new(),
             waiting_since: None,
@@ -94,6 +97,13 @@ impl Relay {
         state.reading.clone()
     }
 
+    /// NCCL's last choice of algorithm since the previous call.
+    pub fn take_tuning(&self) -> Option<Tuning> {
+        let mut state = self.lock();
+        state.read();
+        state.tuning.take()
+    }
+
     /// Print all that there is, and hold nothing more.
     pub fn release(&self) {
         let mut state = self.lock();
@@ -118,6 +128,7 @@ impl State {
         let mut wanted = String::new();
         for line in String::from_utf8_lossy(self.unfinished.drain(..end).as_slice()).lines() {
             self.reading.add_line(line);
+            self.tuning = tuning::parse(line).or(self.tuning.take());
             wanted.extend(
                 self.wish
                     .filter(line)

@@ -21,7 +21,7 @@ use crate::bench::Sink;
 use crate::error::{Error, ErrorKind, Origin, Result};
 use crate::job::{DEFER, Job};
 use crate::measure::pulse;
-use crate::record::{Event, Finding, GinBackend, Record, Severity, Status};
+use crate::record::{Event, Finding, GinBackend, Record, Severity, Status, Tuning};
 use crate::transport::log::Reading;
 use crate::transport::logging::LogWish;
 use crate::verdict::wire;
@@ -226,6 +226,10 @@ impl Sink for Session<'_> {
         if let Some(relay) = &self.relay {
             relay.reading(|reading| reading.add_line(line));
         }
+    }
+
+    fn take_tuning(&self) -> Option<Tuning> {
+        self.relay.as_ref()?.take_tuning()
     }
 
     fn saw_puts(&self, backend: GinBackend) {

@@ -18,6 +18,9 @@ const INIT_ONLY: [&str; 9] = [
     "P2P Chunksize",
 ];
 
+/// What TUNING logs for an operation. The collectives switch it on for one in each row.
+const TUNING_ONLY: [&str; 3] = [" Bytes -> ", "Best tuning, ", " nor symKernelId available "];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Level {
     None,
@@ -79,7 +82,8 @@ impl LogWish {
             variables.insert("NCCL_DEBUG_SUBSYS".into(), with_init);
         }
         if self.file.is_some() {
-            variables.insert("NCCL_DEBUG_FILE".into(), "/dev/stdout".into());
+            // NCCL takes an empty name for standard output, and has no file to close and open again.
+            variables.insert("NCCL_DEBUG_FILE".into(), String::new());
         }
         variables
     }
@@ -98,7 +102,10 @@ impl LogWish {
     pub fn filter<'a>(&mut self, line: &'a str) -> Option<&'a str> {
         if let Some((_, message)) = line.split_once("NCCL INFO ") {
             let only_init = INIT_ONLY.iter().any(|start| message.starts_with(start));
-            self.showing = self.level == Level::Info && (self.wants_init() || !only_init);
+            let only_tuning = TUNING_ONLY.iter().any(|mark| message.contains(mark));
+            self.showing = self.level == Level::Info
+                && (self.wants_init() || !only_init)
+                && (!only_tuning || self.lists("TUNING") == Some(true));
             if !self.showing && self.level > Level::None && message.starts_with("NCCL version") {
                 return Some(message);
             }
@@ -112,11 +119,16 @@ impl LogWish {
     }
 
     fn wants_init(&self) -> bool {
-        self.subsystems.as_ref().is_none_or(|list| {
+        self.lists("INIT").unwrap_or(true)
+    }
+
+    /// Whether the user's list of subsystems, if there is one, takes this one in.
+    fn lists(&self, subsystem: &str) -> Option<bool> {
+        self.subsystems.as_ref().map(|list| {
             let names_it = list
                 .trim_start_matches('^')
                 .split(',')
-                .any(|name| name == "INIT" || name == "ALL");
+                .any(|name| name == subsystem || name == "ALL");
             names_it != list.starts_with('^')
         })
     }

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::UNJUDGED;
 use crate::record::{Finding, PortActivity, Severity, Transport, Wire};
 use crate::transport::log::{Fact, MAX_HOSTS, Reading, Sighting, TROUBLES, is_kin};
 use crate::transport::{Ask, Feature, Wish};
@@ -17,6 +18,8 @@ pub struct Circumstances {
     pub makeshift: Option<String>,
     /// Hosts with a process whose log held nothing of NCCL's.
     pub unread: Vec<String>,
+    /// NVLS was there to be used, and this NCCL does not say whether it was.
+    pub hides_nvls: bool,
 }
 
 /// What a benchmark that opens its own connections knows of them.
@@ -255,6 +258,14 @@ fn unmet(transport: &Transport, wish: &Wish, job: &Circumstances, is_split: bool
                     .gpudirect
                     .filter(|&all| !all || job.unread.is_empty()),
             ),
+            Feature::Nvls if job.hides_nvls && transport.nvls.is_none() => {
+                return Some(Finding::new(
+                    Severity::Warning,
+                    UNJUDGED,
+                    "NVLS is required and available, but NCCL before 2.20 does not say whether it was used, so the run is inconclusive",
+                    "Install NCCL 2.24 or later, or leave out --require nvls.",
+                ));
+            }
             Feature::Nvls => ("NVLS", transport.nvls),
             Feature::Mnnvl => (
                 "one multi-node NVLink clique",

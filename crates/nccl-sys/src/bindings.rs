@@ -185,6 +185,27 @@ impl ncclScalarResidence_t {
 #[repr(transparent)]
 #[derive(Debug, Copy, Clone, Hash, PartialEq, Eq)]
 pub struct ncclScalarResidence_t(pub ::core::ffi::c_uint);
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ncclWaitSignalDesc_t {
+    pub opCnt: ::core::ffi::c_int,
+    pub peer: ::core::ffi::c_int,
+    pub sigIdx: ::core::ffi::c_int,
+    pub ctx: ::core::ffi::c_int,
+}
+#[allow(clippy::unnecessary_operation, clippy::identity_op)]
+const _: () = {
+    ["Size of ncclWaitSignalDesc_t"][::core::mem::size_of::<ncclWaitSignalDesc_t>() - 16usize];
+    ["Alignment of ncclWaitSignalDesc_t"][::core::mem::align_of::<ncclWaitSignalDesc_t>() - 4usize];
+    ["Offset of field: ncclWaitSignalDesc_t::opCnt"]
+        [::core::mem::offset_of!(ncclWaitSignalDesc_t, opCnt) - 0usize];
+    ["Offset of field: ncclWaitSignalDesc_t::peer"]
+        [::core::mem::offset_of!(ncclWaitSignalDesc_t, peer) - 4usize];
+    ["Offset of field: ncclWaitSignalDesc_t::sigIdx"]
+        [::core::mem::offset_of!(ncclWaitSignalDesc_t, sigIdx) - 8usize];
+    ["Offset of field: ncclWaitSignalDesc_t::ctx"]
+        [::core::mem::offset_of!(ncclWaitSignalDesc_t, ctx) - 12usize];
+};
 pub type ncclDevComm_t = ncclDevComm;
 pub type ncclTeam_t = ncclTeam;
 pub type ncclMultimemHandle_t = ncclMultimemHandle;
@@ -564,6 +585,7 @@ pub struct Nccl {
         unsafe extern "C" fn(comm: ncclComm_t) -> *const ::core::ffi::c_char,
         ::libloading::Error,
     >,
+    pub ncclResetDebugInit: Result<unsafe extern "C" fn(), ::libloading::Error>,
     pub ncclCommGetAsyncError: Result<
         unsafe extern "C" fn(comm: ncclComm_t, asyncError: *mut ncclResult_t) -> ncclResult_t,
         ::libloading::Error,
@@ -726,6 +748,31 @@ pub struct Nccl {
         ) -> ncclResult_t,
         ::libloading::Error,
     >,
+    pub ncclPutSignal: Result<
+        unsafe extern "C" fn(
+            localbuff: *const ::core::ffi::c_void,
+            count: usize,
+            datatype: ncclDataType_t,
+            peer: ::core::ffi::c_int,
+            peerWin: ncclWindow_t,
+            peerWinOffset: usize,
+            sigIdx: ::core::ffi::c_int,
+            ctx: ::core::ffi::c_int,
+            flags: ::core::ffi::c_uint,
+            comm: ncclComm_t,
+            stream: cudaStream_t,
+        ) -> ncclResult_t,
+        ::libloading::Error,
+    >,
+    pub ncclWaitSignal: Result<
+        unsafe extern "C" fn(
+            nDesc: ::core::ffi::c_int,
+            signalDescs: *mut ncclWaitSignalDesc_t,
+            comm: ncclComm_t,
+            stream: cudaStream_t,
+        ) -> ncclResult_t,
+        ::libloading::Error,
+    >,
     pub ncclGroupStart: Result<unsafe extern "C" fn() -> ncclResult_t, ::libloading::Error>,
     pub ncclGroupEnd: Result<unsafe extern "C" fn() -> ncclResult_t, ::libloading::Error>,
     pub ncclCommQueryProperties: Result<
@@ -787,6 +834,7 @@ impl Nccl {
         let ncclCommDestroy = unsafe { __library.get(b"ncclCommDestroy\0") }.map(|sym| *sym);
         let ncclGetErrorString = unsafe { __library.get(b"ncclGetErrorString\0") }.map(|sym| *sym);
         let ncclGetLastError = unsafe { __library.get(b"ncclGetLastError\0") }.map(|sym| *sym);
+        let ncclResetDebugInit = unsafe { __library.get(b"ncclResetDebugInit\0") }.map(|sym| *sym);
         let ncclCommGetAsyncError =
             unsafe { __library.get(b"ncclCommGetAsyncError\0") }.map(|sym| *sym);
         let ncclCommRegister = unsafe { __library.get(b"ncclCommRegister\0") }.map(|sym| *sym);
@@ -808,6 +856,8 @@ impl Nccl {
         let ncclScatter = unsafe { __library.get(b"ncclScatter\0") }.map(|sym| *sym);
         let ncclSend = unsafe { __library.get(b"ncclSend\0") }.map(|sym| *sym);
         let ncclRecv = unsafe { __library.get(b"ncclRecv\0") }.map(|sym| *sym);
+        let ncclPutSignal = unsafe { __library.get(b"ncclPutSignal\0") }.map(|sym| *sym);
+        let ncclWaitSignal = unsafe { __library.get(b"ncclWaitSignal\0") }.map(|sym| *sym);
         let ncclGroupStart = unsafe { __library.get(b"ncclGroupStart\0") }.map(|sym| *sym);
         let ncclGroupEnd = unsafe { __library.get(b"ncclGroupEnd\0") }.map(|sym| *sym);
         let ncclCommQueryProperties =
@@ -829,6 +879,7 @@ impl Nccl {
             ncclCommDestroy,
             ncclGetErrorString,
             ncclGetLastError,
+            ncclResetDebugInit,
             ncclCommGetAsyncError,
             ncclCommRegister,
             ncclCommDeregister,
@@ -846,6 +897,8 @@ impl Nccl {
             ncclScatter,
             ncclSend,
             ncclRecv,
+            ncclPutSignal,
+            ncclWaitSignal,
             ncclGroupStart,
             ncclGroupEnd,
             ncclCommQueryProperties,
@@ -931,6 +984,14 @@ impl Nccl {
                 .ncclGetLastError
                 .as_ref()
                 .expect("Expected function, got error."))(comm)
+        }
+    }
+    pub unsafe fn ncclResetDebugInit(&self) {
+        unsafe {
+            (self
+                .ncclResetDebugInit
+                .as_ref()
+                .expect("Expected function, got error."))()
         }
     }
     pub unsafe fn ncclCommGetAsyncError(
@@ -1209,6 +1270,55 @@ impl Nccl {
                 .as_ref()
                 .expect("Expected function, got error."))(
                 recvbuff, count, datatype, peer, comm, stream,
+            )
+        }
+    }
+    pub unsafe fn ncclPutSignal(
+        &self,
+        localbuff: *const ::core::ffi::c_void,
+        count: usize,
+        datatype: ncclDataType_t,
+        peer: ::core::ffi::c_int,
+        peerWin: ncclWindow_t,
+        peerWinOffset: usize,
+        sigIdx: ::core::ffi::c_int,
+        ctx: ::core::ffi::c_int,
+        flags: ::core::ffi::c_uint,
+        comm: ncclComm_t,
+        stream: cudaStream_t,
+    ) -> ncclResult_t {
+        unsafe {
+            (self
+                .ncclPutSignal
+                .as_ref()
+                .expect("Expected function, got error."))(
+                localbuff,
+                count,
+                datatype,
+                peer,
+                peerWin,
+                peerWinOffset,
+                sigIdx,
+                ctx,
+                flags,
+                comm,
+                stream,
+            )
+        }
+    }
+    pub unsafe fn ncclWaitSignal(
+        &self,
+        nDesc: ::core::ffi::c_int,
+        signalDescs: *mut ncclWaitSignalDesc_t,
+        comm: ncclComm_t,
+        stream: cudaStream_t,
+    ) -> ncclResult_t {
+        unsafe {
+            (self
+                .ncclWaitSignal
+                .as_ref()
+                .expect("Expected function, got error."))(
+                nDesc, signalDescs, comm, stream
             )
         }
     }

@@ -5,7 +5,9 @@
 
 #[allow(non_camel_case_types, non_snake_case, non_upper_case_globals)]
 #[allow(clippy::missing_safety_doc, clippy::too_many_arguments)]
+#[allow(clippy::type_complexity)]
 mod bindings;
+pub mod profiler;
 
 pub use bindings::*;
 

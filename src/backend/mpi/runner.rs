@@ -8,7 +8,7 @@ use mpi::ffi;
 use super::{Comm, arithmetic, int};
 use crate::backend::host::HostBuffers;
 use crate::backend::step::{Call, Frame, Place, Primitive, Side, Step};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::record::{DataType, Op};
 
 /// `MPI_IN_PLACE`, a macro that rsmpi does not export. It is -1 in the MPICH family, whose handles
@@ -109,6 +109,7 @@ impl Runner {
                 &Step::Copy { from, to, count } => {
                     self.actions.push(Action::Copy { from, to, count })
                 }
+                Step::Puts { .. } => return Err(Error::bug("-H reached MPI")),
                 Step::Exchange { sends, receives } => {
                     for (messages, sending) in [(receives, false), (sends, true)] {
                         for message in messages {

@@ -1,11 +1,12 @@
 //! One GPU's communicator, and steps as NCCL calls on it.
 
+use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 
 use nccl_sys::{
     NCCL_WIN_COLL_SYMMETRIC, ncclComm_t, ncclConfig_t, ncclDataType_t, ncclRedOp_t, ncclResult_t,
-    ncclScalarResidence_t, ncclUniqueId, ncclWindow_t,
+    ncclScalarResidence_t, ncclUniqueId, ncclWaitSignalDesc_t, ncclWindow_t,
 };
 
 use super::device::DeviceComm;
@@ -21,6 +22,10 @@ pub struct Config {
     pub cta_policy: Option<i32>,
     /// How many peers a rank will exchange messages with, where that is known to be few.
     pub max_peers: Option<i32>,
+    /// Whether operations will be captured in a graph, where that is known. NCCL otherwise orders
+    /// each launch against graphs that may be running.
+    pub uses_graph: Option<bool>,
+    pub rma_contexts: Option<i32>,
 }
 
 /// Inside a group, NCCL may read and write these as late as the group's end, so they are boxed.
@@ -39,8 +44,10 @@ pub struct Comm {
     rank: usize,
     pub(super) ranks: usize,
     registration: Registration,
-    datatype: DataType,
+    pub(super) datatype: DataType,
     op: ncclRedOp_t,
+    /// Room for the signals of a wait, kept so that a timed one does not allocate.
+    pub(super) awaited: RefCell<Vec<ncclWaitSignalDesc_t>>,
 }
 
 // SAFETY: NCCL lets any thread use a communicator, one at a time, and this is not `Sync`.
@@ -62,6 +69,8 @@ impl Comm {
             config: ncclConfig_t {
                 CTAPolicy: config.cta_policy.unwrap_or(unset.CTAPolicy),
                 maxP2pPeers: config.max_peers.unwrap_or(unset.maxP2pPeers),
+                graphUsageMode: config.uses_graph.map_or(unset.graphUsageMode, c_int::from),
+                numRmaCtx: config.rma_contexts.unwrap_or(unset.numRmaCtx),
                 nvlinkCentricSched: 1,
                 ..unset
             },
@@ -91,6 +100,7 @@ impl Comm {
             registration: Registration::Off,
             datatype: DataType::Float,
             op: ncclRedOp_t::ncclSum,
+            awaited: RefCell::default(),
         })
     }
 
@@ -225,6 +235,10 @@ impl Comm {
                 }
                 nccl.group_end()
             }
+            Step::Puts { puts, signals } => {
+                self.put(puts, buffers, frame, stream)?;
+                self.wait_for(signals, stream)
+            }
             &Step::Copy { from, to, count } => stream.copy(
                 buffers.span(frame, from, count),
                 buffers.span(frame, to, count),
@@ -297,7 +311,7 @@ impl Comm {
     }
 }
 
-fn nccl_type(datatype: DataType) -> ncclDataType_t {
+pub(super) fn nccl_type(datatype: DataType) -> ncclDataType_t {
     match datatype {
         DataType::Int8 => ncclDataType_t::ncclInt8,
         DataType::Uint8 => ncclDataType_t::ncclUint8,

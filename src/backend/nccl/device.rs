@@ -21,6 +21,8 @@ pub struct Abilities {
     pub team: Option<usize>,
     pub has_windows: bool,
     pub has_multicast: bool,
+    /// For puts from the host. NCCL says so from 2.29.7.
+    pub has_rma: Option<bool>,
     pub gin_to_all: bool,
     /// To the ranks that have the same place in their teams.
     pub gin_on_rail: bool,
@@ -86,6 +88,7 @@ impl Comm {
             team,
             has_windows: properties.deviceApiSupport,
             has_multicast: properties.multimemSupport,
+            has_rma: (nccl.version >= 22_907).then_some(properties.hostRmaSupport),
             gin_to_all: has(properties.ginType),
             gin_on_rail: has(properties.ginType) || has(properties.railedGinType),
         })

@@ -18,6 +18,9 @@ mod comm;
 mod cubin;
 mod device;
 mod gin;
+pub mod profiler;
+mod rma;
+mod tuning_log;
 
 use std::ffi::{CStr, c_char};
 use std::ptr::null_mut;
@@ -29,6 +32,7 @@ pub use self::buffers::{Allocation, GpuBuffers};
 pub use self::comm::{Comm, Config};
 pub use self::device::{Abilities, GinNeeds, Window};
 pub use self::gin::{Gin, Puts};
+pub use self::tuning_log::SUBSYSTEMS;
 use super::process::load_failure;
 use super::step::Dialect;
 use crate::error::{Error, ErrorKind, Result};

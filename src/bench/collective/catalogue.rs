@@ -1,5 +1,6 @@
 //! The collectives, as a table.
 
+use super::puts::{self, Puts};
 use super::schedule::{self, Case, Schedule};
 use crate::backend::step::Primitive;
 
@@ -22,12 +23,13 @@ pub struct Collective {
     /// NCCL leaves the result of the others undefined when their buffers overlap.
     pub works_in_place: bool,
     pub(super) needs_power_of_two: bool,
-    pub(super) can_use_nvls: bool,
+    pub can_use_nvls: bool,
     pub(super) max_peers: Option<i32>,
     /// algbw over size per time, and busbw over algbw, for n ranks.
     pub(super) alg_factor: fn(f64) -> f64,
     pub bus_factor: fn(f64) -> f64,
-    pub(super) schedule: fn(&Case) -> Schedule,
+    schedule: fn(&Case) -> Schedule,
+    puts: Option<Puts>,
 }
 
 fn others_share(n: f64) -> f64 {
@@ -46,6 +48,7 @@ const WHOLE: Collective = Collective {
     alg_factor: |_| 1.0,
     bus_factor: |_| 1.0,
     schedule: |_| Schedule::default(),
+    puts: None,
 };
 
 const DIVIDED: Collective = Collective {
@@ -74,6 +77,7 @@ pub(super) static COLLECTIVES: [Collective; 11] = [
         name: "broadcast",
         rooted: true,
         schedule: schedule::broadcast,
+        puts: Some(puts::broadcast),
         ..WHOLE
     },
     Collective {
@@ -82,18 +86,21 @@ pub(super) static COLLECTIVES: [Collective; 11] = [
         works_in_place: false,
         max_peers: Some(2),
         schedule: schedule::ring,
+        puts: Some(puts::ring),
         ..WHOLE
     },
     Collective {
         name: "all_gather",
         can_use_nvls: true,
         schedule: |case| schedule::gather(case, Primitive::AllGather),
+        puts: Some(puts::all_gather),
         ..DIVIDED
     },
     Collective {
         name: "gather",
         rooted: true,
         schedule: |case| schedule::gather(case, Primitive::Gather),
+        puts: Some(puts::gather),
         ..DIVIDED
     },
     Collective {
@@ -107,12 +114,14 @@ pub(super) static COLLECTIVES: [Collective; 11] = [
         name: "scatter",
         rooted: true,
         schedule: schedule::scatter,
+        puts: Some(puts::scatter),
         ..DIVIDED
     },
     Collective {
         name: "alltoall",
         works_in_place: false,
         schedule: schedule::all_to_all,
+        puts: Some(puts::all_to_all),
         ..DIVIDED
     },
     Collective {
@@ -148,6 +157,19 @@ impl Collective {
 
     pub fn has_uneven_flows(&self) -> bool {
         self.name == "alltoallv"
+    }
+
+    pub fn has_puts(&self) -> bool {
+        self.puts.is_some()
+    }
+
+    /// With `-H`, puts take the place of the steps. The data and its places stay the same.
+    pub(super) fn schedule_of(&self, case: &Case, rma_contexts: Option<usize>) -> Schedule {
+        let mut schedule = (self.schedule)(case);
+        if let Some((puts, contexts)) = self.puts.zip(rma_contexts) {
+            schedule.steps = vec![puts(case, contexts)];
+        }
+        schedule
     }
 
     /// A size rounds down to whole elements, and a rank's share to a multiple of 16 bytes.

@@ -6,7 +6,7 @@ use super::schedule::{Region, Schedule};
 use crate::backend::step::{Dialect, Frame};
 use crate::error::{Error, Result};
 use crate::measure::pattern::Pattern;
-use crate::record::{DataType, Op};
+use crate::record::{DataType, Op, Tuning};
 
 /// One size in one placement.
 #[derive(Clone, Debug, Default)]
@@ -66,6 +66,16 @@ pub trait Engine {
     /// The lane that was busy last.
     fn slowest_lane(&self) -> usize {
         0
+    }
+
+    /// While it is on, the library is asked how it runs each operation, which slows it.
+    fn ask_for_tuning(&mut self, _is_on: bool) -> Result<()> {
+        Ok(())
+    }
+
+    /// What it has answered since the last call, apart from its log.
+    fn take_tuning(&mut self) -> Tuning {
+        Tuning::default()
     }
 
     /// Operations issued between the two may be launched as one.

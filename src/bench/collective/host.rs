@@ -83,6 +83,7 @@ fn refuse_gpu_flags(sweep: &Sweep) -> Result<()> {
         (sweep.default_stream, "-y"),
         (sweep.parallel_init, "-p"),
         (sweep.report_memory, "-M"),
+        (sweep.tuning, "-U"),
     ];
     match flags.into_iter().find(|&(given, _)| given) {
         None => Ok(()),

@@ -8,6 +8,7 @@ mod engine;
 mod flows;
 mod gpu;
 mod host;
+mod puts;
 mod report;
 mod schedule;
 mod sweep;
@@ -18,12 +19,11 @@ use std::time::{Duration, Instant};
 
 pub use self::catalogue::{Collective, OpColumn};
 pub use self::flows::{Flows, Matrix};
-pub use self::gpu::{Recipe, apart, probe};
+pub use self::gpu::{Recipe, apart};
 use super::Venue;
 use crate::backend::mpi::Comm;
 use crate::error::{Error, ErrorKind, Result};
 use crate::measure::pulse;
-use crate::measure::sizes;
 use crate::record::{
     Backend, Benchmark, DataType, Event, Finding, GpuVersions, Rank, Severity, Sweep,
 };
@@ -35,6 +35,8 @@ pub struct Plan {
     /// For alltoallv.
     pub flows: Option<Flows>,
     pub report_traffic: bool,
+    /// NCCL's choices are worth an operation that nccl-tests would not issue.
+    pub needs_tuning: bool,
     /// `NCCL_TESTS_DEVICE`
     pub first_gpu: Option<usize>,
 }
@@ -144,13 +146,6 @@ impl<'a> Course<'a> {
                 (true, None) => 0..=group_sizes[0] - 1,
             },
         })
-    }
-
-    fn largest_size(&self) -> usize {
-        let (sweep, (&min, &max)) = (&self.plan.sweep, (self.sizes.start(), self.sizes.end()));
-        sizes::sweep(min, max, sweep.step_bytes, sweep.step_factor)
-            .last()
-            .unwrap_or(min)
     }
 
     /// For each of a rank's two buffers, with room for `-u` in the widest type.

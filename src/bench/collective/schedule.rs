@@ -194,7 +194,7 @@ pub fn hypercube(case: &Case) -> Schedule {
     }
 }
 
-const RECEIVE: Place = Place {
+pub const RECEIVE: Place = Place {
     side: Side::Receive,
     offset: 0,
 };
@@ -210,11 +210,11 @@ fn regions(messages: &[Message], content_for_peer: impl Fn(usize) -> Content) ->
 }
 
 impl Case<'_> {
-    fn is_root(&self) -> bool {
+    pub fn is_root(&self) -> bool {
         self.rank == self.root
     }
 
-    fn source(&self) -> Place {
+    pub fn source(&self) -> Place {
         if self.in_place {
             RECEIVE
         } else {
@@ -232,12 +232,12 @@ impl Case<'_> {
         }
     }
 
-    fn block(&self, start: Place, rank: usize) -> Place {
+    pub fn block(&self, start: Place, rank: usize) -> Place {
         start.plus(rank * self.count)
     }
 
     /// The small end of a gather or scatter, which in place lies inside the large one.
-    fn own_block(&self, side: Side) -> Place {
+    pub fn own_block(&self, side: Side) -> Place {
         if self.in_place {
             self.block(RECEIVE, self.rank)
         } else {

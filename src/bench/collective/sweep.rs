@@ -37,11 +37,12 @@ pub fn run<E: Engine>(
                 let mut pass = Pass {
                     course,
                     host,
-                    sink,
                     timer: Timer {
                         engine,
                         member,
                         sweep,
+                        sink,
+                        needs_tuning: course.plan.needs_tuning,
                     },
                     payload: Payload {
                         datatype,
@@ -63,7 +64,6 @@ pub fn run<E: Engine>(
 struct Pass<'a, E> {
     course: &'a Course<'a>,
     host: &'a str,
-    sink: &'a dyn Sink,
     timer: Timer<'a, E>,
     /// Its seed changes with every fill, so that data left from before cannot pass.
     payload: Payload,
@@ -113,7 +113,10 @@ impl<E: Engine> Pass<'_, E> {
             dialect: self.timer.engine.dialect(),
             flows: plan.flows.as_ref(),
         };
-        let schedule = |rank| (plan.collective.schedule)(&case(rank));
+        let schedule = |rank| {
+            plan.collective
+                .schedule_of(&case(rank), plan.sweep.rma_contexts)
+        };
         let operation = Operation {
             schedules: self.timer.engine.ranks().map(schedule).collect(),
             frame: Frame {
@@ -141,7 +144,7 @@ impl<E: Engine> Pass<'_, E> {
         if plan.sweep.check_rounds > 0 {
             self.fill_inputs(&operation)?;
         }
-        let timing = self.timer.measure(&operation, iterations)?;
+        let mut timing = self.timer.measure(&operation, iterations)?;
 
         // A rank that is still being timed must not be disturbed by another's filling.
         self.timer.member.barrier()?;
@@ -153,8 +156,9 @@ impl<E: Engine> Pass<'_, E> {
             }
         }
 
-        self.timer.member.meet(|| self.sink.relay_logs())?;
-        let iterations = timing.iterations;
+        let sink = self.timer.sink;
+        self.timer.member.meet(|| sink.relay_logs())?;
+        let (iterations, tuning) = (timing.iterations, std::mem::take(&mut timing.tuning));
         let report = ThreadReport::new(timing, mismatches, self.host);
         if let Some(reports) = self.timer.member.gather(&report)? {
             let heading = Row {
@@ -166,12 +170,13 @@ impl<E: Engine> Pass<'_, E> {
                 in_place,
                 iterations,
                 wrong: (rounds > 0).then_some(0),
+                tuning,
                 ..Row::default()
             };
             let (row, finding) = report::combine(heading, reports, self.course);
-            self.sink.send(Event::Row(Box::new(row)));
+            sink.send(Event::Row(Box::new(row)));
             if let Some(finding) = finding {
-                self.sink.send(Event::Finding(finding));
+                sink.send(Event::Finding(finding));
             }
         }
         Ok(iterations)
@@ -211,6 +216,10 @@ impl<E: Engine> Pass<'_, E> {
             }
         }
         self.fill_inputs(operation)?;
+        if self.timer.sweep.rma_contexts.is_some() {
+            // A put does not wait for its receiver, who may still be filling the buffer.
+            self.timer.member.barrier()?;
+        }
         self.timer.run_once(operation)?;
 
         let mut mismatches = Vec::new();

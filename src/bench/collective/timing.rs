@@ -3,11 +3,12 @@
 use std::time::{Duration, Instant};
 
 use super::engine::{Engine, Operation};
+use crate::bench::Sink;
 use crate::error::Result;
 use crate::job::Member;
 use crate::measure::adaptive::Pace;
 use crate::measure::pulse;
-use crate::record::{Blocking, Sweep};
+use crate::record::{Blocking, Sweep, Tuning};
 
 /// One thread's times for one operation.
 #[derive(Debug)]
@@ -19,6 +20,8 @@ pub struct Timing {
     pub slowest_lane: usize,
     /// With `-I`, one for each iteration.
     pub samples: Vec<f64>,
+    /// Only a group's rank 0 has it.
+    pub tuning: Tuning,
 }
 
 /// Its methods take the operation that the engine has loaded.
@@ -26,6 +29,9 @@ pub struct Timer<'a, E> {
     pub engine: &'a mut E,
     pub member: Member<'a>,
     pub sweep: &'a Sweep,
+    pub sink: &'a dyn Sink,
+    /// As in the plan.
+    pub needs_tuning: bool,
 }
 
 impl<E: Engine> Timer<'_, E> {
@@ -64,7 +70,51 @@ impl<E: Engine> Timer<'_, E> {
 
     /// With no count of iterations, the ranks find one together.
     pub fn measure(&mut self, operation: &Operation, iterations: Option<usize>) -> Result<Timing> {
-        let first = self.first(operation)?;
+        // A graph or a batch may be run in another way than one operation by itself.
+        let is_alone = self.sweep.graph_launches == 0 && !self.is_batched(operation);
+        // What has been logged so far is of other operations.
+        self.take_tuning();
+        let first = match is_alone {
+            true => self.asking(|timer| timer.first(operation))?,
+            false => self.first(operation)?,
+        };
+        // The log is read now, so that its reader does not wake up in the timed loop.
+        let of_first = self.take_tuning();
+        let mut timing = self.time_steadily(operation, first, iterations)?;
+        if self.needs_tuning && !is_alone && self.sweep.graph_launches == 0 {
+            self.member.barrier()?;
+            self.asking(|timer| timer.iterate(operation, 1))?;
+            self.engine.wait()?;
+        }
+        timing.tuning = self.take_tuning();
+        if is_alone {
+            timing.tuning = of_first.or(timing.tuning);
+        }
+        Ok(timing)
+    }
+
+    /// For untimed work.
+    fn asking<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.engine.ask_for_tuning(true)?;
+        let value = work(self)?;
+        self.engine.ask_for_tuning(false).map(|()| value)
+    }
+
+    fn take_tuning(&mut self) -> Tuning {
+        if self.engine.ranks().start > 0 {
+            return Tuning::default();
+        }
+        let logged = self.sink.take_tuning().unwrap_or_default();
+        logged.or(self.engine.take_tuning())
+    }
+
+    /// `first` is the seconds of one operation by itself.
+    fn time_steadily(
+        &mut self,
+        operation: &Operation,
+        first: f64,
+        iterations: Option<usize>,
+    ) -> Result<Timing> {
         let repeats = self.sweep.aggregated_iterations as f64 * self.launches();
         let time = |timer: &mut Self, iterations| {
             let expected = times(first, repeats * iterations as f64);
@@ -96,9 +146,11 @@ impl<E: Engine> Timer<'_, E> {
         }
         if sweep.graph_launches > 0 {
             self.member.barrier()?;
-            self.engine.begin_graph()?;
-            self.iterate(operation, iterations)?;
-            self.engine.end_graph()?;
+            self.asking(|timer| {
+                timer.engine.begin_graph()?;
+                timer.iterate(operation, iterations)?;
+                timer.engine.end_graph()
+            })?;
         }
         self.member.barrier()?;
 
@@ -126,6 +178,7 @@ impl<E: Engine> Timer<'_, E> {
             cpu_seconds: (issued - untimed).as_secs_f64() / operations,
             slowest_lane: self.engine.slowest_lane(),
             samples: (0..sampled).map(sample).collect::<Result<_>>()?,
+            tuning: Tuning::default(),
         })
     }
 
@@ -145,8 +198,7 @@ impl<E: Engine> Timer<'_, E> {
                 .try_for_each(|shift| self.engine.issue(shift))?;
             return Ok(Duration::ZERO);
         }
-        // A batch would run steps side by side that need each other's results.
-        let batched = sweep.aggregated_iterations > 1 && operation.schedules[0].steps.len() == 1;
+        let batched = self.is_batched(operation);
         let (mut slot, mut marks, mut untimed) = (0, 0, Duration::ZERO);
         let mut mark = |engine: &mut E| {
             marks += 1;
@@ -182,6 +234,11 @@ impl<E: Engine> Timer<'_, E> {
         }
         mark(self.engine)?;
         Ok(untimed)
+    }
+
+    /// A batch would run steps side by side that need each other's results.
+    fn is_batched(&self, operation: &Operation) -> bool {
+        self.sweep.aggregated_iterations > 1 && operation.schedules[0].steps.len() == 1
     }
 
     #[inline]

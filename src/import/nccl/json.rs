@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::rows::{spread, type_and_op};
-use super::{Run, device_at};
+use super::{Run, device_at, tuning};
 use crate::import::harvest::Harvest;
 use crate::record::{Rank, Row};
 
@@ -72,6 +72,7 @@ struct Line {
     in_place: Option<Placement>,
     out_of_place_per_iter: Option<PerIteration>,
     in_place_per_iter: Option<PerIteration>,
+    tuning: Value,
 }
 
 /// A figure that is not a number is a string.
@@ -221,6 +222,9 @@ fn rows<'a>(line: &'a Line, harvest: &mut Harvest) -> impl Iterator<Item = Row> 
                 busbw_gb_s: own.bus_bw.as_f64(),
                 wrong,
                 failed_checks: wrong.unwrap_or(0).min(1),
+                tuning: tuning::of_object(&line.tuning)
+                    .filter(|_| in_place)
+                    .unwrap_or_default(),
                 ..Row::default()
             };
             row.spread = statistics.as_ref().and_then(|own| {

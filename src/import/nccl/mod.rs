@@ -3,6 +3,7 @@
 mod identify;
 pub mod json;
 mod rows;
+mod tuning;
 
 use std::collections::HashMap;
 

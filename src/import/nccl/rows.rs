@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde::de::value::{Error, StrDeserializer};
 
-use super::{Part, Run};
+use super::{Part, Run, tuning};
 use crate::import::figure;
 use crate::import::harvest::Harvest;
 use crate::record::{DataType, Op, Rank, Row, Spread};
@@ -65,6 +65,12 @@ impl Columns {
     pub fn of_headings(text: &str) -> Option<Self> {
         let mut words = Vec::from_iter(text.split_ascii_whitespace());
         words.retain(|&word| word != "timestamp");
+        words.truncate(
+            words
+                .iter()
+                .position(|&word| word == "impl")
+                .unwrap_or(words.len()),
+        );
         let is_time = |word: &&str| matches!(*word, "time" | "cputime");
         let (lead, figures) = words.split_at(words.iter().position(is_time)?);
         let placements = figures.iter().filter(|word| is_time(word)).count();
@@ -172,7 +178,7 @@ pub fn type_and_op(
 }
 
 /// A type or an op, as the Record spells it.
-fn named<T: DeserializeOwned>(word: &str) -> Option<T> {
+pub fn named<T: DeserializeOwned>(word: &str) -> Option<T> {
     T::deserialize(StrDeserializer::<Error>::new(word)).ok()
 }
 
@@ -272,9 +278,16 @@ impl Run {
             });
         }
         let (columns, mut lead) = self.columns.as_ref().zip(self.lead.take())?;
+        // The columns of -U may start with N/A, which would pass for a figure.
+        let missing = (columns.placements - lead.placements) * columns.width;
+        let tuning = words.get(missing..).and_then(tuning::of_row_end);
+        if tuning.is_some() {
+            words = &words[..missing];
+        }
         let mut figures = Vec::with_capacity(words.len());
         figures.extend(words.iter().map_while(|word| figure(word)));
         let placements = lead.placements + figures.len() / columns.width;
+        let tuning = tuning.filter(|_| figures.len() == missing);
         let is_empty = figures.is_empty() && piece.start.is_none();
         if figures.len() % columns.width != 0 || placements > columns.placements || is_empty {
             return None;
@@ -283,6 +296,9 @@ impl Run {
             self.rows.push(columns.row(lead, figures));
             lead.placements += 1;
             harvest.items += 1;
+        }
+        if let Some((row, tuning)) = self.rows.last_mut().zip(tuning) {
+            row.tuning = tuning;
         }
         self.lead = Some(lead).filter(|_| placements < columns.placements);
         Some(())

@@ -325,5 +325,6 @@ impl Ground<'_> {
     /// The first stage has told of the hosts' faults.
     fn prove<'p>(self, wish: &'p Wish, venue: Venue<'p>) -> Result<Proof<'p>> {
         Proof::begin_telling(self.setup()?, wish, None, venue, drop)
+            .map(|proof| proof.may_use_nvls(true))
     }
 }

@@ -96,6 +96,7 @@ impl Plan {
             },
             flows: None,
             report_traffic: false,
+            needs_tuning: false,
             first_gpu: None,
         })
     }

@@ -7,7 +7,7 @@ use super::{Ground, lock};
 use crate::bench::{Sink, Venue};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::Job;
-use crate::record::{Event, GinBackend, ScopeKind};
+use crate::record::{Event, GinBackend, ScopeKind, Tuning};
 use crate::run::console;
 use crate::transport::log::Reading;
 use crate::transport::logging::LogWish;
@@ -118,6 +118,10 @@ impl Sink for Team<'_> {
         if let Some(line) = wish.filter(line) {
             self.ground.session.console.remark(&format!("{line}\n"));
         }
+    }
+
+    fn take_tuning(&self) -> Option<Tuning> {
+        self.ground.session.take_tuning()
     }
 
     fn saw_puts(&self, backend: GinBackend) {

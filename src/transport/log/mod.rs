@@ -2,6 +2,7 @@
 
 mod line;
 mod trouble;
+pub mod tuning;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, BufRead, Read};

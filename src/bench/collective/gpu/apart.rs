@@ -18,18 +18,20 @@ use serde::{Deserialize, Serialize};
 
 use super::engine::{GpuEngine, Lane};
 use super::{Link, connect, survey};
-use crate::backend::nccl::Nccl;
+use crate::backend::nccl::{Nccl, SUBSYSTEMS};
 use crate::backend::process;
 use crate::bench::collective::{Collective, Course, Group, Plan, sweep};
 use crate::bench::{Sink, Venue};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::{Crew, Processes};
-use crate::record::{DataType, Event, GinBackend, Sweep};
-use crate::transport::log::Reading;
+use crate::record::{DataType, Event, GinBackend, Sweep, Tuning};
+use crate::transport::log::{Reading, tuning};
 
 /// Holds a child's task.
 pub const TASK: &str = "BUSBW_SWEEP";
 
+/// A child asks for NCCL's last choice with this line of its log, which cannot overtake NCCL's.
+const TUNING_REQUEST: &str = "busbw: tuning?";
 /// How often a waiting parent looks whether another's child has failed.
 const POLL: Duration = Duration::from_millis(200);
 /// How long the log of a child that has finished may take to end.
@@ -108,6 +110,7 @@ struct Parent {
     line: UnixStream,
     messages: Receiver<Message>,
     patience: Option<Duration>,
+    tuning: Option<Tuning>,
 }
 
 impl Parent {
@@ -136,6 +139,7 @@ impl Parent {
             line,
             messages,
             patience,
+            tuning: None,
         })
     }
 
@@ -187,7 +191,14 @@ impl Parent {
             match message {
                 Message::Step(step) => return Some(step),
                 Message::Event(event) => sink.send(event),
-                Message::Log(line) => sink.add_to_log(&line),
+                Message::Log(line) if line.ends_with(TUNING_REQUEST) => {
+                    // A child that has gone says so next.
+                    let _ = write_line(&self.line, &self.tuning.take());
+                }
+                Message::Log(line) => {
+                    self.tuning = tuning::parse(&line).or(self.tuning.take());
+                    sink.add_to_log(&line);
+                }
                 Message::Gone => {
                     let status = self.child.as_mut().and_then(|child| child.wait().ok());
                     let status = status.map(|status| status.to_string()).unwrap_or_default();
@@ -245,6 +256,10 @@ impl Line {
 
     fn ask<T: DeserializeOwned>(&self, step: Step) -> Result<T> {
         self.tell(&Message::Step(Ok(step)));
+        self.answer()
+    }
+
+    fn answer<T: DeserializeOwned>(&self) -> Result<T> {
         let (mut line, mut answer) = (self.0.lock().map_err(Error::bug)?, String::new());
         line.read_line(&mut answer).map_err(Error::bug)?;
         serde_json::from_str(&answer).map_err(Error::bug)
@@ -281,6 +296,11 @@ impl Sink for Line {
 
     fn add_to_log(&self, _: &str) {}
 
+    fn take_tuning(&self) -> Option<Tuning> {
+        writeln!(io::stdout(), "{TUNING_REQUEST}").ok()?;
+        self.answer().ok()?
+    }
+
     fn saw_puts(&self, _: GinBackend) {}
 
     fn fail(&self, error: Error) -> ! {
@@ -314,6 +334,7 @@ fn measure(task: Task, line: &Line) -> Result<()> {
         sweep: task.sweep,
         flows: None,
         report_traffic: false,
+        needs_tuning: false,
         first_gpu: None,
     };
     let course = Course {
@@ -324,6 +345,7 @@ fn measure(task: Task, line: &Line) -> Result<()> {
         roots: 0..=0,
     };
     let (nccl, bytes) = (Nccl::load()?, course.buffer_bytes());
+    nccl.prepare_tuning_log(std::env::var(SUBSYSTEMS).ok().as_deref(), false);
     let (lanes, cost) = connect(nccl, &task.link, Lane::open_all(nccl, &task.lanes, bytes)?)?;
     let init_time_us = line.max(cost.time.as_secs_f64() * 1e6)?;
     line.send(Event::Connected { init_time_us });

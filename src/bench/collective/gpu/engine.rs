@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::device::DeviceLane;
 use crate::backend::cuda::{Context, Event, Graph, PayloadKernels, Stream};
-use crate::backend::nccl::{Comm, GpuBuffers, Nccl};
+use crate::backend::nccl::{Comm, GpuBuffers, Nccl, profiler};
 use crate::backend::step::{Dialect, Frame, Place, Side};
 use crate::bench::collective::engine::{Engine, Operation, Wrong};
 use crate::bench::collective::schedule::Region;
@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::measure::number;
 use crate::measure::pattern::Pattern;
 use crate::measure::pulse;
-use crate::record::{DataType, Op};
+use crate::record::{DataType, Op, Tuning};
 
 /// What a rank owns on its GPU.
 pub struct Lane {
@@ -198,6 +198,19 @@ impl Engine for GpuEngine {
 
     fn slowest_lane(&self) -> usize {
         self.slowest_lane
+    }
+
+    /// Both switches are the whole process's, and only rank 0 logs.
+    fn ask_for_tuning(&mut self, is_on: bool) -> Result<()> {
+        if self.ranks().start > 0 {
+            return Ok(());
+        }
+        profiler::switch(is_on);
+        self.nccl.switch_tuning_log(is_on)
+    }
+
+    fn take_tuning(&mut self) -> Tuning {
+        profiler::take()
     }
 
     fn begin_batch(&mut self) -> Result<()> {

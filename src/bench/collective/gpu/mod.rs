@@ -3,7 +3,6 @@
 pub mod apart;
 mod device;
 mod engine;
-pub mod probe;
 mod survey;
 
 use std::time::{Duration, Instant};
@@ -77,14 +76,13 @@ pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
     });
 
     pulse::step("NCCL's shutdown");
-    let init_time = finished[0].2;
     let gpu_memory = GpuMemory {
         buffer_bytes,
         ..finished[0].1
     };
     finished
         .into_iter()
-        .try_for_each(|(engine, ..)| engine.close())?;
+        .try_for_each(|(engine, _)| engine.close())?;
     // No rank may fail in closing after rank 0 has said that all is well.
     job.world.barrier()?;
     venue.sink.relay_logs()?;
@@ -92,7 +90,7 @@ pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
         gpu_memory: sweep.report_memory.then_some(gpu_memory),
         library_warning: nccl.last_warning(),
     });
-    probe::run(&survey, &course, group, init_time, venue)
+    Ok(())
 }
 
 impl Lane {
@@ -191,6 +189,17 @@ fn connect(nccl: Nccl, link: &Link, lanes: Vec<Lane>) -> Result<(Vec<(Lane, Comm
     Ok((lanes.into_iter().zip(comms).collect(), cost))
 }
 
+fn check_rma(comm: &Comm) -> Result<()> {
+    let abilities = comm.abilities()?;
+    if abilities.has_rma.unwrap_or(abilities.has_windows) {
+        return Ok(());
+    }
+    Err(ErrorKind::Usage.error(
+        "host RMA (-H) is not supported on this system",
+        "It needs symmetric windows, and between NVLink domains an RDMA network or GDRCopy. NCCL_DEBUG=INFO shows what is missing.",
+    ))
+}
+
 fn share_out<T>(items: Vec<T>, each: usize) -> impl Iterator<Item = Vec<T>> {
     let (shares, mut items) = (items.len() / each, items.into_iter());
     (0..shares).map(move |_| items.by_ref().take(each).collect())
@@ -219,11 +228,14 @@ struct Shared<'a> {
 }
 
 impl Shared<'_> {
-    fn work(self, start: Start, member: Member) -> Result<(GpuEngine, GpuMemory, Duration)> {
+    fn work(self, start: Start, member: Member) -> Result<(GpuEngine, GpuMemory)> {
         let (mut lanes, cost) = match start {
             Start::Connected(lanes, cost) => (lanes, cost),
             Start::Unconnected(lanes) => connect(self.nccl, self.link, lanes)?,
         };
+        if self.link.config.rma_contexts.is_some() {
+            check_rma(&lanes[0].1)?;
+        }
         let devices = self
             .setting
             .map(|setting| setting.open(&mut lanes))
@@ -248,7 +260,7 @@ impl Shared<'_> {
             buffer_bytes: 0,
             collective_bytes: member.max(gauge.largest_fall()?)? as i64,
         };
-        Ok((engine, memory, Duration::from_secs_f64(init_time_us / 1e6)))
+        Ok((engine, memory))
     }
 }
 

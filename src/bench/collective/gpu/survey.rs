@@ -45,6 +45,7 @@ pub fn take(plan: &Plan, group: Group, venue: Venue) -> Result<(Survey, Offer)> 
             .fold((usize::MAX, u32::MAX), least)
     })?;
     let has_fp8 = nccl.has_fp8() && compute_capability >= 90;
+    job.agree(check_rma(sweep.rma_contexts, nccl))?;
     let recipe = Recipe::of_plan(plan)?;
     let has_puts = recipe.is_some_and(|recipe| recipe.has_puts);
     let cubin = has_puts
@@ -63,6 +64,8 @@ pub fn take(plan: &Plan, group: Group, venue: Venue) -> Result<(Survey, Offer)> 
         config: Config {
             cta_policy: cta_policy(sweep.cta_policy, nccl, venue),
             max_peers: plan.collective.max_peers,
+            uses_graph: Some(sweep.graph_launches > 0),
+            rma_contexts: sweep.rma_contexts.map(|contexts| contexts as i32),
         },
         registration: registration(sweep.registration, nccl, venue),
         recipe,
@@ -103,6 +106,16 @@ fn datatypes(
 }
 
 const NEWER_NCCL: &str = "Install a newer NCCL to measure it.";
+
+fn check_rma(contexts: Option<usize>, nccl: Nccl) -> Result<()> {
+    let needs = match contexts {
+        Some(_) if !nccl.has_puts() => "host RMA implementation (-H) needs NCCL 2.29",
+        Some(2..) if !nccl.has_several_rma_contexts() => "-H above 1 needs NCCL 2.31",
+        _ => return Ok(()),
+    };
+    let cause = format!("{needs}, and this is {}", nccl.version);
+    Err(ErrorKind::Argument.error(cause, NEWER_NCCL))
+}
 
 fn cta_policy(asked: Option<i32>, nccl: Nccl, venue: Venue) -> Option<i32> {
     let policy = asked?;

@@ -83,6 +83,22 @@ fn take(steps: &[&Step], buffers: &mut [Buffers], dialect: Dialect) {
                 assert_eq!((call.count, call.root), (calls[0].count, calls[0].root));
                 write(call.to, &outcome(&calls, rank, &mut before));
             }
+            Step::Puts { ref signals, .. } => {
+                let mut sent = Vec::new();
+                for (peer, step) in steps.iter().enumerate() {
+                    let Step::Puts { puts, .. } = step else {
+                        panic!("{step:?}")
+                    };
+                    for put in puts.iter().filter(|put| put.peer == rank) {
+                        assert!(put.count > 0);
+                        write(put.to, before[peer].at(put.from, put.count));
+                        sent.push((peer, put.context));
+                    }
+                }
+                // One too few would end the step early, and one too many would hang.
+                let awaited = signals.iter().map(|signal| (signal.peer, signal.context));
+                assert_eq!(Vec::from_iter(awaited), sent);
+            }
             Step::Exchange { ref receives, .. } => {
                 for (peer, step) in steps.iter().enumerate() {
                     let Step::Exchange { sends, .. } = step else {
@@ -105,7 +121,7 @@ fn take(steps: &[&Step], buffers: &mut [Buffers], dialect: Dialect) {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded(300))]
+    #![proptest_config(crate::seeded(400))]
     #[test]
     fn steps_turn_inputs_into_outputs_within_the_size_and_the_count_limit(
         ranks in 1..10usize,
@@ -114,6 +130,7 @@ proptest! {
         width in select(vec![2, 4, 8]),
         in_place: bool,
         spread in 0.0..=1.0,
+        rma_contexts in proptest::option::of(1..5usize),
         dialect in select(vec![
             Dialect::MPI,
             Dialect { max_count: 7, ..Dialect::MPI },
@@ -122,6 +139,8 @@ proptest! {
             Dialect::nccl(false),
         ]),
     ) {
+        // Only NCCL has puts.
+        let rma_contexts = rma_contexts.filter(|_| dialect.allows_overlap);
         for collective in &COLLECTIVES {
             let ranks = if collective.needs_power_of_two { 1 << ranks.ilog2() } else { ranks };
             let flows = collective.has_uneven_flows().then_some(Flows::Generated { spread });
@@ -130,7 +149,7 @@ proptest! {
             prop_assert!(shape.bytes <= size);
             let (root, count, flows) = (root % ranks, shape.count, flows.as_ref());
             let case = |rank| Case { rank, ranks, root, count, width, in_place, dialect, flows };
-            let schedules: Vec<_> = (0..ranks).map(|rank| (collective.schedule)(&case(rank))).collect();
+            let schedules: Vec<_> = (0..ranks).map(|rank| collective.schedule_of(&case(rank), rma_contexts)).collect();
 
             let empty = vec![None; shape.bytes / width];
             let mut buffers = vec![Buffers([empty.clone(), empty]); ranks];
