@@ -218,7 +218,7 @@ fn puts_that_come_late_and_out_of_order_give_exact_results() {
             &command(24, &format!("{AWKWARD} --test-first-only {flags}")),
         );
         let (record, outcome) = passes(
-            run.env("SIM_GIN_RAILED", u8::from(groups[0] > 1).to_string())
+            run.env("NCCL_CROSS_NIC", u8::from(groups[0] == 1).to_string())
                 .traced(),
             "gin",
             groups,
@@ -253,7 +253,7 @@ fn auto_says_why_it_took_a_slower_path_and_a_named_path_never_does() {
     assert!(reason(no_nvcc(nodes("")), [2, 2]).contains("cannot be built: /nowhere/bin/nvcc"));
     assert!(
         reason(
-            nodes("--allow-hybrid-mode 0").env("SIM_GIN_RAILED", "1"),
+            nodes("--allow-hybrid-mode 0").env("NCCL_CROSS_NIC", "0"),
             [1, 4]
         )
         .contains("offers no")
@@ -295,7 +295,6 @@ fn efa_gda_is_proven_by_the_device_communicator_and_the_proxy_fails_it() {
         )?;
         Some(
             run.env("SIM_TOOLS", fixtures::folder().join("tools/nvidia"))
-                .env("SIM_NET", "Libfabric")
                 .env("SIM_GIN", "5"),
         )
     };

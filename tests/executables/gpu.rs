@@ -325,25 +325,3 @@ fn nccls_log_never_splits_a_row_nor_spoils_the_json() {
         assert!(json.record("stdout")["status"] == "passed" && json.stderr.contains("NCCL INFO"));
     }
 }
-
-/// It finds the simulated driver wanting, which is enough to make it log and fail.
-#[test]
-fn the_real_nccl_loads_and_its_log_obeys_the_user() {
-    for (level, warns) in [("WARN", true), ("", false)] {
-        let run = Run::gpu(1, "all_reduce -b 8 -e 8").nccl_in("tools/nvidia/nccl/lib");
-        let outcome = run
-            .env("NCCL_SOCKET_IFNAME", "lo")
-            .env("NCCL_DEBUG", level)
-            .exits(3);
-        outcome
-            .says_once("nccl-library=23207")
-            .says_once("returned NCCL error 1");
-        assert_eq!(
-            (
-                outcome.stdout.contains("NCCL WARN"),
-                outcome.stdout.contains("NCCL INFO")
-            ),
-            (warns, false)
-        );
-    }
-}

@@ -28,6 +28,12 @@ pub const COLLECTIVES: [&str; 11] = [
     "hypercube",
 ];
 
+/// The real releases of NCCL that `Run::nccl` takes. Only the newest has an Arm build.
+pub const RELEASES: &[u32] = match cfg!(target_arch = "x86_64") {
+    true => &[21803, 22105, 22707, 23207],
+    false => &[23207],
+};
+
 /// Both backends, for tests that hold for either.
 pub const BACKENDS: [fn(usize, &str) -> Run; 2] = [Run::host, Run::gpu];
 
@@ -47,7 +53,7 @@ pub struct Run {
 impl Run {
     /// The machine is an empty tree, and the simulated driver has no GPUs.
     pub fn shell(line: &str) -> Self {
-        // The simulated NCCL's messages are files.
+        // The layer in front of NCCL moves its messages as files.
         Self::shell_below("/dev/shm", line)
     }
 
@@ -66,6 +72,7 @@ impl Run {
             .env("SIM_FOLDER", &here)
             .env("SIM_GPUS", "0")
             .nccl(23207)
+            .env("NCCL_SOCKET_IFNAME", "lo")
             .env("OMPI_ALLOW_RUN_AS_ROOT", "1")
             .env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")
             .env("OMPI_MCA_rmaps_base_oversubscribe", "1")
@@ -113,7 +120,7 @@ impl Run {
         let fixtures = fixtures::folder().display();
         self.env(
             "LD_LIBRARY_PATH",
-            format!("{fixtures}/driver:{fixtures}/{folder}"),
+            format!("{fixtures}/driver:{fixtures}/network:{fixtures}/{folder}"),
         )
     }
 

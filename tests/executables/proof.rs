@@ -2,19 +2,29 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Outcome, Run, codes};
+use crate::harness::{Outcome, RELEASES, Run, codes};
 use crate::trees::Tree;
+
+/// The start of a command that sees this host's tree, with real plugins where the tree has any.
+pub fn in_tree_of_host() -> String {
+    format!(
+        "env BUSBW_SYSROOT=$(hostname) {}/tests/rigs/vendor-plugins.sh $(hostname) {}/libnccl-net.so",
+        env!("CARGO_MANIFEST_DIR"),
+        crate::fixtures::folder().display()
+    )
+}
 
 /// A process on each of the rig's hosts, with a tree for its machine.
 pub fn on_hosts(trees: &[&Tree], command: &str) -> Option<Run> {
     // Like ssh, the rig starts the other hosts' processes with a bare environment.
-    let script = format!(". ./variables; export BUSBW_SYSROOT=$(hostname); {command}");
+    let script = format!(". ./variables; exec {} bash command", in_tree_of_host());
     let launch = format!(
         "{} bash -c 'export -p | grep -E \" (SIM|NCCL|LD|BUSBW)_\" >variables; mpirun -N 1 bash script'",
         trees.len()
     );
     let run = crate::launchers::in_rig("hosts.sh", &launch)?
         .file("script", script)
+        .file("command", command)
         .env("SIM_GPUS", "1");
     Some(
         trees
@@ -24,12 +34,12 @@ pub fn on_hosts(trees: &[&Tree], command: &str) -> Option<Run> {
     )
 }
 
-fn all_reduce(tree: &Tree, fabric: &str, flags: &str) -> Option<Run> {
+pub fn all_reduce(tree: &Tree, flags: &str) -> Option<Run> {
     let command = format!("exec all_reduce_perf -b 8 -e 4K -f 8 -n 1 --save r.json {flags}");
-    Some(on_hosts(&[tree, tree], &command)?.env("SIM_NET", fabric))
+    on_hosts(&[tree, tree], &command)
 }
 
-fn seen(outcome: &Outcome) -> (Value, String) {
+pub fn seen(outcome: &Outcome) -> (Value, String) {
     let record = outcome.record("r.json");
     let found = ["selected", "observed", "proven", "gpudirect", "mnnvl"]
         .map(|key| &record["transport"][key]);
@@ -44,16 +54,19 @@ fn seen(outcome: &Outcome) -> (Value, String) {
 
 #[test]
 fn each_fabric_is_set_up_and_proven() {
-    for (tree, fabric, wire) in [
-        (Tree::p5(), "Libfabric", "efa"),
-        (Tree::dgx(), "IB", "infiniband"),
-        (Tree::gb300(), "RoCE", "roce"),
-        (Tree::gib(8), "gIB", "gib"),
-        (Tree::tcpxo(), "FasTrak", "tcpxo"),
-    ] {
-        let Some(run) = all_reduce(&tree, fabric, "--require gpudirect") else {
+    let fabrics = [
+        (Tree::p5(), "efa"),
+        (Tree::dgx(), "infiniband"),
+        (Tree::gb300(), "roce"),
+        (Tree::gib(8), "gib"),
+        (Tree::tcpxo(), "tcpxo"),
+    ];
+    let with_each = |fabric| RELEASES.iter().map(move |&release| (fabric, release));
+    for ((tree, wire), release) in fabrics.iter().flat_map(with_each) {
+        let Some(run) = all_reduce(tree, "--require gpudirect") else {
             return;
         };
+        let run = run.nccl(release);
         let outcome = run.passes();
         assert_eq!(
             seen(&outcome),
@@ -80,11 +93,11 @@ fn each_fabric_is_set_up_and_proven() {
 }
 
 #[test]
-fn one_rank_that_falls_back_to_sockets_fails_the_run() {
-    let Some(run) = all_reduce(&Tree::dgx(), "IB", "") else {
+fn a_fall_back_to_sockets_fails_the_run() {
+    let Some(run) = all_reduce(&Tree::dgx(), "") else {
         return;
     };
-    let outcome = run.fault("fallback", Some(1)).exits(7);
+    let outcome = run.fault("fallback", None).exits(7);
     assert_eq!(
         seen(&outcome),
         (
@@ -93,7 +106,7 @@ fn one_rank_that_falls_back_to_sockets_fails_the_run() {
         )
     );
     outcome
-        .says_once("though infiniband was selected (seen at node2)")
+        .says_once("though infiniband was selected (seen at node1, node2)")
         .says_once("Test failure");
     assert_eq!(outcome.record("r.json")["status"], "failed");
 }
@@ -102,79 +115,47 @@ fn one_rank_that_falls_back_to_sockets_fails_the_run() {
 fn what_fails_and_what_only_warns() {
     let (efa, dgx, bare) = (Tree::p5(), Tree::dgx(), Tree::new("no NIC", 1));
     let no_nodes = Tree::p5().without("dev/infiniband");
-    for (tree, fabric, flags, variable, exit_code, findings) in [
-        (&bare, "Socket", "", "A=", 0, ""),
+    let with_front_end = Tree::dgx().nics(crate::trees::Kind::Roce, "front", 1, 25, 0);
+    for (tree, flags, variable, exit_code, findings) in [
+        (&bare, "", "A=", 0, ""),
+        (&Tree::dead_fabric(), "", "A=", 7, "port_down fabric_unused"),
         (
             &Tree::dead_fabric(),
-            "RoCE",
-            "",
-            "A=",
-            7,
-            "port_down fabric_unused",
-        ),
-        (
-            &Tree::dead_fabric(),
-            "RoCE",
             "--transport roce",
             "A=",
             0,
             "port_down",
         ),
+        (&no_nodes, "", "A=", 7, "device_unusable socket_fallback"),
+        (&no_nodes, "--transport socket", "A=", 0, "device_unusable"),
+        (&efa, "--transport socket", "A=", 0, ""),
+        (&efa, "--transport inherit", "A=", 7, "socket_fallback"),
+        (&efa, "", "SIM_PROVIDER=tcp", 7, "socket_fallback"),
         (
-            &no_nodes,
-            "Socket",
+            &with_front_end,
             "",
-            "A=",
+            "NCCL_IB_HCA=front0",
             7,
-            "device_unusable socket_fallback",
+            "variable_conflict wrong_transport",
         ),
-        (
-            &no_nodes,
-            "Socket",
-            "--transport socket",
-            "A=",
-            0,
-            "device_unusable",
-        ),
-        (&efa, "Libfabric", "--transport socket", "A=", 0, ""),
-        (
-            &efa,
-            "Libfabric",
-            "--transport inherit",
-            "A=",
-            7,
-            "socket_fallback",
-        ),
-        (
-            &efa,
-            "Libfabric",
-            "",
-            "SIM_PROVIDER=tcp",
-            7,
-            "socket_fallback",
-        ),
-        (&dgx, "RoCE", "", "A=", 7, "wrong_transport"),
         (
             &dgx,
-            "IB",
             "",
             "NCCL_IB_DISABLE=1",
             7,
             "variable_conflict socket_fallback",
         ),
-        (&dgx, "IB", "", "SIM_FAULT=no-gpudirect", 0, "no_gpudirect"),
+        (&dgx, "", "SIM_FAULT=no-gpudirect", 0, "no_gpudirect"),
         (
             &dgx,
-            "IB",
             "--require gpudirect",
             "SIM_FAULT=no-gpudirect",
             7,
             "no_gpudirect requirement_unmet",
         ),
-        (&dgx, "IB", "", "SIM_FAULT=silent", 0, "log_unreadable"),
+        (&dgx, "", "SIM_FAULT=silent", 0, "log_unreadable"),
         (
             &dgx,
-            "IB",
             "--transport infiniband",
             "SIM_FAULT=silent",
             7,
@@ -182,37 +163,35 @@ fn what_fails_and_what_only_warns() {
         ),
         (
             &dgx,
-            "Socket",
             "--require mnnvl,gpudirect",
-            "SIM_CLIQUES=1",
+            "SIM_CLIQUES=1 SIM_FAULT=fallback",
             0,
             "",
         ),
         (
             &dgx,
-            "Socket",
             "--network-only",
-            "SIM_CLIQUES=1",
+            "SIM_CLIQUES=1 SIM_FAULT=fallback",
             7,
             "socket_fallback",
         ),
-        (&dgx, "IB", "--network-only", "SIM_CLIQUES=1", 0, ""),
-        (&dgx, "IB", "", "SIM_CLIQUES=2", 0, "split_clique"),
+        (&dgx, "--network-only", "SIM_CLIQUES=1", 0, ""),
+        (&dgx, "", "SIM_CLIQUES=2", 0, "split_clique"),
         (
             &dgx,
-            "IB",
             "--require mnnvl",
             "SIM_CLIQUES=2",
             7,
             "split_clique requirement_unmet",
         ),
-        (&dgx, "Socket", "", "NCCL_TESTS_SPLIT=MOD 2", 0, ""),
+        (&dgx, "", "NCCL_TESTS_SPLIT=%2 SIM_FAULT=fallback", 0, ""),
     ] {
-        let Some(run) = all_reduce(tree, fabric, flags) else {
+        let Some(run) = all_reduce(tree, flags) else {
             return;
         };
-        let (name, value) = variable.split_once('=').unwrap();
-        let outcome = run.env(name, value).exits(exit_code);
+        let pairs = variable.split(' ').filter_map(|pair| pair.split_once('='));
+        let run = pairs.fold(run, |run, (name, value)| run.env(name, value));
+        let outcome = run.exits(exit_code);
         assert_eq!(seen(&outcome).1, findings, "{variable}\n{outcome}");
         assert!(
             !outcome
@@ -226,7 +205,7 @@ fn what_fails_and_what_only_warns() {
 
 #[test]
 fn inherit_sets_nothing() {
-    let Some(run) = all_reduce(&Tree::dgx(), "IB", "") else {
+    let Some(run) = all_reduce(&Tree::dgx(), "") else {
         return;
     };
     let record = run
@@ -252,7 +231,10 @@ fn a_single_node_is_not_a_fallback() {
 #[test]
 fn the_network_is_judged_wherever_it_was_used() {
     let one_process = Run::gpu(1, "all_reduce -b 8 -e 8 -g 2 --network-only -J j.json");
-    let outcome = one_process.machine(&Tree::dgx()).exits(7);
+    let outcome = one_process
+        .machine(&Tree::dgx())
+        .fault("fallback", None)
+        .exits(7);
     assert!(
         outcome
             .file("j.json")
@@ -264,10 +246,10 @@ fn the_network_is_judged_wherever_it_was_used() {
     same_name
         .env("SIM_GPUS", "2")
         .machine(&Tree::dgx())
+        .fault("fallback", None)
         .exits(7)
         .says_once("fell back to sockets");
-    let half_read =
-        Run::gpu(2, "all_reduce -b 8 -e 8 --network-only --require gpudirect").env("SIM_NET", "IB");
+    let half_read = Run::gpu(2, "all_reduce -b 8 -e 8 --network-only --require gpudirect");
     half_read
         .machine(&Tree::dgx())
         .fault("silent", Some(1))
@@ -306,29 +288,6 @@ fn a_transport_that_cannot_be_had_is_refused() {
     ] {
         let run = Run::gpu(2, &format!("all_reduce -b 8 -e 8 {flags}")).machine(&Tree::p6_b200());
         assert!(run.exits(exit_code).says_once(cause).rows().is_empty());
-    }
-}
-
-#[test]
-fn nvls_is_proven_by_a_child_and_never_logged_in_the_timed_loop() {
-    for (algorithm, flags, exit_code, nvls, operations_by_children) in [
-        ("NVLS", "-e 4K", 0, json!(true), 4),
-        ("NVLS", "-e 512", 7, json!(false), 4),
-        ("TREE", "-e 4K", 7, json!(false), 4),
-        ("", "-e 4K", 7, json!(false), 0),
-    ] {
-        let run = Run::gpu(
-            2,
-            &format!("all_gather -b 512 -f 8 -g 2 -n 1 --require nvls --save r.json {flags}"),
-        );
-        let outcome = run
-            .env("SIM_ALGORITHM", algorithm)
-            .env("NCCL_DEBUG", "INFO")
-            .traced()
-            .exits(exit_code);
-        assert_eq!(outcome.record("r.json")["transport"]["nvls"], nvls);
-        assert_eq!(outcome.calls("ncclCommInit"), 4 + operations_by_children);
-        assert!(!outcome.stdout.contains("Algo"));
     }
 }
 

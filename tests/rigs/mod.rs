@@ -16,5 +16,6 @@ pub fn in_rig(rig: &str, command: &str) -> Option<Run> {
         env!("CARGO_MANIFEST_DIR")
     );
     // A rig has a /dev/shm of its own, which would hide the folder of an ordinary run.
-    Some(Run::shell_below("/tmp", &line).env("OMPI_MCA_btl", "self,vader,tcp"))
+    let run = Run::shell_below("/tmp", &line).env("OMPI_MCA_btl", "self,vader,tcp");
+    Some(run.env("NCCL_SOCKET_IFNAME", "eth0"))
 }

@@ -20,8 +20,11 @@ template <typename Word> Word *checked(Word *pointer) {
 inline bool spoils(const char *name, const void *to) {
     static const std::string planted = text("SIM_FAULT");
     const int gpu = gpu_of(running_device);
-    return planted == name && fault(name, gpu) &&
-           place_of(reinterpret_cast<CUdeviceptr>(to)) == "peer";
+    if (planted != name || !fault(name, gpu)) {
+        return false;
+    }
+    const std::string place = place_of(reinterpret_cast<CUdeviceptr>(to));
+    return place.starts_with("gpu") && place != "gpu" + std::to_string(gpu);
 }
 
 // For a kernel that takes one struct.

@@ -7,7 +7,6 @@
 #include <array>
 #include <chrono>
 #include <cstring>
-#include <deque>
 #include <list>
 #include <map>
 #include <memory>
@@ -18,26 +17,13 @@
 #include <utility>
 #include <vector>
 
-#include "driver.h"
+#include "streams.h"
 
 using sim::Lock;
 using sim::mutex;
 using sim::require;
 using Clock = std::chrono::steady_clock;
 
-struct CUgraph_st {
-    int device;
-    std::vector<sim::Work> work;
-};
-struct CUgraphExec_st : CUgraph_st {};
-struct CUstream_st {
-    int device = 0;
-    std::deque<sim::Work> queue{};
-    CUgraph capture = nullptr;
-    bool was_asked = false;
-    const volatile unsigned *gate = nullptr;
-    double modelled_seconds = 0;
-};
 struct CUctx_st {
     int device = 0;
 
@@ -133,6 +119,24 @@ int sim::current_device() {
     return current->device;
 }
 
+int sim::current_device_or_first() {
+    if (current == nullptr) {
+        cuDevicePrimaryCtxRetain(&current, 0);
+    }
+    return current->device;
+}
+
+CUstream sim::add_stream(int device) {
+    const Lock lock(mutex);
+    return *streams.insert(new CUstream_st{device}).first;
+}
+
+void sim::remove_stream(CUstream stream) {
+    const Lock lock(mutex);
+    streams.erase(stream);
+    delete stream;
+}
+
 std::string sim::uuid_of(int device) {
     return "simulated-gpu-" + std::to_string(10 + visible.at(device));
 }
@@ -141,7 +145,7 @@ void sim::enqueue(int device, CUstream handle, Work work) {
     const Lock lock(mutex);
     CUstream_st &stream = stream_of(device, handle);
     if (stream.capture != nullptr) {
-        stream.capture->work.push_back(std::move(work));
+        stream.capture->graph->work.push_back(std::move(work));
     } else {
         stream.queue.push_back(std::move(work));
         stream.was_asked = false;
@@ -189,8 +193,8 @@ CUresult cuInit(unsigned int flags) {
     require(flags == 0, "cuInit has no flags");
     const long gpus = sim::number("SIM_GPUS", 8);
     std::istringstream list(sim::text("CUDA_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7"));
-    visible.clear();
-    for (int gpu = 0; list >> gpu && gpu < gpus; list.ignore()) {
+    const bool is_first = visible.empty();
+    for (int gpu = 0; is_first && list >> gpu && gpu < gpus; list.ignore()) {
         visible.push_back(gpu);
     }
     return visible.empty() ? CUDA_ERROR_NO_DEVICE : CUresult(sim::number("SIM_CUDA_STATUS", 0));
@@ -200,6 +204,8 @@ CUresult cuGetErrorString(CUresult /*error*/, const char **pStr) {
     *pStr = "simulated failure";
     return CUDA_SUCCESS;
 }
+
+CUresult cuGetErrorName(CUresult error, const char **pStr) { return cuGetErrorString(error, pStr); }
 
 CUresult cuDriverGetVersion(int *driverVersion) {
     *driverVersion = int(sim::number("SIM_CUDA_VERSION", 13000));
@@ -227,7 +233,13 @@ CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice dev) {
 }
 
 CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev) {
+    const long gpudirect = sim::process_fault("no-gpudirect") ? 0 : 1;
     const std::map<CUdevice_attribute, long> attributes = {
+        {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 232448},
+        {CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED, gpudirect},
+        {CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, gpudirect},
+        {CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED, 1},
+        {CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, 1},
         {CU_DEVICE_ATTRIBUTE_PCI_DOMAIN_ID, 0},
         {CU_DEVICE_ATTRIBUTE_PCI_BUS_ID, 0x1a + visible.at(dev)},
         {CU_DEVICE_ATTRIBUTE_PCI_DEVICE_ID, 0},
@@ -240,7 +252,7 @@ CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev) 
         {CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, 1},
         {CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED, sim::number("SIM_MULTICAST", 1)},
     };
-    *pi = int(attributes.at(attrib));
+    *pi = attributes.contains(attrib) ? int(attributes.at(attrib)) : 0;
     return CUDA_SUCCESS;
 }
 
@@ -254,6 +266,16 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *pctx, CUdevice dev) {
 
 CUresult cuCtxSetCurrent(CUcontext ctx) {
     current = ctx;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext *pctx) {
+    *pctx = current;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice *device) {
+    *device = sim::current_device();
     return CUDA_SUCCESS;
 }
 
@@ -374,13 +396,16 @@ CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode mode) {
     CUstream_st &stream = stream_of(sim::current_device(), hStream);
     require(stream.capture == nullptr, "captures do not nest");
     captures++;
-    return create(&stream.capture, {stream.device, {}});
+    static unsigned long long ids = 0;
+    stream.capture = std::make_shared<Capture>(nullptr, ++ids);
+    return create(&stream.capture->graph, {stream.device, {}});
 }
 
 CUresult cuStreamEndCapture(CUstream hStream, CUgraph *phGraph) {
     const Lock lock(mutex);
-    *phGraph = std::exchange(stream_of(sim::current_device(), hStream).capture, nullptr);
-    require(*phGraph != nullptr && captures-- > 0, "a capture ends in the thread that began it");
+    const auto capture = std::exchange(stream_of(sim::current_device(), hStream).capture, nullptr);
+    require(capture != nullptr && captures-- > 0, "a capture ends in the thread that began it");
+    *phGraph = capture->graph;
     return CUDA_SUCCESS;
 }
 
@@ -393,6 +418,9 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec *phGraphExec, CUgraph hGraph,
 CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream) {
     sim::trace("cuGraphLaunch " + std::to_string(hGraphExec->work.size()));
     require(hGraphExec->device == sim::current_device(), "the graph is of the current device");
+    for (const auto &callback : hGraphExec->callbacks) {
+        callback();
+    }
     for (const sim::Work &work : hGraphExec->work) {
         sim::enqueue(hGraphExec->device, hStream, work);
     }

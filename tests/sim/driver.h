@@ -17,6 +17,8 @@ using Lock = std::lock_guard<std::recursive_mutex>;
 
 // The device of this thread's context. It is a fault to have none.
 int current_device();
+// The CUDA runtime starts a thread on device 0.
+int current_device_or_first();
 int device_of(CUcontext context);
 // The machine's number for a device, whatever this process is allowed to see.
 int gpu_of(int device);
@@ -45,9 +47,8 @@ void copy(int device, CUstream stream, const Copy &what, std::function<void()> m
 char *memory(int device, CUdeviceptr address, size_t bytes);
 // The same for multicast memory: where the range is in each member.
 std::vector<char *> replicas(int device, CUdeviceptr address, size_t bytes);
-// Let the device use a peer's window, or with replicas, a multicast address.
-void lend(int device, char *address, size_t bytes, const std::vector<char *> &replicas);
-void take_back(char *address);
+// NCCL rounds an allocation up, but only so much of it may be used.
+void limit(CUdeviceptr address, size_t bytes);
 // Like `gpu2`, `host`, `peer`, `multicast` or `pageable`.
 std::string place_of(CUdeviceptr address);
 

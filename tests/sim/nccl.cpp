@@ -1,137 +1,138 @@
-// A strict stand-in for libnccl.so.2, compiled against the real nccl.h. SIM_NCCL_VERSION decides
-// which symbols it has.
+// A layer in front of NVIDIA's libnccl.so.2. Each call goes to the real library first, under its
+// profiling name, which accepts or refuses it, connects and logs. Since no kernel of NCCL's runs
+// here, the layer then moves the bytes, and it plants faults.
+//
+// A function that is not defined here is found in the real library. SIM_NCCL_VERSION leaves out
+// those that the release lacks.
 
 #include <pthread.h>
-#include <unistd.h>
 
 #include <cstring>
-#include <thread>
-#include <utility>
+#include <set>
 
-#include "nccl_log.h"
+#include "files.h"
+#include "nccl_transfer.h"
 
-using sim::defer;
 using sim::Kind;
-using sim::log;
 using sim::require;
 using std::to_string;
 
 namespace {
 
-// What the open group has collected. As in NCCL, handles are written only when it ends.
+// What the open group has collected. NCCL writes handles only when it ends.
 struct Group {
     int depth = 0;
-    std::vector<std::function<ncclResult_t()>> deferred;
-    std::map<std::pair<ncclComm_t, cudaStream_t>, std::vector<sim::Call>> calls;
+    std::vector<std::function<void()>> deferred;
+    std::map<std::pair<sim::Comm *, cudaStream_t>, std::vector<sim::Call>> calls;
 };
 thread_local Group group;
 thread_local std::set<ncclComm_t> driven;
-const char *last_error = "";
+std::map<ncclComm_t, sim::Comm> comms;
+const char *planted_error = nullptr;
+
+// For timing the host's side alone. The data is then wrong.
+const bool IS_IDLE = sim::number("SIM_IDLE", 0) != 0;
 
 ncclResult_t fail(ncclResult_t status, const char *reason) {
-    last_error = reason;
+    planted_error = reason;
     return status;
 }
 
-ncclResult_t submit(const char *name, sim::Call call, ncclComm_t comm, cudaStream_t stream) {
-    require(comm != nullptr, "a communicator is used only after its group has ended");
-    require(call.root >= 0 && call.root < comm->ranks, "the root or peer is a rank");
-    require(call.type < ncclFloat8e4m3 || SIM_NCCL_VERSION >= 22400, "the release has the type");
-    driven.insert(comm);
-    require(group.depth > 0 || driven.size() == 1,
-            "one thread's calls for several GPUs are grouped");
-    sim::check_buffers(*comm, call);
-    if (call.op >= ncclNumOps) {
-        const auto [type, scalar] = comm->premultipliers.at(call.op);
-        require(type == call.type, "a PreMulSum is used with its own type");
-        call.premultiplier = scalar;
-    }
-    const auto offset =
-        reinterpret_cast<uintptr_t>(call.kind == Kind::Send ? call.send : call.receive) % 4096;
-    log(comm->rank, name + (" count " + to_string(call.count)) + " offset " + to_string(offset) +
-                        " depth " + to_string(group.depth));
-    sim::log_operation(*comm, name, call.count * sim::width(call.type));
-    if (sim::fault("call-error", comm->rank)) {
-        return fail(ncclSystemError, "planted call error");
-    }
-    ncclGroupStart();
-    group.calls[{comm, stream}].push_back(call);
-    return ncclGroupEnd();
-}
-
-ncclResult_t meet_peers(ncclComm &comm) {
-    std::set<std::string> gpus;
-    for (int peer = 0; peer < comm.ranks; peer++) {
-        const std::string path = comm.folder + "/rank-" + to_string(peer);
-        sim::wait_for(path, "every rank joins the communicator");
-        const std::string gpu = sim::read_file(path);
-        if (!gpus.insert(gpu).second) {
-            return fail(ncclInvalidUsage, "Duplicate GPU detected");
-        }
-        comm.hosts.push_back(gpu.substr(0, gpu.find(' ')));
-    }
-    sim::log_init(comm);
-    return ncclSuccess;
-}
-
-} // namespace
-
-void sim::log(int rank, const std::string &line) {
-    trace(line);
-    info("COLL", rank, line);
-}
-
-bool sim::is_grouped() { return group.depth > 0; }
-
-ncclResult_t sim::defer(std::function<ncclResult_t()> action) {
-    ncclGroupStart();
-    group.deferred.push_back(std::move(action));
-    return ncclGroupEnd();
-}
-
-void sim::wait_for(const std::string &path, const char *rule) {
-    for (int waited_ms = 0; !exists(path); waited_ms++) {
-        require(waited_ms < 60000, rule);
-        std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    }
-}
-
-ncclResult_t ncclGetVersion(int *version) {
-    *version = int(sim::number("SIM_NCCL_VERSION", SIM_NCCL_VERSION));
-    return ncclSuccess;
-}
-
-const char *ncclGetErrorString(ncclResult_t /*result*/) { return "simulated failure"; }
-
-const char *ncclGetLastError(ncclComm_t /*comm*/) { return last_error; }
-
-ncclResult_t ncclGetUniqueId(ncclUniqueId *uniqueId) {
-    const std::string folder = sim::text("SIM_FOLDER", "/tmp") + "/nccl-XXXXXX";
-    std::snprintf(uniqueId->internal, sizeof uniqueId->internal, "%s", folder.c_str());
-    return mkdtemp(uniqueId->internal) != nullptr ? ncclSuccess
-                                                  : fail(ncclSystemError, "no folder");
-}
-
-ncclResult_t ncclGroupStart() {
-    group.depth++;
-    return ncclSuccess;
-}
-
-ncclResult_t ncclGroupEnd() {
-    require(group.depth > 0, "a group is open");
-    if (--group.depth > 0) {
-        return ncclSuccess;
+ncclResult_t finish_group(ncclResult_t status) {
+    if (group.depth > 0) {
+        return status;
     }
     const Group ended = std::exchange(group, {});
+    if (status != ncclSuccess && status != ncclInProgress) {
+        return status;
+    }
     for (const auto &action : ended.deferred) {
-        if (const ncclResult_t status = action(); status != ncclSuccess) {
-            return status;
-        }
+        action();
     }
     for (const auto &[target, calls] : ended.calls) {
         sim::enqueue(target.first->device, target.second, sim::transfer(target.first, calls));
     }
-    return ncclSuccess;
+    return status;
+}
+
+template <typename Real>
+ncclResult_t submit(const char *name, sim::Call call, ncclComm_t handle, cudaStream_t stream,
+                    Real real) {
+    sim::Comm *comm = IS_IDLE ? nullptr : sim::comm_of(handle);
+    if (comm == nullptr) {
+        return real();
+    }
+    driven.insert(handle);
+    require(group.depth > 0 || driven.size() == 1,
+            "one thread's calls for several GPUs are grouped");
+    sim::check_buffers(*comm, call);
+    const auto offset =
+        reinterpret_cast<uintptr_t>(call.kind == Kind::Send ? call.send : call.receive) % 4096;
+    sim::trace(name + (" count " + to_string(call.count)) + " offset " + to_string(offset) +
+               " depth " + to_string(group.depth));
+    if (sim::fault("call-error", comm->rank)) {
+        return fail(ncclSystemError, "planted call error");
+    }
+    const ncclResult_t status = real();
+    if (status == ncclSuccess) {
+        if (call.op >= ncclNumOps) {
+            call.premultiplier = comm->premultipliers.at(call.op);
+        }
+        group.calls[{comm, stream}].push_back(call);
+    }
+    return finish_group(status);
+}
+
+[[maybe_unused]] ncclResult_t count_registration(const char *name, ncclComm_t handle, void **result,
+                                                 ncclResult_t status) {
+    sim::trace(name);
+    return sim::when_done(status, [=] {
+        if (sim::Comm *comm = sim::comm_of(handle); comm != nullptr && *result != nullptr) {
+            comm->registrations++;
+        }
+    });
+}
+
+[[maybe_unused]] ncclResult_t count_release(ncclComm_t handle, ncclResult_t status) {
+    if (sim::Comm *comm = sim::comm_of(handle)) {
+        comm->registrations--;
+    }
+    return status;
+}
+
+} // namespace
+
+sim::Comm *sim::comm_of(ncclComm_t handle) {
+    const Lock lock(mutex);
+    const auto found = comms.find(handle);
+    return found != comms.end() ? &found->second : nullptr;
+}
+
+ncclResult_t sim::when_done(ncclResult_t status, std::function<void()> action) {
+    if (status == ncclSuccess || status == ncclInProgress) {
+        group.deferred.push_back(std::move(action));
+    }
+    return finish_group(status);
+}
+
+ncclResult_t ncclGetVersion(int *version) {
+    const ncclResult_t status = pncclGetVersion(version);
+    *version = int(sim::number("SIM_NCCL_VERSION", *version));
+    return status;
+}
+
+const char *ncclGetLastError(ncclComm_t comm) {
+    return planted_error != nullptr ? planted_error : pncclGetLastError(comm);
+}
+
+ncclResult_t ncclGroupStart() {
+    group.depth++;
+    return pncclGroupStart();
+}
+
+ncclResult_t ncclGroupEnd() {
+    require(group.depth-- > 0, "a group is open");
+    return finish_group(pncclGroupEnd());
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId commId, int rank,
@@ -139,132 +140,155 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     // As the EFA plugin does. posix_spawn runs no such handler.
     pthread_atfork([] { require(false, "a process with registered memory never forks"); }, nullptr,
                    nullptr);
-    // Apart from the three that nccl-tests sets, every field must be as the header's macro has it.
-    ncclConfig_t expected = NCCL_CONFIG_INITIALIZER;
-    expected.CTAPolicy = config->CTAPolicy;
-    expected.maxP2pPeers = config->maxP2pPeers;
-    expected.nvlinkCentricSched = 1;
-    const size_t fields = offsetof(ncclConfig_t, nvlsHostMode) + sizeof(int);
-    require(std::memcmp(config, &expected, fields) == 0, "the config is initialised");
-    require(rank >= 0 && rank < nranks, "the rank is in range");
-    log(rank, "ncclCommInitRankConfig policy " + to_string(config->CTAPolicy) + " peers " +
-                  to_string(config->maxP2pPeers) + " thread " +
-                  (gettid() == getpid() ? "main" : "other"));
+    const ncclConfig_t unset = NCCL_CONFIG_INITIALIZER;
+    const ncclConfig_t &given = config != nullptr ? *config : unset;
+    sim::trace("ncclCommInitRankConfig policy " + to_string(given.CTAPolicy) + " peers " +
+               to_string(given.maxP2pPeers) + " thread " +
+               (gettid() == getpid() ? "main" : "other"));
     if (sim::fault("init-error", rank)) {
-        sim::warn("Error while creating shared memory segment /dev/shm/nccl-x");
         return fail(ncclSystemError, "planted init error");
     }
-    const ncclComm joined{commId.internal, rank, nranks, sim::current_device()};
-    const std::string path = joined.folder + "/rank-" + to_string(rank);
-    require(!sim::exists(path), "a rank joins once");
-    char host[256] = "";
-    gethostname(host, sizeof host - 1);
-    sim::write_file(path, sim::text("NCCL_HOSTID", host) + " " + sim::uuid_of(joined.device));
-    return defer([=] {
-        *comm = new ncclComm(joined);
-        return meet_peers(**comm);
+    const std::string_view id(commId.internal, sizeof commId.internal);
+    const sim::Comm joined{sim::in_folder("nccl-" + to_string(std::hash<std::string_view>()(id))),
+                           rank, nranks, sim::current_device_or_first()};
+    return sim::when_done(pncclCommInitRankConfig(comm, nranks, commId, rank, config), [=] {
+        const sim::Lock lock(sim::mutex);
+        comms.insert_or_assign(*comm, joined);
     });
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+    sim::trace(__func__);
+    if (const sim::Comm *known = sim::comm_of(comm)) {
+        require(known->registrations == 0 && known->premultipliers.empty(),
+                "a communicator ends bare");
+        const sim::Lock lock(sim::mutex);
+        comms.erase(comm);
+    }
     driven.erase(comm);
-    require(comm->registrations.empty() && comm->premultipliers.empty(),
-            "a communicator ends bare");
-    log(comm->rank, "ncclCommDestroy");
-    delete comm;
-    return ncclSuccess;
+    return pncclCommDestroy(comm);
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+    sim::trace(__func__);
+    driven.erase(comm);
+    {
+        const sim::Lock lock(sim::mutex);
+        comms.erase(comm);
+    }
+    return pncclCommAbort(comm);
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *asyncError) {
-    const bool lost = sim::fault("async-error", comm->rank);
-    *asyncError = lost ? fail(ncclRemoteError, "planted lost connection") : ncclSuccess;
-    return ncclSuccess;
+    const ncclResult_t status = pncclCommGetAsyncError(comm, asyncError);
+    if (const sim::Comm *known = sim::comm_of(comm);
+        known != nullptr && sim::fault("async-error", known->rank)) {
+        *asyncError = fail(ncclRemoteError, "planted lost connection");
+    }
+    return status;
 }
 
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t *op, void *scalar, ncclDataType_t datatype,
                                       ncclScalarResidence_t residence, ncclComm_t comm) {
-    require(residence == ncclScalarHostImmediate, "the scalar is in host memory");
-    uint64_t bits = 0;
-    std::memcpy(&bits, scalar, sim::width(datatype));
-    *op = ncclRedOp_t(ncclNumOps + comm->sequence["op"]++);
-    comm->premultipliers[*op] = {datatype, bits};
-    return ncclSuccess;
+    const ncclResult_t status = pncclRedOpCreatePreMulSum(op, scalar, datatype, residence, comm);
+    if (sim::Comm *known = sim::comm_of(comm); known != nullptr && status == ncclSuccess) {
+        require(residence == ncclScalarHostImmediate, "the scalar is in host memory");
+        std::memcpy(&(known->premultipliers[*op] = 0), scalar, sim::width(datatype));
+    }
+    return status;
 }
 
 ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) {
-    require(comm->premultipliers.erase(op) == 1, "the op is live");
-    return ncclSuccess;
+    if (sim::Comm *known = sim::comm_of(comm)) {
+        known->premultipliers.erase(op);
+    }
+    return pncclRedOpDestroy(op, comm);
 }
 
 ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count,
                            ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
                            cudaStream_t stream) {
-    return submit(__func__, {Kind::AllReduce, sendbuff, recvbuff, count, datatype, op, 0}, comm,
-                  stream);
+    return submit(
+        __func__, {Kind::AllReduce, sendbuff, recvbuff, count, datatype, op, 0}, comm, stream,
+        [&] { return pncclAllReduce(sendbuff, recvbuff, count, datatype, op, comm, stream); });
 }
 
 ncclResult_t ncclReduce(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                         ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
-    return submit(__func__, {Kind::Reduce, sendbuff, recvbuff, count, datatype, op, root}, comm,
-                  stream);
+    return submit(
+        __func__, {Kind::Reduce, sendbuff, recvbuff, count, datatype, op, root}, comm, stream,
+        [&] { return pncclReduce(sendbuff, recvbuff, count, datatype, op, root, comm, stream); });
 }
 
 ncclResult_t ncclReduceScatter(const void *sendbuff, void *recvbuff, size_t recvcount,
                                ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
                                cudaStream_t stream) {
     return submit(__func__, {Kind::ReduceScatter, sendbuff, recvbuff, recvcount, datatype, op, 0},
-                  comm, stream);
+                  comm, stream, [&] {
+                      return pncclReduceScatter(sendbuff, recvbuff, recvcount, datatype, op, comm,
+                                                stream);
+                  });
 }
 
 ncclResult_t ncclBroadcast(const void *sendbuff, void *recvbuff, size_t count,
                            ncclDataType_t datatype, int root, ncclComm_t comm,
                            cudaStream_t stream) {
-    return submit(__func__, {Kind::Broadcast, sendbuff, recvbuff, count, datatype, ncclSum, root},
-                  comm, stream);
+    return submit(
+        __func__, {Kind::Broadcast, sendbuff, recvbuff, count, datatype, ncclSum, root}, comm,
+        stream,
+        [&] { return pncclBroadcast(sendbuff, recvbuff, count, datatype, root, comm, stream); });
 }
 
 ncclResult_t ncclAllGather(const void *sendbuff, void *recvbuff, size_t sendcount,
                            ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream) {
     return submit(__func__, {Kind::AllGather, sendbuff, recvbuff, sendcount, datatype, ncclSum, 0},
-                  comm, stream);
+                  comm, stream, [&] {
+                      return pncclAllGather(sendbuff, recvbuff, sendcount, datatype, comm, stream);
+                  });
 }
 
 ncclResult_t ncclSend(const void *sendbuff, size_t count, ncclDataType_t datatype, int peer,
                       ncclComm_t comm, cudaStream_t stream) {
     return submit(__func__, {Kind::Send, sendbuff, nullptr, count, datatype, ncclSum, peer}, comm,
-                  stream);
+                  stream, [&] { return pncclSend(sendbuff, count, datatype, peer, comm, stream); });
 }
 
 ncclResult_t ncclRecv(void *recvbuff, size_t count, ncclDataType_t datatype, int peer,
                       ncclComm_t comm, cudaStream_t stream) {
     return submit(__func__, {Kind::Recv, nullptr, recvbuff, count, datatype, ncclSum, peer}, comm,
-                  stream);
+                  stream, [&] { return pncclRecv(recvbuff, count, datatype, peer, comm, stream); });
 }
 
 #if SIM_NCCL_VERSION >= 21901
 ncclResult_t ncclMemAlloc(void **ptr, size_t size) {
     sim::trace(__func__);
-    const CUresult status = cuMemAlloc(reinterpret_cast<CUdeviceptr *>(ptr), size);
-    return status == CUDA_SUCCESS ? ncclSuccess : fail(ncclUnhandledCudaError, "out of memory");
-}
-
-ncclResult_t ncclMemFree(void *ptr) {
-    cuMemFree(reinterpret_cast<CUdeviceptr>(ptr));
-    return ncclSuccess;
+    const ncclResult_t status = pncclMemAlloc(ptr, size);
+    if (status == ncclSuccess && size > 0) {
+        sim::limit(reinterpret_cast<CUdeviceptr>(*ptr), size);
+    }
+    return status;
 }
 
 ncclResult_t ncclCommRegister(ncclComm_t comm, void *buff, size_t size, void **handle) {
-    sim::memory(comm->device, reinterpret_cast<CUdeviceptr>(buff), size);
-    log(comm->rank, __func__);
-    return defer([=] {
-        comm->registrations.insert(*handle = buff);
-        return ncclSuccess;
-    });
+    return count_registration(__func__, comm, handle, pncclCommRegister(comm, buff, size, handle));
 }
 
 ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle) {
-    require(comm->registrations.erase(handle) == 1, "the registration is live");
-    return ncclSuccess;
+    const ncclResult_t status = pncclCommDeregister(comm, handle);
+    return handle != nullptr ? count_release(comm, status) : status;
+}
+#endif
+
+#if SIM_NCCL_VERSION >= 22703
+ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buff, size_t size, ncclWindow_t *win,
+                                    int winFlags) {
+    return count_registration(__func__, comm, reinterpret_cast<void **>(win),
+                              pncclCommWindowRegister(comm, buff, size, win, winFlags));
+}
+
+ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win) {
+    const ncclResult_t status = pncclCommWindowDeregister(comm, win);
+    return win != nullptr ? count_release(comm, status) : status;
 }
 #endif
 
@@ -272,18 +296,21 @@ ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle) {
 ncclResult_t ncclAlltoAll(const void *sendbuff, void *recvbuff, size_t count,
                           ncclDataType_t datatype, ncclComm_t comm, cudaStream_t stream) {
     return submit(__func__, {Kind::AlltoAll, sendbuff, recvbuff, count, datatype, ncclSum, 0}, comm,
-                  stream);
+                  stream,
+                  [&] { return pncclAlltoAll(sendbuff, recvbuff, count, datatype, comm, stream); });
 }
 
 ncclResult_t ncclGather(const void *sendbuff, void *recvbuff, size_t count, ncclDataType_t datatype,
                         int root, ncclComm_t comm, cudaStream_t stream) {
-    return submit(__func__, {Kind::Gather, sendbuff, recvbuff, count, datatype, ncclSum, root},
-                  comm, stream);
+    return submit(
+        __func__, {Kind::Gather, sendbuff, recvbuff, count, datatype, ncclSum, root}, comm, stream,
+        [&] { return pncclGather(sendbuff, recvbuff, count, datatype, root, comm, stream); });
 }
 
 ncclResult_t ncclScatter(const void *sendbuff, void *recvbuff, size_t count,
                          ncclDataType_t datatype, int root, ncclComm_t comm, cudaStream_t stream) {
-    return submit(__func__, {Kind::Scatter, sendbuff, recvbuff, count, datatype, ncclSum, root},
-                  comm, stream);
+    return submit(
+        __func__, {Kind::Scatter, sendbuff, recvbuff, count, datatype, ncclSum, root}, comm, stream,
+        [&] { return pncclScatter(sendbuff, recvbuff, count, datatype, root, comm, stream); });
 }
 #endif

@@ -1,14 +1,16 @@
 #include "nccl_transfer.h"
 
-#include <unistd.h>
+#include <fcntl.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <array>
 #include <chrono>
 #include <cmath>
 #include <cstring>
-#include <fstream>
-#include <sstream>
+#include <list>
+
+#include "files.h"
 
 namespace sim {
 namespace {
@@ -58,7 +60,7 @@ struct Format {
         }
     }
 
-    [[nodiscard]] long double get(const std::string &data, size_t at) const {
+    [[nodiscard]] long double get(std::string_view data, size_t at) const {
         uint64_t bits = 0;
         std::memcpy(&bits, &data[at], bytes);
         return decode(bits);
@@ -86,20 +88,34 @@ Format format(ncclDataType_t type) {
 bool reduces(const Call &call) { return call.kind <= Kind::ReduceScatter; }
 
 // A floating average is a sum of inputs that were multiplied by a rounded 1/n.
-void premultiply(const Call &call, int ranks, std::string &data) {
+std::string_view premultiplied(const Call &call, int ranks, std::string_view data,
+                               std::string &room) {
     const Format type = format(call.type);
-    if (call.op >= ncclNumOps || (call.op == ncclAvg && type.mantissa > 0)) {
-        const auto factor =
-            type.decode(call.op == ncclAvg ? type.encode(1.0L / ranks) : call.premultiplier);
-        type.each(data, [&](long double value, size_t) { return value * factor; });
+    if (call.op < ncclNumOps && (call.op != ncclAvg || type.mantissa == 0)) {
+        return data;
     }
+    const auto factor =
+        type.decode(call.op == ncclAvg ? type.encode(1.0L / ranks) : call.premultiplier);
+    type.each(room = data, [&](long double value, size_t) { return value * factor; });
+    return room;
 }
 
-std::string reduce(const Call &call, std::vector<std::string> inputs, int first) {
+// The default type and op, which are the only ones that tests take to large sizes.
+void add_floats(std::string &total, std::string_view more) {
+    auto *sums = reinterpret_cast<float *>(total.data());
+    const auto *terms = reinterpret_cast<const float *>(more.data());
+    std::transform(sums, sums + total.size() / sizeof(float), terms, sums, std::plus());
+}
+
+std::string reduce(const Call &call, std::vector<std::string_view> inputs, int first) {
     const Format type = format(call.type);
     std::rotate(inputs.begin(), inputs.begin() + first, inputs.end());
-    std::string total = inputs[0];
+    std::string total(inputs[0]);
     for (size_t rank = 1; rank < inputs.size(); rank++) {
+        if (call.type == ncclFloat32 && call.op == ncclSum) {
+            add_floats(total, inputs[rank]);
+            continue;
+        }
         type.each(total, [&](long double a, size_t at) {
             const long double b = type.get(inputs[rank], at);
             return call.op == ncclProd  ? a * b
@@ -129,8 +145,9 @@ bool writes_a_block_each(const Call &call) {
     return call.kind == Kind::AllGather || call.kind == Kind::Gather || call.kind == Kind::AlltoAll;
 }
 
-char *checked(const ncclComm &comm, const void *pointer, size_t bytes) {
-    return memory(comm.device, reinterpret_cast<CUdeviceptr>(pointer), bytes);
+char *checked(const Comm &comm, const void *pointer, size_t bytes) {
+    return bytes == 0 ? nullptr
+                      : memory(comm.device, reinterpret_cast<CUdeviceptr>(pointer), bytes);
 }
 
 // Both ends must agree on it.
@@ -140,12 +157,31 @@ std::string signature(const Call &call) {
     if (call.kind < Kind::Send) {
         text << int(call.kind) << ' ' << std::min(call.op, ncclNumOps) << ' ' << call.root;
     }
-    return text.str() + ';';
+    std::string padded = text.str();
+    padded.resize(64);
+    return padded;
 }
+
+// A message that has been taken out of the folder.
+class Received {
+  public:
+    explicit Received(const std::string &path) {
+        const int file = open(path.c_str(), O_RDONLY);
+        const size_t size = lseek(file, 0, SEEK_END);
+        void *data = mmap(nullptr, size, PROT_READ, MAP_SHARED | MAP_POPULATE, file, 0);
+        bytes = {static_cast<char *>(data), size};
+        close(file);
+        unlink(path.c_str());
+    }
+    Received(const Received &) = delete;
+    ~Received() { munmap(const_cast<char *>(bytes.data()), bytes.size()); }
+
+    std::string_view bytes;
+};
 
 class Transfer {
   public:
-    Transfer(ncclComm *comm, std::vector<Call> calls) : comm(comm), calls(std::move(calls)) {}
+    Transfer(Comm *comm, std::vector<Call> calls) : comm(comm), calls(std::move(calls)) {}
 
     bool operator()() {
         if (fault("hang", comm->rank) || fault("async-error", comm->rank)) {
@@ -172,14 +208,16 @@ class Transfer {
     using Clock = std::chrono::steady_clock;
 
     std::string next_message(const Call &call, const char *role, int from, int to) {
-        const std::string route = (call.kind < Kind::Send ? "/all-" : "/pair-") +
+        const std::string route = (call.kind < Kind::Send ? "-all-" : "-pair-") +
                                   std::to_string(from) + "-" + std::to_string(to);
-        return comm->folder + route + "-" + std::to_string(comm->sequence[role + route]++);
+        return comm->prefix + route + "-" + std::to_string(comm->sequence[role + route]++);
     }
 
     void post(const Call &call) {
         const size_t bytes = call.count * width(call.type);
         awaited.emplace_back();
+        // Receivers that get the same bytes get links to one file.
+        std::string common;
         for (int peer = 0; peer < comm->ranks; peer++) {
             if (call.kind >= Kind::Send && peer != call.root) {
                 continue;
@@ -190,31 +228,41 @@ class Transfer {
             if (call.kind == Kind::Recv) {
                 continue;
             }
-            std::string data;
-            if (sends(call, comm->rank, peer)) {
-                const size_t skip = reads_a_block_each(call) ? peer * bytes : 0;
-                data.assign(checked(*comm, call.send, skip + bytes) + skip, bytes);
-                premultiply(call, comm->ranks, data);
-            }
             posted.push_back(next_message(call, "out", comm->rank, peer));
-            write_file(posted.back(), signature(call) + data);
+            std::string room;
+            const auto data = [&](size_t skip) {
+                const char *start = checked(*comm, call.send, skip + bytes) + skip;
+                return premultiplied(call, comm->ranks, {start, bytes}, room);
+            };
+            if (!sends(call, comm->rank, peer)) {
+                write_file(posted.back(), signature(call));
+            } else if (reads_a_block_each(call)) {
+                write_file(posted.back(), signature(call), data(peer * bytes));
+            } else {
+                if (common.empty()) {
+                    write_file(common = posted.back() + ".common", signature(call), data(0));
+                }
+                require(link(common.c_str(), posted.back().c_str()) == 0, "the folder is writable");
+            }
         }
+        unlink(common.c_str());
     }
 
     void deliver(const Call &call, const std::vector<std::string> &messages) {
-        std::vector<std::string> inputs;
+        std::list<Received> received;
+        std::vector<std::string_view> inputs;
         std::string output;
         for (const std::string &path : messages) {
-            const std::string message = read_file(path);
-            unlink(path.c_str());
+            const std::string_view message = received.emplace_back(path).bytes;
             require(message.starts_with(signature(call)), "ranks make matching calls");
-            output += inputs.emplace_back(message.substr(signature(call).size()));
-        }
-        if (output.empty() || fault("drop", comm->rank)) {
-            return;
+            inputs.push_back(message.substr(signature(call).size()));
+            output += reduces(call) ? "" : inputs.back();
         }
         if (reduces(call)) {
             output = reduce(call, inputs, comm->rank);
+        }
+        if (output.empty() || fault("drop", comm->rank)) {
+            return;
         }
         if (const size_t at = FLIPPED_ELEMENT * width(call.type);
             fault("flip", comm->rank) &&
@@ -224,7 +272,7 @@ class Transfer {
         output.copy(checked(*comm, call.receive, output.size()), output.size());
     }
 
-    ncclComm *comm;
+    Comm *comm;
     std::vector<Call> calls;
     std::vector<std::vector<std::string>> awaited;
     std::vector<std::string> posted;
@@ -236,7 +284,7 @@ class Transfer {
 
 size_t width(ncclDataType_t type) { return format(type).bytes; }
 
-void check_buffers(const ncclComm &comm, const Call &call) {
+void check_buffers(const Comm &comm, const Call &call) {
     if (call.kind >= Kind::Send) {
         checked(comm, call.kind == Kind::Send ? call.send : call.receive,
                 call.count * width(call.type));
@@ -253,19 +301,6 @@ void check_buffers(const ncclComm &comm, const Call &call) {
     require(apart || in_place, "buffers are apart, or in place as NCCL defines it");
 }
 
-Work transfer(ncclComm *comm, const std::vector<Call> &calls) { return Transfer(comm, calls); }
-
-void write_file(const std::string &path, const std::string &contents) {
-    std::ofstream(path + ".draft") << contents;
-    require(std::rename((path + ".draft").c_str(), path.c_str()) == 0, "the folder is writable");
-}
-
-std::string read_file(const std::string &path) {
-    std::ostringstream contents;
-    contents << std::ifstream(path).rdbuf();
-    return contents.str();
-}
-
-bool exists(const std::string &path) { return access(path.c_str(), F_OK) == 0; }
+Work transfer(Comm *comm, const std::vector<Call> &calls) { return Transfer(comm, calls); }
 
 } // namespace sim

@@ -1,29 +1,34 @@
-// How the simulated NCCL moves bytes: each message is a file in the communicator's folder.
+// How the layer in front of NCCL moves bytes: each message is a file.
 #pragma once
 
 #include <nccl.h>
 
 #include <map>
-#include <set>
 #include <vector>
 
 #include "driver.h"
 
-struct ncclComm {
-    std::string folder;
+namespace sim {
+
+// What the layer knows of a communicator.
+struct Comm {
+    // The start of the paths of its messages.
+    std::string prefix;
     int rank;
     int ranks;
     int device;
-    // Of each rank.
-    std::vector<std::string> hosts{};
-    // The type and scalar of each live PreMulSum.
-    std::map<int, std::pair<ncclDataType_t, uint64_t>> premultipliers{};
-    std::set<void *> registrations{};
+    // The scalar of each live PreMulSum.
+    std::map<int, uint64_t> premultipliers{};
+    int registrations = 0;
     // Messages so far, by the start of their name.
     std::map<std::string, long> sequence{};
 };
 
-namespace sim {
+// Null unless ncclCommInitRankConfig made it. Only such a communicator's bytes are moved.
+Comm *comm_of(ncclComm_t handle);
+
+// If the real call has succeeded, the action runs when the outermost group has ended.
+ncclResult_t when_done(ncclResult_t status, std::function<void()> action);
 
 enum class Kind {
     AllReduce,
@@ -53,18 +58,9 @@ struct Call {
 size_t width(ncclDataType_t type);
 
 // Ends the process unless the call's buffers are valid.
-void check_buffers(const ncclComm &comm, const Call &call);
+void check_buffers(const Comm &comm, const Call &call);
 
 // The calls of one group run side by side: all inputs are read before any output is written.
-Work transfer(ncclComm *comm, const std::vector<Call> &calls);
-
-bool is_grouped();
-// Until the outermost group ends.
-ncclResult_t defer(std::function<ncclResult_t()> action);
-void wait_for(const std::string &path, const char *rule);
-
-void write_file(const std::string &path, const std::string &contents);
-std::string read_file(const std::string &path);
-bool exists(const std::string &path);
+Work transfer(Comm *comm, const std::vector<Call> &calls);
 
 } // namespace sim

@@ -1,15 +1,16 @@
-// What the simulated NCCL puts in a device communicator, for the simulated kernels to call.
+// What the network plugin puts in a device communicator, for the simulated kernels to call.
 #pragma once
 
-#include <nccl_device/host.h>
+#include <cstddef>
+#include <cstdint>
 
 namespace sim {
 
 struct Nic {
     struct Put {
         int context, peer;
-        // Without a window, it is only a signal.
-        ncclWindow_t to, from;
+        // The plugin's handles of registered memory. Without them, it is only a signal.
+        void *to, *from;
         size_t to_offset, from_offset, bytes;
         unsigned signal;
     };

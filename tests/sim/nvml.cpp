@@ -1,9 +1,11 @@
-// A stand-in for libnvidia-ml.so.1. It lists one GPU, and finds any of the driver's by its UUID.
+// A stand-in for libnvidia-ml.so.1. It has the driver's GPUs.
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdio>
+#include <cstring>
 
 #include "settings.h"
 
@@ -15,6 +17,13 @@ constexpr int NOT_SUPPORTED = 3;
 bool is_slow(const int *device) {
     sim::require(started > 0, "NVML has been started");
     return *device == sim::number("SIM_SLOW_GPU", -1);
+}
+
+// With SIM_CLIQUES, the job's processes are shared out among so many NVLink domains.
+unsigned clique_of(const int *device) {
+    const long part = sim::process_rank() * sim::number("SIM_CLIQUES", 0) /
+                      sim::number("OMPI_COMM_WORLD_SIZE", 1);
+    return 7 + *device / sim::number("SIM_CLIQUE_SIZE", 8) + 8 * part;
 }
 } // namespace
 
@@ -29,6 +38,11 @@ struct FabricInfo {
     int status;
     unsigned clique;
     unsigned char state;
+};
+struct VersionedFabricInfo {
+    unsigned version;
+    FabricInfo info;
+    unsigned health;
 };
 
 extern "C" {
@@ -53,13 +67,13 @@ int nvmlSystemGetDriverVersion(char *version, unsigned int length) {
 }
 
 int nvmlDeviceGetCount_v2(unsigned *count) {
-    *count = 1;
+    *count = std::max(1L, sim::number("SIM_GPUS", 8));
     return 0;
 }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, int **device) {
-    sim::require(started > 0 && index == 0, "the GPU is there");
-    *device = gpus.data();
+    sim::require(started > 0 && index < gpus.size(), "the GPU is there");
+    *device = &gpus.at(index);
     return 0;
 }
 
@@ -104,16 +118,59 @@ int nvmlDeviceGetNvLinkErrorCounter(const int *device, unsigned link, int counte
 
 int nvmlDeviceGetPciInfo_v3(const int *device, PciInfo *pci) {
     sim::require(started > 0 && device != nullptr, "the handle is live");
-    *pci = {{}, 0, 0x1a, 0, 0, 0, {}};
+    *pci = {{}, 0, unsigned(0x1a + *device), 0, 0, 0, {}};
+    std::snprintf(pci->bus_id.data(), pci->bus_id.size(), "00000000:%02X:00.0", pci->bus);
     return 0;
 }
 
 int nvmlDeviceGetGpuFabricInfo(const int *device, FabricInfo *info) {
     sim::require(started > 0 && device != nullptr, "the handle is live");
-    *info = {{0xab},
-             0,
-             unsigned(7 + *device / sim::number("SIM_CLIQUE_SIZE", 8)),
-             static_cast<unsigned char>(sim::number("SIM_FABRIC_STATE", 0))};
+    const long state = sim::number("SIM_FABRIC_STATE", sim::number("SIM_CLIQUES", 0) > 0 ? 3 : 0);
+    *info = {{0xab}, 0, clique_of(device), static_cast<unsigned char>(state)};
     return 0;
 }
+
+// Only NCCL calls the rest.
+
+int nvmlInit() { return nvmlInit_v2(); }
+
+const char *nvmlErrorString(int /*status*/) { return "Not Supported"; }
+
+int nvmlDeviceGetCount(unsigned *count) { return nvmlDeviceGetCount_v2(count); }
+
+int nvmlDeviceGetHandleByIndex(unsigned index, int **device) {
+    return nvmlDeviceGetHandleByIndex_v2(index, device);
+}
+
+int nvmlDeviceGetHandleByPciBusId(const char *bus_id, int **device) {
+    const long bus = std::strtol(std::strchr(bus_id, ':') + 1, nullptr, 16);
+    return nvmlDeviceGetHandleByIndex_v2(bus - 0x1a, device);
+}
+
+int nvmlDeviceGetIndex(const int *device, int *index) {
+    *index = *device;
+    return 0;
+}
+
+int nvmlDeviceGetCudaComputeCapability(const int * /*device*/, int *major, int *minor) {
+    *major = int(sim::number("SIM_GPU_GENERATION", 9));
+    *minor = 0;
+    return 0;
+}
+
+int nvmlDeviceGetP2PStatus(const int *device, const int *peer, int /*capability*/, int *status) {
+    constexpr int DISABLED = 5;
+    const long island = sim::number("SIM_PEERS", 16);
+    *status = *device / island == *peer / island ? 0 : DISABLED;
+    return 0;
+}
+
+int nvmlDeviceGetGpuFabricInfoV(const int *device, VersionedFabricInfo *versioned) {
+    versioned->health = sim::number("SIM_FABRIC_HEALTH", 0);
+    return nvmlDeviceGetGpuFabricInfo(device, &versioned->info);
+}
+
+int nvmlDeviceGetFieldValues() { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkCapability() { return NOT_SUPPORTED; }
+int nvmlDeviceGetPlatformInfo() { return NOT_SUPPORTED; }
 }

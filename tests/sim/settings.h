@@ -21,6 +21,10 @@ inline bool fault(const char *name, int rank) {
     return text("SIM_FAULT") == name && number("SIM_FAULT_RANK", rank) == rank;
 }
 
+// For faults in what a whole process sees, such as its NICs.
+inline int process_rank() { return int(number("OMPI_COMM_WORLD_RANK", 0)); }
+inline bool process_fault(const char *name) { return fault(name, process_rank()); }
+
 // A flipped bit goes into this element of what a call receives, outside any tolerance.
 constexpr size_t FLIPPED_ELEMENT = 3;
 constexpr char FLIPPED_BIT = 4;

@@ -101,7 +101,7 @@ fn a_host_that_hangs_or_has_a_slow_gpu_is_left_out() {
 fn a_stage_that_one_host_stops_starts_again_without_it() {
     let sound = Tree::new("server", 2);
     let full = sound.clone().with("proc/meminfo", "MemAvailable: 10 kB\n");
-    let hosts = [&full, &sound, &sound].map(|tree| (tree, "SIM_NET=Socket"));
+    let hosts = [&full, &sound, &sound].map(|tree| (tree, ""));
     let Some(run) = on_gpus(&hosts, 2, "--transport socket --skip node,scan,experts") else {
         return;
     };
@@ -151,7 +151,7 @@ fn what_only_warns_in_a_benchmark_fails_the_suite() {
     };
     assert!(codes(&fails(staged, "transport", "node2").0).contains("no_gpudirect"));
 
-    let sockets = |flags| run(&[(&bare, "SIM_NET=Socket"); 2], flags).unwrap();
+    let sockets = |flags| run(&[(&bare, ""); 2], flags).unwrap();
     fails(sockets(""), "transport", "");
     sockets("--transport socket").exits(0);
 
@@ -201,7 +201,7 @@ fn a_downgrade_from_efa_gda_fails_unless_plain_efa_was_asked_for() {
     let tree = Tree::p6_b200().without("dev/gdrdrv");
     let run = |flags: &str| {
         let flags = format!("--skip scan,bisection,node,copies,collectives {flags}");
-        Some(on_hosts(&[(&tree, "SIM_GPUS=1"); 2], 1, &flags)?.env("SIM_NET", "Libfabric"))
+        on_hosts(&[(&tree, "SIM_GPUS=1"); 2], 1, &flags)
     };
     let Some(auto) = run("") else { return };
     assert!(codes(&fails(auto, "dispatch/combine", "").0).contains("downgrade"));
@@ -213,7 +213,7 @@ fn a_downgrade_from_efa_gda_fails_unless_plain_efa_was_asked_for() {
         .display()
         .to_string();
     let with_gin = format!(
-        "SIM_GPUS=1 SIM_NET=Libfabric SIM_GIN=5 CUDA_HOME={tools}/cu13 NCCL_HOME={tools}/nccl XDG_CACHE_HOME={tools}/../../cache"
+        "SIM_GPUS=1 SIM_GIN=5 CUDA_HOME={tools}/cu13 NCCL_HOME={tools}/nccl XDG_CACHE_HOME={tools}/../../cache"
     );
     let ready = || {
         on_hosts(

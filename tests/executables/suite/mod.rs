@@ -11,7 +11,7 @@ use crate::launchers::in_rig;
 use crate::trees::{Kind, Tree};
 
 const SMALL: &str = "-e 64K --save r.json";
-/// A tree's NICs cannot be opened, so only NCCL's stand-in can use them.
+/// A tree's NICs cannot be opened, so only NCCL can use them, through the stand-in for verbs.
 const NO_PAIRS: &str = "--skip scan,bisection,experts";
 
 fn with_faults() -> String {
@@ -31,7 +31,8 @@ fn on_one_host(ranks: usize, flags: &str) -> Run {
 /// Each host has a tree, and variables of its own.
 fn on_hosts(hosts: &[(&Tree, &str)], ranks: usize, flags: &str) -> Option<Run> {
     let script = format!(
-        ". ./variables; . ./$(hostname).sh; export BUSBW_SYSROOT=$(hostname); exec {} busbw suite {SMALL} {flags}",
+        ". ./variables; . ./$(hostname).sh; exec {} {} busbw suite {SMALL} {flags}",
+        crate::proof::in_tree_of_host(),
         with_faults()
     );
     let launch = format!(
@@ -62,7 +63,7 @@ fn on_gpus(hosts: &[(&Tree, &str)], ranks: usize, flags: &str) -> Option<Run> {
         "--min-busbw 1e-9"
     };
     let run = on_hosts(hosts, ranks, &format!("{floor} {flags}"))?;
-    Some(run.env("SIM_GPUS", "2").env("SIM_NET", "IB"))
+    Some(run.env("SIM_GPUS", "2"))
 }
 
 fn list<'a>(record: &'a Value, key: &str) -> impl Iterator<Item = &'a Value> {
