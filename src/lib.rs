@@ -58,6 +58,11 @@ pub fn dispatch_combine_main() -> std::process::ExitCode {
     cli::dispatch_combine_main().into()
 }
 
+/// Run `comm_ops_perf` in the same way.
+pub fn comm_ops_main() -> std::process::ExitCode {
+    cli::comm_ops_main().into()
+}
+
 /// Run the `busbw` command with the process's arguments and environment.
 pub fn main() -> std::process::ExitCode {
     cli::main().into()

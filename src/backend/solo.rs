@@ -66,6 +66,10 @@ impl Comm {
         Ok(Some(vec![bytes]))
     }
 
+    pub fn all_gather(&self, bytes: &[u8], _lengths: &[usize]) -> Result<Vec<u8>> {
+        Ok(bytes.to_vec())
+    }
+
     pub unsafe fn exchange(
         &self,
         from: u64,

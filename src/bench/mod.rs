@@ -1,6 +1,7 @@
 //! The benchmarks. They borrow the job, and report to a sink instead of printing.
 
 pub mod collective;
+pub mod comm_ops;
 pub mod expert;
 pub mod gpus;
 pub mod memcpy;

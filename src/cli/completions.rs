@@ -3,7 +3,7 @@
 use clap::{Args, Command, CommandFactory};
 use clap_complete::Shell;
 
-use super::{expert, flags, memcpy, p2p, print_help, tools};
+use super::{comm_ops, expert, flags, memcpy, p2p, print_help, tools};
 use crate::bench::collective::Collective;
 
 #[derive(Debug, Args)]
@@ -38,6 +38,7 @@ fn command(program: &str) -> Option<Command> {
         "memcpy_perf" | "nvbandwidth" => memcpy::Flags::command(),
         "p2p_perf" => p2p::Flags::command(),
         "dispatch_combine_perf" => expert::Flags::command(),
+        "comm_ops_perf" | "comm_ops_perf_mpi" => comm_ops::Flags::command(),
         _ => {
             let name = program.strip_suffix("_mpi").unwrap_or(program);
             Collective::named(name.strip_suffix("_perf")?)?;

@@ -1,6 +1,7 @@
 //! From flags and variables to typed plans.
 
 mod collective;
+mod comm_ops;
 mod completions;
 mod expert;
 mod flags;
@@ -99,6 +100,28 @@ pub fn dispatch_combine_main() -> u8 {
     run::benchmark(
         &program,
         Dialect::NcclTests,
+        Launch::detect(variable),
+        request,
+    )
+}
+
+pub fn comm_ops_main() -> u8 {
+    let program = started_as("comm_ops_perf");
+    let mut command = comm_ops::Flags::command();
+    if std::env::args_os()
+        .nth(1)
+        .is_some_and(|word| word == "help")
+    {
+        print_help(&command.render_help().to_string());
+        return 0;
+    }
+    let Some(flags) = parse::<comm_ops::Flags>(command, &program) else {
+        return 0;
+    };
+    let request = flags.and_then(|flags| flags.request(Variables(&variable)));
+    run::benchmark(
+        &program,
+        Dialect::CommOps,
         Launch::detect(variable),
         request,
     )

@@ -11,7 +11,11 @@ const COLUMNS: [Column; 45] = [
     ("benchmark", |_, benchmark, _| as_text(&benchmark.name)),
     ("backend", |_, benchmark, _| spelling(benchmark.backend)),
     ("status", |record, _, _| spelling(record.status)),
-    ("ranks", |_, benchmark, _| benchmark.group_size.to_string()),
+    ("ranks", |_, benchmark, row| {
+        row.call
+            .map_or(benchmark.group_size, |call| call.ranks)
+            .to_string()
+    }),
     ("bytes", |_, _, row| row.bytes.to_string()),
     ("count", |_, _, row| row.count.to_string()),
     ("type", |_, _, row| spelling(row.datatype)),
@@ -100,7 +104,10 @@ const COLUMNS: [Column; 45] = [
                 .map(|(rate, ideal)| rate / ideal),
         )
     }),
-    ("phase", |_, _, row| spelling(row.phase)),
+    ("phase", |_, _, row| match row.call {
+        Some(call) => spelling(call.timer),
+        None => spelling(row.phase),
+    }),
     ("variant", |_, _, row| {
         spelling(row.exchange.as_ref().map(|exchange| exchange.variant))
     }),

@@ -1,5 +1,6 @@
 //! Views of the Record. Each is a function from data to text.
 
+pub mod comm_ops;
 pub mod csv;
 pub mod diagnosis;
 pub mod expert;

@@ -21,6 +21,10 @@ pub trait View: Send {
         String::new()
     }
 
+    fn round(&mut self, _row: &Row) -> String {
+        String::new()
+    }
+
     fn finished(&mut self, _record: &Record, _benchmark: &Benchmark) -> String {
         String::new()
     }

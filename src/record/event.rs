@@ -21,6 +21,8 @@ pub enum Event {
         init_time_us: f64,
     },
     Row(Box<Row>),
+    /// One round of a row that is still to come. It is shown, and not kept.
+    Round(Box<Row>),
     /// Whole lines that the libraries of any rank have printed.
     Log(String),
     /// All that is known of it so far.

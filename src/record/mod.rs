@@ -1,5 +1,6 @@
 //! The result document. Doc comments here become the descriptions in its JSON Schema.
 
+mod comm_ops;
 mod copies;
 mod element;
 mod event;
@@ -19,6 +20,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use comm_ops::{CommOperation, CommOps, RankStep, TimedCall, Timer};
 pub use copies::{Cell, CopyCase, CopySettings, GpuHealth, GpuState, Matrix, PcieLink};
 pub use element::{DataType, Op};
 pub use event::Event;
@@ -180,6 +182,8 @@ pub struct Benchmark {
     pub pairs: Option<Pairs>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expert: Option<Expert>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub comm_ops: Option<CommOps>,
     /// Why it could not run here.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub waived: Option<String>,
@@ -208,6 +212,7 @@ impl Benchmark {
             copy: None,
             pairs: None,
             expert: None,
+            comm_ops: None,
             waived: None,
             group_size,
             capped_max_bytes: None,
@@ -228,6 +233,7 @@ impl Benchmark {
     pub fn is_collective(&self) -> bool {
         matches!(self.backend, Backend::Nccl | Backend::Mpi)
             && self.pairs.is_none()
+            && self.comm_ops.is_none()
             && !self.is_expert()
     }
 }

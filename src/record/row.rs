@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Cell, DataType, Exchange, Flow, Op, Phase, Tuning};
+use super::{Cell, DataType, Exchange, Flow, Op, Phase, TimedCall, Tuning};
 
 /// One size in one placement, or one cell of a table of copies. Times are for one operation.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -63,6 +63,8 @@ pub struct Row {
     pub method: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub flow: Option<Flow>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub call: Option<TimedCall>,
     /// A row of a phase has the time, bytes and rates of its slowest rank.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub phase: Option<Phase>,

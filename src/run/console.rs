@@ -7,13 +7,15 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::backend::process;
 use crate::error::{Error, ErrorKind, Origin};
-use crate::output::{notice, nvbandwidth, table};
+use crate::output::{comm_ops, notice, nvbandwidth, table};
 use crate::record::{Finding, Severity};
 
 /// Whose exit codes and marks of failure an executable has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
     NcclTests,
+    /// nccl-tests' `comm_ops_perf`, which has one code for every failure.
+    CommOps,
     Nvbandwidth,
     Busbw,
 }
@@ -23,7 +25,7 @@ impl Dialect {
     pub fn exit_code(self, kind: Option<ErrorKind>) -> u8 {
         match (self, kind) {
             (Self::NcclTests, _) => kind.map_or(7, ErrorKind::exit_code),
-            (Self::Nvbandwidth, _) | (Self::Busbw, None) => 1,
+            (Self::CommOps | Self::Nvbandwidth, _) | (Self::Busbw, None) => 1,
             (Self::Busbw, Some(ErrorKind::Usage | ErrorKind::Argument)) => 2,
             (Self::Busbw, Some(_)) => 4,
         }
@@ -96,6 +98,7 @@ impl Console {
         let is_usage = matches!(kind, Some(ErrorKind::Usage | ErrorKind::Argument));
         let mark = match (self.dialect, is_usage) {
             (Dialect::NcclTests, false) => table::failure(host, kind),
+            (Dialect::CommOps, _) => comm_ops::failure(kind).into(),
             (Dialect::Nvbandwidth, true) => nvbandwidth::INVALID_ARGUMENTS.into(),
             _ => return,
         };

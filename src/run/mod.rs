@@ -33,7 +33,7 @@ use self::vigil::Ward;
 use crate::backend::cuda::Driver;
 use crate::backend::nccl::Nccl;
 use crate::backend::{mpi, process};
-use crate::bench::{Sink, Venue, collective, expert, memcpy, p2p};
+use crate::bench::{Sink, Venue, collective, comm_ops, expert, memcpy, p2p};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::{DEFER, Job, Launch};
 use crate::machine::Machine;
@@ -240,6 +240,13 @@ fn measure(prepared: Prepared, job: &Job, session: &mut Session) -> Result<()> {
             let proof = Proof::begin(&setup, &request.wish, None, venue)?;
             expert::run(plan, backend, venue)?;
             proof.finish(backend, None)
+        }
+        Work::CommOps(plan) => {
+            let mut proof = Proof::begin(&setup, &request.wish, None, venue)?;
+            let ranks = job.world.size();
+            proof.limit_to(plan.active_ranks(ranks), &plan.working_groups(ranks))?;
+            comm_ops::run(plan, venue)?;
+            proof.finish(Backend::Nccl, None)
         }
         Work::Pairs(plan) => {
             let has_gpus = choice::has_gpus(request, &machine, job)?;

@@ -1,6 +1,7 @@
 //! The transport's part in a run: agreed before it, and judged after it.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -28,6 +29,10 @@ pub struct Proof<'a> {
     job: Circumstances,
     /// Only one process of each host has them.
     before: Option<Counters>,
+    /// This process never calls NCCL, so its empty log is no gap in the proof.
+    is_idle: bool,
+    /// Communicators may span hosts and yet move nothing, so the log cannot tell what is needed.
+    is_limited: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -123,6 +128,8 @@ impl<'a> Proof<'a> {
             transport,
             job: circumstances,
             before,
+            is_idle: false,
+            is_limited: false,
         })
     }
 
@@ -131,6 +138,18 @@ impl<'a> Proof<'a> {
         let is_asked = may && self.wish.required.contains(&Feature::Nvls);
         self.job.hides_nvls = is_asked && Nccl::load().is_ok_and(|nccl| !nccl.logs_algorithm());
         self
+    }
+
+    /// Every process calls this, if only the first `active` ranks call NCCL and data moves only
+    /// within `groups`.
+    pub fn limit_to(&mut self, active: usize, groups: &[Range<usize>]) -> Result<()> {
+        let machines = self.venue.job.machines()?;
+        self.job.needs_network = groups.iter().any(|group| {
+            let mut neighbours = machines[group.clone()].windows(2);
+            neighbours.any(|pair| self.wish.network_only || pair[0] != pair[1])
+        });
+        (self.is_idle, self.is_limited) = (self.venue.job.rank() >= active, true);
+        Ok(())
     }
 
     /// Every process calls this, after its last collective: NCCL connects at first use.
@@ -145,7 +164,7 @@ impl<'a> Proof<'a> {
         let own = sink.log();
         let outcome = Outcome {
             host: job.host.clone(),
-            facts: (own.lines > 0).then(|| own.to_facts()),
+            facts: (own.lines > 0 || self.is_idle).then(|| own.to_facts()),
             activity: self.before.map(since).unwrap_or_default(),
         };
         let (mut reading, mut activity) = (Reading::default(), Vec::new());
@@ -161,15 +180,16 @@ impl<'a> Proof<'a> {
             Backend::Nccl => {
                 reading.describe(&mut self.transport);
                 // Containers on different machines may have the same host name.
-                self.job.needs_network |= reading.has(|fact| {
-                    matches!(
-                        fact,
-                        Fact::Shape {
-                            several_nodes: true,
-                            ..
-                        }
-                    )
-                });
+                self.job.needs_network |= !self.is_limited
+                    && reading.has(|fact| {
+                        matches!(
+                            fact,
+                            Fact::Shape {
+                                several_nodes: true,
+                                ..
+                            }
+                        )
+                    });
                 self.job.hides_nvls &= reading.has(|fact| *fact == Fact::NvlsAvailable(true));
                 // The run has got past whatever the log called fatal.
                 let mut findings = wire::troubles(&reading);

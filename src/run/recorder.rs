@@ -104,6 +104,7 @@ impl Recorder {
                 return Ok(Some(view.connected(benchmark)));
             }
             Event::Row(row) => return self.add_row(*row).map(Some),
+            Event::Round(row) => return Ok(Some(view.round(&row))),
             Event::Log(lines) => return Ok(Some(lines)),
             Event::Finished {
                 gpu_memory,

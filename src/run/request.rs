@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::suite;
-use crate::bench::{collective, expert, memcpy, p2p};
+use crate::bench::{collective, comm_ops, expert, memcpy, p2p};
 use crate::output::{self, Style, View, nvbandwidth, pairs, table};
 use crate::record::{Backend, Finding};
 use crate::transport::Wish;
@@ -17,6 +17,7 @@ pub enum Work {
     Copies(memcpy::Plan),
     Pairs(Box<p2p::Plan>),
     Experts(Box<expert::Plan>),
+    CommOps(comm_ops::Plan),
     Suite(Box<suite::Plan>),
 }
 
@@ -42,6 +43,7 @@ pub struct Outputs {
     pub style: Style,
     pub copy_style: nvbandwidth::Style,
     pub expert_style: output::expert::Style,
+    pub comm_ops_table: output::comm_ops::Table,
     pub files: Vec<(FileFormat, PathBuf)>,
 }
 
@@ -60,6 +62,7 @@ impl Request {
                 plan.sweep.clone(),
             )),
             Work::Copies(_) => self.outputs.copy_style.view(),
+            Work::CommOps(_) => Box::new(self.outputs.comm_ops_table),
             Work::Suite(_) => Box::new(output::suite::Verdict),
             Work::Pairs(_) => Box::new(pairs::Table),
             Work::Experts(_) => Box::new(output::expert::Table::new(self.outputs.expert_style)),
@@ -82,6 +85,7 @@ impl Request {
             }
             Work::Pairs(plan) => json!(plan),
             Work::Experts(plan) => json!(plan),
+            Work::CommOps(plan) => json!(plan.settings),
             Work::Suite(plan) => json!(plan),
             Work::Copies(plan) => {
                 json!({"copies": plan.settings, "cases": plan.selection, "as_nvbandwidth": plan.as_nvbandwidth})

@@ -13,7 +13,9 @@ pub struct Figure {
 
 pub fn is_latency(benchmark: &Benchmark) -> bool {
     let mode = benchmark.pairs.as_ref().map(|pairs| pairs.mode);
-    mode == Some(Mode::Latency) || benchmark.copy.as_ref().is_some_and(|case| case.is_latency)
+    mode == Some(Mode::Latency)
+        || benchmark.comm_ops.is_some()
+        || benchmark.copy.as_ref().is_some_and(|case| case.is_latency)
 }
 
 /// Whether its rows are at sizes that were asked for, not at those that a case came to.
@@ -103,9 +105,18 @@ pub fn port_rates(benchmark: &Benchmark) -> Vec<(String, f64)> {
     sides.flatten().collect()
 }
 
-fn rows_at(benchmark: &Benchmark, bytes: Option<usize>) -> impl Iterator<Item = &Row> {
+/// `comm_ops_perf` is judged by the call that it was asked for. Its other timers explain that one.
+pub fn judged_rows(benchmark: &Benchmark) -> impl Iterator<Item = &Row> {
+    let wanted = benchmark
+        .comm_ops
+        .as_ref()
+        .map(|settings| settings.operation.timer());
     let rows = benchmark.rows.iter();
-    rows.filter(move |row| bytes.is_none_or(|bytes| row.bytes == bytes))
+    rows.filter(move |row| row.call.map(|call| call.timer) == wanted)
+}
+
+fn rows_at(benchmark: &Benchmark, bytes: Option<usize>) -> impl Iterator<Item = &Row> {
+    judged_rows(benchmark).filter(move |row| bytes.is_none_or(|bytes| row.bytes == bytes))
 }
 
 fn figure(benchmark: &Benchmark, row: &Row, value: f64) -> Figure {
@@ -142,6 +153,8 @@ pub fn case(benchmark: &Benchmark, row: &Row) -> String {
     let parts = [
         variant.filter(|&own| own != Variant::Plain).map(spelling),
         row.phase.map(spelling),
+        row.call
+            .map(|call| format!("{}, {} ranks", spelling(call.timer), call.ranks)),
         row.datatype.map(spelling),
         row.op.map(spelling),
         row.root.map(|root| format!("root {root}")),

@@ -10,6 +10,7 @@ mod harness;
 #[path = "../executables/trees.rs"]
 mod trees;
 
+mod comm_ops;
 mod import;
 mod refusals;
 mod report;

@@ -143,6 +143,7 @@ fn a_schema_1_file_of_each_benchmark_still_opens() {
         "p2p_bisection",
         "p2p_incast",
         "suite",
+        "comm_split",
     ];
     for name in COLLECTIVES.iter().chain(&others) {
         assert!(!list(&crate::fixture(name)["benchmarks"][0]["rows"]).is_empty());

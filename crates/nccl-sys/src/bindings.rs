@@ -15,6 +15,8 @@ pub const NCCL_UNIQUE_ID_BYTES: u32 = 128;
 pub const NCCL_API_MAGIC: u32 = 3405692655;
 pub const NCCL_WIN_COLL_SYMMETRIC: u32 = 1;
 pub const NCCL_WIN_STRICT_ORDERING: u32 = 2;
+pub const NCCL_SHRINK_DEFAULT: u32 = 0;
+pub const NCCL_SHRINK_ABORT: u32 = 1;
 #[repr(C)]
 #[derive(Debug)]
 pub struct CUstream_st {
@@ -575,8 +577,59 @@ pub struct Nccl {
         ) -> ncclResult_t,
         ::libloading::Error,
     >,
+    pub ncclCommFinalize:
+        Result<unsafe extern "C" fn(comm: ncclComm_t) -> ncclResult_t, ::libloading::Error>,
     pub ncclCommDestroy:
         Result<unsafe extern "C" fn(comm: ncclComm_t) -> ncclResult_t, ::libloading::Error>,
+    pub ncclCommAbort:
+        Result<unsafe extern "C" fn(comm: ncclComm_t) -> ncclResult_t, ::libloading::Error>,
+    pub ncclCommSplit: Result<
+        unsafe extern "C" fn(
+            comm: ncclComm_t,
+            color: ::core::ffi::c_int,
+            key: ::core::ffi::c_int,
+            newcomm: *mut ncclComm_t,
+            config: *mut ncclConfig_t,
+        ) -> ncclResult_t,
+        ::libloading::Error,
+    >,
+    pub ncclCommShrink: Result<
+        unsafe extern "C" fn(
+            comm: ncclComm_t,
+            excludeRanksList: *mut ::core::ffi::c_int,
+            excludeRanksCount: ::core::ffi::c_int,
+            newcomm: *mut ncclComm_t,
+            config: *mut ncclConfig_t,
+            shrinkFlags: ::core::ffi::c_int,
+        ) -> ncclResult_t,
+        ::libloading::Error,
+    >,
+    pub ncclCommGetUniqueId: Result<
+        unsafe extern "C" fn(comm: ncclComm_t, uniqueId: *mut ncclUniqueId) -> ncclResult_t,
+        ::libloading::Error,
+    >,
+    pub ncclCommGrow: Result<
+        unsafe extern "C" fn(
+            comm: ncclComm_t,
+            nRanks: ::core::ffi::c_int,
+            uniqueId: *const ncclUniqueId,
+            rank: ::core::ffi::c_int,
+            newcomm: *mut ncclComm_t,
+            config: *mut ncclConfig_t,
+        ) -> ncclResult_t,
+        ::libloading::Error,
+    >,
+    pub ncclCommInitRankScalable: Result<
+        unsafe extern "C" fn(
+            newcomm: *mut ncclComm_t,
+            nranks: ::core::ffi::c_int,
+            myrank: ::core::ffi::c_int,
+            nId: ::core::ffi::c_int,
+            commIds: *mut ncclUniqueId,
+            config: *mut ncclConfig_t,
+        ) -> ncclResult_t,
+        ::libloading::Error,
+    >,
     pub ncclGetErrorString: Result<
         unsafe extern "C" fn(result: ncclResult_t) -> *const ::core::ffi::c_char,
         ::libloading::Error,
@@ -831,7 +884,16 @@ impl Nccl {
         let ncclGetUniqueId = unsafe { __library.get(b"ncclGetUniqueId\0") }.map(|sym| *sym);
         let ncclCommInitRankConfig =
             unsafe { __library.get(b"ncclCommInitRankConfig\0") }.map(|sym| *sym);
+        let ncclCommFinalize = unsafe { __library.get(b"ncclCommFinalize\0") }.map(|sym| *sym);
         let ncclCommDestroy = unsafe { __library.get(b"ncclCommDestroy\0") }.map(|sym| *sym);
+        let ncclCommAbort = unsafe { __library.get(b"ncclCommAbort\0") }.map(|sym| *sym);
+        let ncclCommSplit = unsafe { __library.get(b"ncclCommSplit\0") }.map(|sym| *sym);
+        let ncclCommShrink = unsafe { __library.get(b"ncclCommShrink\0") }.map(|sym| *sym);
+        let ncclCommGetUniqueId =
+            unsafe { __library.get(b"ncclCommGetUniqueId\0") }.map(|sym| *sym);
+        let ncclCommGrow = unsafe { __library.get(b"ncclCommGrow\0") }.map(|sym| *sym);
+        let ncclCommInitRankScalable =
+            unsafe { __library.get(b"ncclCommInitRankScalable\0") }.map(|sym| *sym);
         let ncclGetErrorString = unsafe { __library.get(b"ncclGetErrorString\0") }.map(|sym| *sym);
         let ncclGetLastError = unsafe { __library.get(b"ncclGetLastError\0") }.map(|sym| *sym);
         let ncclResetDebugInit = unsafe { __library.get(b"ncclResetDebugInit\0") }.map(|sym| *sym);
@@ -876,7 +938,14 @@ impl Nccl {
             ncclGetVersion,
             ncclGetUniqueId,
             ncclCommInitRankConfig,
+            ncclCommFinalize,
             ncclCommDestroy,
+            ncclCommAbort,
+            ncclCommSplit,
+            ncclCommShrink,
+            ncclCommGetUniqueId,
+            ncclCommGrow,
+            ncclCommInitRankScalable,
             ncclGetErrorString,
             ncclGetLastError,
             ncclResetDebugInit,
@@ -962,12 +1031,116 @@ impl Nccl {
             )
         }
     }
+    pub unsafe fn ncclCommFinalize(&self, comm: ncclComm_t) -> ncclResult_t {
+        unsafe {
+            (self
+                .ncclCommFinalize
+                .as_ref()
+                .expect("Expected function, got error."))(comm)
+        }
+    }
     pub unsafe fn ncclCommDestroy(&self, comm: ncclComm_t) -> ncclResult_t {
         unsafe {
             (self
                 .ncclCommDestroy
                 .as_ref()
                 .expect("Expected function, got error."))(comm)
+        }
+    }
+    pub unsafe fn ncclCommAbort(&self, comm: ncclComm_t) -> ncclResult_t {
+        unsafe {
+            (self
+                .ncclCommAbort
+                .as_ref()
+                .expect("Expected function, got error."))(comm)
+        }
+    }
+    pub unsafe fn ncclCommSplit(
+        &self,
+        comm: ncclComm_t,
+        color: ::core::ffi::c_int,
+        key: ::core::ffi::c_int,
+        newcomm: *mut ncclComm_t,
+        config: *mut ncclConfig_t,
+    ) -> ncclResult_t {
+        unsafe {
+            (self
+                .ncclCommSplit
+                .as_ref()
+                .expect("Expected function, got error."))(
+                comm, color, key, newcomm, config
+            )
+        }
+    }
+    pub unsafe fn ncclCommShrink(
+        &self,
+        comm: ncclComm_t,
+        excludeRanksList: *mut ::core::ffi::c_int,
+        excludeRanksCount: ::core::ffi::c_int,
+        newcomm: *mut ncclComm_t,
+        config: *mut ncclConfig_t,
+        shrinkFlags: ::core::ffi::c_int,
+    ) -> ncclResult_t {
+        unsafe {
+            (self
+                .ncclCommShrink
+                .as_ref()
+                .expect("Expected function, got error."))(
+                comm,
+                excludeRanksList,
+                excludeRanksCount,
+                newcomm,
+                config,
+                shrinkFlags,
+            )
+        }
+    }
+    pub unsafe fn ncclCommGetUniqueId(
+        &self,
+        comm: ncclComm_t,
+        uniqueId: *mut ncclUniqueId,
+    ) -> ncclResult_t {
+        unsafe {
+            (self
+                .ncclCommGetUniqueId
+                .as_ref()
+                .expect("Expected function, got error."))(comm, uniqueId)
+        }
+    }
+    pub unsafe fn ncclCommGrow(
+        &self,
+        comm: ncclComm_t,
+        nRanks: ::core::ffi::c_int,
+        uniqueId: *const ncclUniqueId,
+        rank: ::core::ffi::c_int,
+        newcomm: *mut ncclComm_t,
+        config: *mut ncclConfig_t,
+    ) -> ncclResult_t {
+        unsafe {
+            (self
+                .ncclCommGrow
+                .as_ref()
+                .expect("Expected function, got error."))(
+                comm, nRanks, uniqueId, rank, newcomm, config,
+            )
+        }
+    }
+    pub unsafe fn ncclCommInitRankScalable(
+        &self,
+        newcomm: *mut ncclComm_t,
+        nranks: ::core::ffi::c_int,
+        myrank: ::core::ffi::c_int,
+        nId: ::core::ffi::c_int,
+        commIds: *mut ncclUniqueId,
+        config: *mut ncclConfig_t,
+    ) -> ncclResult_t {
+        unsafe {
+            (self
+                .ncclCommInitRankScalable
+                .as_ref()
+                .expect("Expected function, got error."))(
+                newcomm, nranks, myrank, nId, commIds, config,
+            )
         }
     }
     pub unsafe fn ncclGetErrorString(&self, result: ncclResult_t) -> *const ::core::ffi::c_char {

@@ -326,6 +326,32 @@ impl Comm {
         Ok((self.rank == 0).then(|| starts.iter().zip(&lengths).map(part).collect()))
     }
 
+    /// Every rank's bytes, one after another, for all. All give the same `lengths`.
+    pub fn all_gather(&self, bytes: &[u8], lengths: &[usize]) -> Result<Vec<u8>> {
+        assert!(lengths.len() == self.size && lengths[self.rank] == bytes.len());
+        let (mut counts, mut starts, mut total) = (Vec::new(), Vec::new(), 0);
+        for &length in lengths {
+            counts.push(int(length)?);
+            starts.push(int(total)?);
+            total += length;
+        }
+        let mut all = vec![0u8; total];
+        // SAFETY: `starts` and `counts` describe a disjoint part of `all` for each rank.
+        unsafe {
+            call!(MPI_Allgatherv(
+                bytes.as_ptr().cast(),
+                counts[self.rank],
+                ffi::RSMPI_UINT8_T,
+                all.as_mut_ptr().cast(),
+                counts.as_ptr(),
+                starts.as_ptr(),
+                ffi::RSMPI_UINT8_T,
+                self.handle,
+            ))?;
+        }
+        Ok(all)
+    }
+
     /// Post an empty message that nobody has to receive. Only for a job that is about to abort.
     pub fn signal(&self, peer: usize, signal: u8) {
         let tag = FIRST_SIGNAL_TAG + c_int::from(signal);

@@ -38,6 +38,7 @@ metrics! {
     WRONG "busbw_wrong_elements" ["benchmark", "backend"] max "Wrong elements, where data was checked.";
     SIZE_RATE "busbw_size_bus_bytes_per_second" ["benchmark", "backend", "bytes"] min "The lowest busbw at each size.";
     SIZE_TIME "busbw_size_time_seconds" ["benchmark", "backend", "bytes"] max "The longest time at each size.";
+    CALL_TIME "busbw_call_time_seconds" ["benchmark", "call", "ranks"] max "The mean time of a call of comm_ops_perf.";
     PHASE_TIME "busbw_phase_time_seconds" ["benchmark", "backend", "case"] max "The slowest rank's time for a dispatch or combine.";
     PHASE_RATE "busbw_phase_bytes_per_second" ["benchmark", "backend", "case", "link"] min "That rank's scale_out, scale_up and network rates.";
 }
@@ -143,6 +144,14 @@ impl Gauges {
             let labels = [label, backend, &bytes.to_string()];
             self.set(&SIZE_RATE, &labels, bytes_per_s(rate));
             self.set(&SIZE_TIME, &labels, seconds(time));
+        }
+        for (row, call) in benchmark
+            .rows
+            .iter()
+            .filter_map(|row| Some((row, row.call?)))
+        {
+            let labels = [label, &spelling(call.timer), &call.ranks.to_string()];
+            self.set(&CALL_TIME, &labels, seconds(row.time_us));
         }
         for row in benchmark.rows.iter().filter(|row| row.phase.is_some()) {
             let case = figures::case(benchmark, row);

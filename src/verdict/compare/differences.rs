@@ -75,6 +75,7 @@ fn benchmark_facts(benchmark: &Benchmark) -> Facts {
     }));
     all.extend(facts(json!(benchmark.sweep)));
     all.extend(facts(json!(benchmark.expert)));
+    all.extend(facts(json!(benchmark.comm_ops)));
     all.extend(facts(json!(copy.map(|case| case.settings))));
     all.extend(facts(json!(pairs)));
     all.extend(imported.iter().flat_map(|own| own.settings.clone()));

@@ -102,6 +102,11 @@ pub fn compare(old: &Record, new: &Record, tolerance: f64) -> Comparison {
 }
 
 fn changes(old: &Pool, new: &Pool, tolerance: f64) -> Vec<Change> {
+    // The time to connect shifts between runs as a small message's does, however many rounds agree.
+    let tolerance = match old.benchmark.comm_ops {
+        Some(_) => tolerance.max(SMALL_NOISE),
+        None => tolerance,
+    };
     let pair = |(key, before)| change(&old.label, key, before, new.samples.get(key)?, tolerance);
     let mut changes = Vec::from_iter(old.samples.iter().filter_map(pair));
     for sweep in changes.chunk_by_mut(|a, b| a.case == b.case) {
@@ -207,7 +212,10 @@ fn judge(old: &Pool, new: &Pool, changes: &[Change], tolerance: f64) -> Judgemen
         _ if on_host(old) != on_host(new) => (Outcome::Inconclusive, "; only one run used MPI"),
         _ if changes.iter().any(is_alarming) => (
             Outcome::Inconclusive,
-            "; a large fall is within the noise: repeat both with -N 5",
+            match old.benchmark.comm_ops {
+                Some(_) => "; a large fall is within the noise: repeat both with -i 10",
+                None => "; a large fall is within the noise: repeat both with -N 5",
+            },
         ),
         _ => (Outcome::Passed, ""),
     };

@@ -57,7 +57,7 @@ impl Pool<'_> {
         let ports = figures::port_rates(benchmark);
         let has_sizes = figures::has_sizes(benchmark);
         // A scan's rows are its outliers, which differ from run to run.
-        let rows = benchmark.rows.iter().filter(|_| ports.is_empty());
+        let rows = figures::judged_rows(benchmark).filter(|_| ports.is_empty());
         for row in rows.filter(|row| row.bytes > 0 || !has_sizes) {
             let case = figures::case(benchmark, row);
             let key = Key {
@@ -71,7 +71,11 @@ impl Pool<'_> {
             let rate = figures::row_rate(row).filter(|_| !figures::is_latency(benchmark));
             let samples = self.samples.entry(key).or_default();
             samples.rates.extend(rate);
-            samples.times.extend(row.time_us.filter(|&time| time > 0.0));
+            match row.call.and(row.spread.as_ref()) {
+                // One round that met a hiccup would spoil their mean.
+                Some(rounds) => samples.times.extend(&rounds.samples),
+                None => samples.times.extend(row.time_us.filter(|&time| time > 0.0)),
+            }
             samples.own_error = own_error(row);
         }
         for (case, rate) in ports {

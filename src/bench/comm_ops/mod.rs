@@ -1,0 +1,155 @@
+//! The time to create, split, shrink and grow communicators, over a sweep of their sizes.
+
+mod rounds;
+mod sizes;
+mod timers;
+mod workload;
+
+use std::ops::Range;
+use std::time::Instant;
+
+use self::rounds::Rounds;
+use self::sizes::{Size, sizes};
+use self::timers::Timers;
+use self::workload::Workload;
+use super::{Venue, gpus};
+use crate::backend::cuda::Driver;
+use crate::backend::nccl::CommFactory;
+use crate::error::Result;
+use crate::job::Job;
+use crate::measure::pulse;
+use crate::record::{
+    Backend, Benchmark, CommOps, Event, Finding, Rank, Row, Severity, Timer, spelling,
+};
+use crate::verdict::UNJUDGED;
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub settings: CommOps,
+    /// `NCCL_TESTS_DEVICE`
+    pub first_gpu: Option<usize>,
+}
+
+impl Plan {
+    /// How many of the job's first ranks call NCCL at all.
+    pub fn active_ranks(&self, job_ranks: usize) -> usize {
+        let sizes = sizes(&self.settings, job_ranks).into_iter();
+        sizes.map(|size| size.ranks).max().unwrap_or(0)
+    }
+
+    /// The ranks of each communicator that moves data.
+    pub fn working_groups(&self, job_ranks: usize) -> Vec<Range<usize>> {
+        let sizes = sizes(&self.settings, job_ranks).into_iter();
+        let sizes = sizes.filter(|_| self.settings.work_iterations > 0);
+        Vec::from_iter(sizes.flat_map(|size| size.groups(self.settings.operation)))
+    }
+}
+
+pub fn run(plan: &Plan, venue: Venue) -> Result<()> {
+    let (Venue { job, sink, .. }, settings) = (venue, &plan.settings);
+    let name = format!("comm_{}", spelling(settings.operation));
+    let mut start_up = Timers::new(job, sink, usize::MAX);
+    start_up.record(Timer::MpiInit, Some(job.init_time))?;
+    let count_gpus = || Driver::load().and_then(Driver::device_count);
+    job.agree(start_up.time(Timer::CudaInit, count_gpus))?;
+
+    let claimed = gpus::claim(plan.first_gpu, 1, 0, venue)?;
+    job.agree(claimed.nccl.check_supports(settings.operation))?;
+    let ranks = job.gather(&claimed.ranks)?.unwrap_or_default().concat();
+    sink.send(Event::Placed {
+        ranks: ranks.clone(),
+        versions: claimed.versions,
+    });
+    sink.send(Event::Started(Box::new(Benchmark {
+        comm_ops: Some(settings.clone()),
+        ..Benchmark::new(&name, Backend::Nccl, job.world.size())
+    })));
+
+    let context = job.agree(claimed.devices[0].open())?;
+    let started = Instant::now();
+    let workload = Workload::new(context);
+    start_up.record(Timer::Allocate, Some(started.elapsed()))?;
+    let workload = job.agree(workload)?;
+    job.agree(workload.fill(job.rank()))?;
+    send_rows(start_up.finish()?, venue);
+
+    let factory = CommFactory {
+        nccl: claimed.nccl,
+        context,
+        share: settings.share,
+    };
+    let sizes = sizes(settings, job.world.size());
+    for &size in &sizes {
+        pulse::step(format!("{name} with {} ranks", size.ranks));
+        let is_member = job.rank() < size.ranks;
+        let part = job.split(usize::from(is_member))?;
+        if is_member {
+            let rounds = Rounds {
+                settings,
+                size,
+                job: &part,
+                factory,
+                workload: &workload,
+                timers: Timers::new(&part, sink, settings.flush_interval),
+                wrong: 0,
+            };
+            measure(rounds, &ranks, venue)?;
+        }
+        part.world.close()?;
+        job.world.rest()?;
+        sink.relay_logs()?;
+    }
+    if sizes.is_empty() {
+        sink.send(Event::Finding(nothing_measured(settings, job)));
+    }
+    job.agree(workload.close())?;
+    sink.send(Event::Finished {
+        gpu_memory: None,
+        library_warning: None,
+    });
+    Ok(())
+}
+
+fn measure(mut rounds: Rounds, ranks: &[Rank], venue: Venue) -> Result<()> {
+    rounds.run()?;
+    let wrong = rounds.job.gather(&rounds.wrong)?.unwrap_or_default();
+    let mut rows = rounds.timers.finish()?;
+    let is_checked = |row: &&mut Row| {
+        rounds.settings.check && row.call.is_some_and(|call| call.timer == Timer::AllReduce)
+    };
+    if let Some(row) = rows.iter_mut().find(is_checked) {
+        row.wrong = Some(wrong.iter().sum());
+        row.failed_checks = wrong.iter().filter(|&&count| count > 0).count() as u64;
+    }
+    send_rows(rows, venue);
+    if let Some((rank, &count)) = ranks.iter().zip(&wrong).find(|&(_, &count)| count > 0) {
+        let finding = wrong_data(rounds.size, rank, count);
+        venue.sink.send(Event::Finding(finding));
+    }
+    Ok(())
+}
+
+fn send_rows(rows: Vec<Row>, venue: Venue) {
+    for row in rows {
+        venue.sink.send(Event::Row(Box::new(row)));
+    }
+}
+
+fn wrong_data(size: Size, rank: &Rank, count: u64) -> Finding {
+    let message = format!(
+        "at a size of {} ranks, the all-reduces left {count} wrong element(s) at rank {} (host {})",
+        size.ranks, rank.rank, rank.host
+    );
+    let remedy = "Run all_reduce_perf over the same ranks, which names the first wrong element.";
+    Finding::new(Severity::Error, "wrong_data", message, remedy).at(&rank.host)
+}
+
+fn nothing_measured(settings: &CommOps, job: &Job) -> Finding {
+    let message = format!(
+        "nothing was measured: with {} rank(s), no size of the sweep allows a {}",
+        job.world.size(),
+        spelling(settings.operation),
+    );
+    let remedy = "Start two ranks or more, and choose -b, -e and -r so that each part has a rank.";
+    Finding::new(Severity::Warning, UNJUDGED, message, remedy)
+}

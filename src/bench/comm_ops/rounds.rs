@@ -1,0 +1,157 @@
+//! One size's rounds. The calls, barriers and timers come in nccl-tests' order.
+
+use std::ops::Range;
+
+use super::sizes::Size;
+use super::timers::Timers;
+use super::workload::Workload;
+use crate::backend::mpi::Comm;
+use crate::backend::nccl::{CommFactory, PlainComm, UNIQUE_ID_BYTES};
+use crate::error::Result;
+use crate::job::Job;
+use crate::record::{CommOperation, CommOps, Timer};
+
+pub struct Rounds<'a> {
+    pub settings: &'a CommOps,
+    pub size: Size,
+    /// The ranks of this size. They have the numbers that they have in the whole job.
+    pub job: &'a Job,
+    pub factory: CommFactory,
+    pub workload: &'a Workload,
+    pub timers: Timers<'a>,
+    /// Elements, over all of this rank's communicators.
+    pub wrong: u64,
+}
+
+impl Rounds<'_> {
+    pub fn run(&mut self) -> Result<()> {
+        // A parent is made before the first round, and so is timed only without a warm-up.
+        self.timers.is_on = self.settings.warmup_iterations == 0;
+        self.timed_barrier()?;
+        match self.settings.operation {
+            CommOperation::Init => self.repeat(Self::init),
+            CommOperation::Split | CommOperation::Shrink => self.divide(),
+            CommOperation::Grow => self.grow(),
+        }
+    }
+
+    /// `create` gives nothing to a rank that the new communicator leaves out.
+    fn repeat(
+        &mut self,
+        mut create: impl FnMut(&mut Self) -> Result<Option<PlainComm>>,
+    ) -> Result<()> {
+        let settings = self.settings;
+        let mut groups = self.size.groups(settings.operation).into_iter();
+        let members = groups.find(|group| group.contains(&self.job.rank()));
+        for round in 0..settings.warmup_iterations + settings.iterations {
+            self.timers.is_on = round >= settings.warmup_iterations;
+            let comm = create(self)?;
+            self.work(comm.as_ref(), members.clone().unwrap_or_default())?;
+            self.close(comm)?;
+        }
+        Ok(())
+    }
+
+    fn init(&mut self) -> Result<Option<PlainComm>> {
+        let roots = self.exchange_roots(Some(&self.job.world))?;
+        self.timed_barrier()?;
+        self.connect(self.size.ranks, roots)
+    }
+
+    fn divide(&mut self) -> Result<()> {
+        let (Size { ranks, kept }, settings) = (self.size, self.settings);
+        let roots = self.exchange_roots(Some(&self.job.world))?;
+        let parent = self.connect(ranks, roots)?;
+        let is_kept = self.job.rank() < kept;
+        let mut excluded = Vec::from_iter(kept as i32..ranks as i32);
+        self.repeat(|Self { job, timers, .. }| {
+            job.world.barrier()?;
+            match settings.operation {
+                CommOperation::Split => timers.time_with(Timer::Split, parent.as_ref(), |parent| {
+                    parent.split(usize::from(!is_kept))
+                }),
+                _ => {
+                    let parent = parent.as_ref().filter(|_| is_kept);
+                    timers.time_with(Timer::Shrink, parent, |parent| {
+                        parent.shrink(&mut excluded, settings.abort)
+                    })
+                }
+            }
+        })?;
+        self.close(parent)
+    }
+
+    fn grow(&mut self) -> Result<()> {
+        let (Size { ranks, kept }, rank) = (self.size, self.job.rank());
+        let part = self.job.world.split(usize::from(rank < kept))?;
+        let roots = self.exchange_roots((rank < kept).then_some(&part))?;
+        part.close()?;
+        let parent = self.connect(kept, roots)?;
+        self.work(parent.as_ref(), 0..kept)?;
+        self.repeat(|rounds| {
+            let (world, factory) = (&rounds.job.world, rounds.factory);
+            world.barrier()?;
+            let root = parent.as_ref().filter(|_| rank == 0);
+            let id = root.map(PlainComm::grow_id).transpose()?;
+            let id = world.broadcast(id.unwrap_or_default())?;
+            let grow = || match &parent {
+                Some(parent) => parent.grow(ranks, root.and(Some(&id))),
+                None => factory.join(ranks, rank, &id),
+            };
+            rounds.timers.time(Timer::Grow, grow).map(Some)
+        })?;
+        self.close(parent)
+    }
+
+    /// The ids of the bootstrap roots, for the ranks that have `members`.
+    fn exchange_roots(&mut self, members: Option<&Comm>) -> Result<Option<Vec<u8>>> {
+        let root_every = self.settings.root_every.unwrap_or(usize::MAX);
+        let is_root = |rank: usize| rank.is_multiple_of(root_every);
+        let id = match members {
+            Some(members) if is_root(members.rank()) => self.factory.nccl.unique_id()?,
+            _ => Vec::new(),
+        };
+        let ranks = 0..members.map_or(0, Comm::size);
+        let lengths =
+            Vec::from_iter(ranks.map(|rank| UNIQUE_ID_BYTES * usize::from(is_root(rank))));
+        let exchange = |members: &Comm| members.all_gather(&id, &lengths);
+        self.timers
+            .time_with(Timer::MpiAllgatherv, members, exchange)
+    }
+
+    fn connect(&mut self, ranks: usize, roots: Option<Vec<u8>>) -> Result<Option<PlainComm>> {
+        let init = |roots: Vec<u8>| self.factory.init(ranks, self.job.rank(), &roots);
+        self.timers.time_with(Timer::Init, roots, init)
+    }
+
+    fn work(&mut self, comm: Option<&PlainComm>, members: Range<usize>) -> Result<()> {
+        let (timers, workload) = (&mut self.timers, self.workload);
+        for _ in 0..self.settings.work_iterations {
+            timers.time_with(Timer::AllReduce, comm, |comm| workload.issue(comm))?;
+            timers.time_with(Timer::StreamSynchronize, comm, |comm| workload.wait(comm))?;
+        }
+        if let Some(comm) = comm {
+            comm.check_health()?;
+            if self.settings.check {
+                self.wrong += workload.count_wrong(members)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn close(&mut self, comm: Option<PlainComm>) -> Result<()> {
+        let timers = &mut self.timers;
+        if self.settings.abort {
+            timers.time_with(Timer::Abort, comm, PlainComm::abort)?;
+        } else {
+            timers.time_with(Timer::Finalize, comm.as_ref(), PlainComm::finalize)?;
+            timers.time_with(Timer::Destroy, comm, PlainComm::destroy)?;
+        }
+        Ok(())
+    }
+
+    fn timed_barrier(&mut self) -> Result<()> {
+        self.timers
+            .time(Timer::MpiBarrier, || self.job.world.barrier())
+    }
+}
