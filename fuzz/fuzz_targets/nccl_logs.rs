@@ -5,7 +5,7 @@ use busbw::internals::parsers::{Reading, wire};
 libfuzzer_sys::fuzz_target!(|log: &[u8]| {
     let (reading, mut transport) = (Reading::of(log).unwrap(), Default::default());
     reading.describe(&mut transport);
-    wire::troubles(&reading);
+    wire::troubles(&reading, true);
     wire::of_nccl(
         &transport,
         &reading,

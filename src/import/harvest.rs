@@ -211,10 +211,17 @@ impl Harvest {
     }
 
     fn describe_transport(&mut self) {
+        self.library.infer_connections();
         let (record, library) = (&mut self.record, &self.library);
         record.versions.gpu.nccl = record.versions.gpu.nccl.or(library.nccl_version);
         library.describe(&mut record.transport);
-        let mut troubles = wire::troubles(library);
+        let mut troubles = wire::troubles(
+            library,
+            record
+                .benchmarks
+                .iter()
+                .any(|benchmark| benchmark.expert.is_some()),
+        );
         // A run that finished has got past whatever the log called fatal.
         if !self.is_cut_short {
             troubles.iter_mut().for_each(Finding::soften);

@@ -1,6 +1,6 @@
 //! The processor's NUMA nodes and caches.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Machine, pci};
 
@@ -42,6 +42,15 @@ impl Machine {
 
     pub fn numa_node_of(&self, address: &str) -> Option<u32> {
         self.number(format!("{}/{address}/numa_node", pci::DEVICES))
+    }
+
+    /// How many cores these CPUs are: two hardware threads of one core count once.
+    pub fn cores(&self, cpus: &[usize]) -> usize {
+        let first_sibling = |&cpu: &usize| {
+            let path = format!("sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
+            self.list(path).first().copied().unwrap_or(cpu)
+        };
+        BTreeSet::from_iter(cpus.iter().map(first_sibling)).len()
     }
 
     /// The third-level caches of these CPUs, together.

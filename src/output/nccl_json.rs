@@ -40,7 +40,7 @@ pub fn document(record: &Record, style: &Style) -> io::Result<Vec<u8>> {
                 "bandwidth": summary.average_busbw_gb_s.unwrap_or(0.0),
                 "okay": summary.reached_min_busbw.map_or("unchecked".into(), |okay| okay.to_string()),
             });
-            document["errors"] = json!([summary.library_warning.as_deref().unwrap_or("")]);
+            document["errors"] = json!([""]);
         }
     }
     if matches!(record.status, Status::Aborted | Status::Failed) {

@@ -247,19 +247,13 @@ fn footer(summary: &Summary, style: &Style) -> String {
          # Avg bus bandwidth    : {} {}\n\
          #\n\
          # Collective test concluded: {}\n\
-         {}#\n\
-         {}\n",
+         {}#\n\n",
         summary.failed_checks,
         word(summary.failed_checks == 0),
         GPoint(summary.average_busbw_gb_s.unwrap_or(0.0)),
         summary.reached_min_busbw.map_or("", word),
         style.program,
         summary.gpu_memory.map(memory_line).unwrap_or_default(),
-        summary
-            .library_warning
-            .as_ref()
-            .map(|text| format!("# error: {text}"))
-            .unwrap_or_default(),
     )
 }
 

@@ -262,7 +262,7 @@ pub struct Summary {
     pub reached_min_busbw: Option<bool>,
     /// With `-M 1`.
     pub gpu_memory: Option<GpuMemory>,
-    /// NCCL's last warning on rank 0.
+    /// NCCL's last warning on rank 0, if it came after the set-up.
     pub library_warning: Option<String>,
 }
 

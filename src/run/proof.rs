@@ -7,15 +7,18 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::setup::Setup;
+use crate::backend::affinity;
+use crate::backend::cuda::Driver;
 use crate::backend::nccl::Nccl;
 use crate::bench::Venue;
 use crate::error::{ErrorKind, Result};
 use crate::machine::Counters;
 use crate::record::{Backend, Event, Finding, PortActivity, Severity, Sweep, Transport};
-use crate::transport::log::{Fact, Facts, Reading};
+use crate::transport::log::{Fact, Facts, NVLINK_DEGRADED, Reading};
 use crate::transport::{Feature, Wish};
 use crate::verdict::fleet::Census;
 use crate::verdict::wire::{self, Circumstances, Witnessed};
+use crate::verdict::{nvlink, platforms};
 use crate::{output, verdict};
 
 /// Drivers answer from a cache of this age.
@@ -50,6 +53,9 @@ struct Outset {
 struct Outcome {
     host: String,
     facts: Option<Facts>,
+    has_nvlink: bool,
+    /// It uses the network, and has one core.
+    shares_core_with_proxy: bool,
     activity: Vec<PortActivity>,
 }
 
@@ -161,14 +167,24 @@ impl<'a> Proof<'a> {
             std::thread::sleep(COUNTER_LIFESPAN);
             machine.counters().since(&before, &job.host)
         };
-        let own = sink.log();
+        let mut own = sink.log();
+        own.infer_connections();
+        let uses_network = own.has(|fact| matches!(fact, Fact::Connection { .. }));
         let outcome = Outcome {
             host: job.host.clone(),
             facts: (own.lines > 0 || self.is_idle).then(|| own.to_facts()),
+            has_nvlink: backend == Backend::Nccl && has_nvlink(),
+            shares_core_with_proxy: uses_network && machine.cores(&affinity::cpus()) == 1,
             activity: self.before.map(since).unwrap_or_default(),
         };
         let (mut reading, mut activity) = (Reading::default(), Vec::new());
-        for outcome in job.gather(&outcome)?.unwrap_or_default() {
+        let outcomes = job.gather(&outcome)?.unwrap_or_default();
+        self.job.has_nvlink = outcomes.iter().all(|outcome| outcome.has_nvlink);
+        let bound = outcomes
+            .iter()
+            .filter(|outcome| outcome.shares_core_with_proxy);
+        let bound = Vec::from_iter(bound.map(|outcome| outcome.host.clone()));
+        for outcome in outcomes {
             match outcome.facts {
                 Some(facts) => reading.merge(facts, &outcome.host),
                 None => self.job.unread.push(outcome.host),
@@ -192,7 +208,8 @@ impl<'a> Proof<'a> {
                     });
                 self.job.hides_nvls &= reading.has(|fact| *fact == Fact::NvlsAvailable(true));
                 // The run has got past whatever the log called fatal.
-                let mut findings = wire::troubles(&reading);
+                let mut findings =
+                    wire::troubles(&reading, self.wish.gpu_initiated && self.job.needs_network);
                 findings.iter_mut().for_each(Finding::soften);
                 findings.extend(wire::of_nccl(
                     &self.transport,
@@ -200,6 +217,10 @@ impl<'a> Proof<'a> {
                     self.wish,
                     &self.job,
                 ));
+                // With this, NCCL's threads leave the core that the launcher chose.
+                if std::env::var("NCCL_IGNORE_CPU_AFFINITY").as_deref() != Ok("1") {
+                    findings.extend(wire::of_binding(&bound));
+                }
                 findings
             }
             Backend::Mpi => wire::of_mpi(&self.transport, &activity, self.wish, &self.job),
@@ -234,6 +255,31 @@ impl<'a> Proof<'a> {
             .for_each(|finding| sink.send(Event::Finding(finding)));
         Ok(())
     }
+}
+
+/// Every process of one host calls this, after collectives among them alone.
+pub fn prove_nvlink(venue: Venue) -> Result<()> {
+    let Venue { job, sink, .. } = venue;
+    let mut reading = Reading::default();
+    for facts in job.gather(&sink.log().to_facts())?.unwrap_or_default() {
+        reading.merge(facts, &job.host);
+    }
+    let circumstances = Circumstances {
+        has_nvlink: has_nvlink(),
+        ..Circumstances::default()
+    };
+    let mut findings = wire::troubles(&reading, false);
+    findings.retain(|finding| finding.code == NVLINK_DEGRADED);
+    findings.extend(nvlink::fallback(&reading, &circumstances));
+    for finding in findings {
+        sink.send(Event::Finding(finding));
+    }
+    Ok(())
+}
+
+fn has_nvlink() -> bool {
+    let model = Driver::load().and_then(|driver| driver.device(0)?.name());
+    model.is_ok_and(|model| platforms::nvlink_gb_s(&model).is_some())
 }
 
 /// A host's faults explain a result, but only what was measured decides it. Hosts that have the

@@ -129,12 +129,9 @@ impl State {
         for line in String::from_utf8_lossy(self.unfinished.drain(..end).as_slice()).lines() {
             self.reading.add_line(line);
             self.tuning = tuning::parse(line).or(self.tuning.take());
-            wanted.extend(
-                self.wish
-                    .filter(line)
-                    .into_iter()
-                    .flat_map(|line| [line, "\n"]),
-            );
+            if let Some(line) = self.wish.filter(line) {
+                wanted.extend([&line, "\n"]);
+            }
         }
         if self
             .file

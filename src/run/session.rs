@@ -161,7 +161,7 @@ impl<'a> Session<'a> {
         let finding = finding(error, (origin.others + 1 < size).then_some(origin));
         self.console.notice(&finding);
         // The log may be one that the user did not ask to see.
-        for mut cause in wire::troubles(&self.log()) {
+        for mut cause in wire::troubles(&self.log(), false) {
             cause.soften();
             if self
                 .ask(

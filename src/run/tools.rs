@@ -158,7 +158,7 @@ fn explain(log: &Path, wish: &Wish, mut record: Record) -> Result<Record> {
         needs_network: transport.proven || !one_node,
         ..Circumstances::default()
     };
-    record.findings = wire::troubles(&reading);
+    record.findings = wire::troubles(&reading, true);
     record
         .findings
         .extend(wire::of_nccl(transport, &reading, wish, &job));

@@ -2,6 +2,8 @@
 //!
 //! The proof is all in the subsystem INIT, which logs nothing for each operation.
 
+use std::borrow::Cow;
+
 use super::Variables;
 
 /// Lines that only INIT has. A line does not say which subsystem it is from, so for a user who
@@ -26,6 +28,8 @@ enum Level {
     None,
     Version,
     Warn,
+    /// Notices, from 2.32.
+    Attention,
     Info,
 }
 
@@ -33,37 +37,46 @@ enum Level {
 #[derive(Clone, Debug)]
 pub struct LogWish {
     level: Level,
+    /// `NCCL_DEBUG` itself is below INFO. Only 2.32 reads `NCCL_DEBUG_LEVELS`.
+    needs_level: bool,
     subsystems: Option<String>,
     file: Option<String>,
     /// A line without NCCL's mark continues the one before.
     showing: bool,
+    /// Warnings and notices start with an empty line, which goes where they go.
+    after_empty_line: bool,
 }
 
 impl LogWish {
     pub fn new(user: &Variables) -> Self {
         let variable = |name| user.get(name).filter(|value| !value.is_empty()).cloned();
+        let names =
+            ["NCCL_DEBUG", "NCCL_DEBUG_LEVELS"].map(|name| variable(name).unwrap_or_default());
+        let names = names.join(",").to_uppercase();
+        let level = |name: &str| match name.trim() {
+            "VERSION" => Level::Version,
+            "WARN" => Level::Warn,
+            "ATTN" => Level::Attention,
+            "INFO" | "ABORT" | "TRACE" => Level::Info,
+            _ => Level::None,
+        };
         Self {
-            level: match variable("NCCL_DEBUG")
-                .unwrap_or_default()
-                .to_uppercase()
-                .as_str()
-            {
-                "VERSION" => Level::Version,
-                "WARN" => Level::Warn,
-                "INFO" | "ABORT" | "TRACE" => Level::Info,
-                _ => Level::None,
-            },
+            level: names.split(',').map(level).fold(Level::None, Level::max),
+            needs_level: names.split(',').next().map(level) < Some(Level::Info),
             subsystems: variable("NCCL_DEBUG_SUBSYS").map(|list| list.to_uppercase()),
             file: variable("NCCL_DEBUG_FILE"),
             showing: true,
+            after_empty_line: false,
         }
     }
 
     /// What NCCL has to be given instead.
     pub fn variables(&self) -> Variables {
         let mut variables = Variables::new();
-        if self.level < Level::Info {
+        if self.needs_level {
             variables.insert("NCCL_DEBUG".into(), "INFO".into());
+        }
+        if self.level < Level::Info {
             variables.insert("NCCL_DEBUG_SUBSYS".into(), "INIT".into());
         } else if let Some(list) = self.subsystems.as_ref().filter(|_| !self.wants_init()) {
             let with_init = match list.strip_prefix('^') {
@@ -99,23 +112,28 @@ impl LogWish {
     }
 
     /// What NCCL would have printed of this line under the user's settings.
-    pub fn filter<'a>(&mut self, line: &'a str) -> Option<&'a str> {
-        if let Some((_, message)) = line.split_once("NCCL INFO ") {
+    pub fn filter<'a>(&mut self, line: &'a str) -> Option<Cow<'a, str>> {
+        let follows_gap = std::mem::replace(&mut self.after_empty_line, line.trim().is_empty());
+        if self.after_empty_line {
+            return None;
+        } else if let Some((_, message)) = line.split_once("NCCL INFO ") {
             let only_init = INIT_ONLY.iter().any(|start| message.starts_with(start));
             let only_tuning = TUNING_ONLY.iter().any(|mark| message.contains(mark));
             self.showing = self.level == Level::Info
                 && (self.wants_init() || !only_init)
                 && (!only_tuning || self.lists("TUNING") == Some(true));
             if !self.showing && self.level > Level::None && message.starts_with("NCCL version") {
-                return Some(message);
+                return Some(message.into());
             }
         } else if line.contains("NCCL WARN ") {
             self.showing = self.level >= Level::Warn;
-        } else if line.trim().is_empty() {
-            // A warning starts with an empty line.
-            return (self.level >= Level::Warn).then_some(line);
+        } else if line.contains("NCCL ATTN ") {
+            self.showing = self.level >= Level::Attention;
         }
-        self.showing.then_some(line)
+        self.showing.then(|| match follows_gap {
+            true => format!("\n{line}").into(),
+            false => line.into(),
+        })
     }
 
     fn wants_init(&self) -> bool {
@@ -189,6 +207,18 @@ mod tests {
         assert_eq!(shown(wish("WARN", "", "")), ["NCCL version 2", log[3]]);
         assert_eq!(shown(wish("INFO", "", "")), log);
         assert_eq!(shown(wish("INFO", "COLL", "")), [log[0], log[3], log[4]]);
+    }
+
+    #[test]
+    fn a_notice_and_its_empty_line_are_shown_from_attn_on() {
+        let log = ["", "h NCCL ATTN notice", "", "h NCCL WARN warning"];
+        let shown = |level| {
+            let mut wish = wish(level, "", "");
+            String::from_iter(log.into_iter().filter_map(|line| wish.filter(line)))
+        };
+        assert_eq!(shown("WARN"), "\nh NCCL WARN warning");
+        assert_eq!(shown("attn"), "\nh NCCL ATTN notice\nh NCCL WARN warning");
+        assert_eq!(shown(""), "");
     }
 
     #[test]

@@ -164,6 +164,18 @@ impl Draft<'_> {
         }
     }
 
+    /// Before the user's own folders, for a library that nothing else can single out.
+    fn search_first(&mut self, folder: &str) {
+        let path = self.user.get(LOADER_PATH).map_or("", String::as_str);
+        let others = path
+            .split(':')
+            .filter(|other| !other.is_empty() && *other != folder);
+        let wanted = Vec::from_iter([folder].into_iter().chain(others)).join(":");
+        if wanted != path {
+            self.settings.variables.insert(LOADER_PATH.into(), wanted);
+        }
+    }
+
     fn direct(&mut self, host: &Host, machine: &Machine) -> Result<()> {
         // Otherwise some builds of libfabric take over the signal handlers when they are loaded.
         self.offer("IPATH_NO_BACKTRACE", "1");
@@ -192,16 +204,20 @@ impl Draft<'_> {
     fn efa(&mut self, host: &Host) {
         self.need("FI_PROVIDER", "efa");
         if let Some(plugin) = host.plugin(PluginKind::Ofi) {
-            self.search(&plugin.folder);
             // By its own name, so that no other vendor's libnccl-net.so is found first.
             if let Some(suffix) = plugin.file.strip_prefix("libnccl-net-") {
                 self.offer("NCCL_NET_PLUGIN", suffix.trim_end_matches(".so"));
+            } else if host.software.plugins.len() > 1 && takes_paths(host) == Some(true) {
+                let path = format!("{}/{}", plugin.folder, plugin.file);
+                self.offer("NCCL_NET_PLUGIN", &path);
             } else if host.software.plugins.len() > 1 {
-                self.offer(
-                    "NCCL_NET_PLUGIN",
-                    &format!("{}/{}", plugin.folder, plugin.file),
-                );
+                self.search_first(&plugin.folder);
             }
+            self.search(&plugin.folder);
+        }
+        if takes_paths(host) == Some(false) {
+            let need = "needs only the NAME of libnccl-net-NAME.so before NCCL 2.21";
+            self.object("NCCL_NET_PLUGIN", |value| value.ends_with(".so"), need);
         }
         self.libfabric(host);
         if self.wire == Wire::EfaGda {
@@ -312,6 +328,11 @@ impl Draft<'_> {
             );
         }
     }
+}
+
+/// Before 2.21, NCCL puts `libnccl-net-` and `.so` round whatever `NCCL_NET_PLUGIN` holds.
+fn takes_paths(host: &Host) -> Option<bool> {
+    host.software.nccl.map(|version| version >= 22_100)
 }
 
 /// The variables that a vendor's script exports, starting from none.

@@ -8,6 +8,7 @@ pub mod expected;
 pub mod figures;
 pub mod fleet;
 pub mod host;
+pub mod nvlink;
 pub mod platforms;
 pub mod soak;
 pub mod suite;

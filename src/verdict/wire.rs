@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::UNJUDGED;
+use super::{UNJUDGED, nvlink};
 use crate::record::{Finding, PortActivity, Severity, Transport, Wire};
 use crate::transport::log::{Fact, MAX_HOSTS, Reading, Sighting, TROUBLES, is_kin};
 use crate::transport::{Ask, Feature, Wish};
@@ -18,6 +18,8 @@ pub struct Circumstances {
     pub makeshift: Option<String>,
     /// Hosts with a process whose log held nothing of NCCL's.
     pub unread: Vec<String>,
+    /// The GPUs are of a model whose every pair in a host has NVLink.
+    pub has_nvlink: bool,
     /// NVLS was there to be used, and this NCCL does not say whether it was.
     pub hides_nvls: bool,
 }
@@ -138,12 +140,14 @@ pub fn of_nccl(
         let remedy = "Place the job in one NVLink domain, give it an IMEX channel, and leave NCCL_CUMEM_ENABLE and NCCL_MNNVL_ENABLE unset.";
         sighted(Severity::Warning, "split_clique", message, remedy, seen)
     }));
+    findings.extend(nvlink::fallback(reading, job));
     findings.extend(unmet(transport, wish, job, split.is_some()));
     findings
 }
 
-/// Known faults that the log names.
-pub fn troubles(reading: &Reading) -> Vec<Finding> {
+/// Known faults that the log names. NCCL tries GPU-initiated networking for every job, so its
+/// failure is left out unless the job `may_need_gin`.
+pub fn troubles(reading: &Reading, may_need_gin: bool) -> Vec<Finding> {
     let finding = |(fact, seen): (&Fact, &Sighting)| {
         let &Fact::Trouble(index) = fact else {
             return None;
@@ -151,7 +155,7 @@ pub fn troubles(reading: &Reading) -> Vec<Finding> {
         let trouble = TROUBLES.get(index)?;
         let severity = match trouble.code {
             _ if trouble.is_fatal => Severity::Error,
-            "gdrdrv" => Severity::Info,
+            "gdrdrv" => may_need_gin.then_some(Severity::Info)?,
             _ => Severity::Warning,
         };
         Some(sighted(
@@ -378,6 +382,17 @@ pub fn of_pairs(
     findings
 }
 
+/// Of the processes that used the network, the hosts of those that may run on only one core.
+pub fn of_binding(hosts: &[String]) -> Option<Finding> {
+    let message = format!(
+        "{} process(es) that use the network are bound to one core, the first at {}. NCCL's proxy thread shares it with the benchmark, which lowers the rates",
+        hosts.len(),
+        hosts.first()?
+    );
+    let remedy = "Give each rank more cores: mpirun --bind-to none, or srun --cpus-per-task 4.";
+    Some(Finding::new(Severity::Warning, "one_core", message, remedy))
+}
+
 pub fn of_counters(activity: &[PortActivity]) -> Vec<Finding> {
     let finding = |port: &PortActivity| {
         let errors = port.errors.filter(|&errors| errors > 0 && port.is_rdma())?;
@@ -400,7 +415,7 @@ pub fn of_counters(activity: &[PortActivity]) -> Vec<Finding> {
     activity.iter().filter_map(finding).collect()
 }
 
-fn sighted(
+pub(super) fn sighted(
     severity: Severity,
     code: &str,
     message: &str,

@@ -29,6 +29,9 @@ fn env_exports_what_each_transport_needs_and_no_more() {
         (Tree::p5(), "--gpu-initiated", format!("{EFA} NCCL_NET_PLUGIN=ofi")),
         (Tree::p6_b200(), "", format!("{EFA} NCCL_NET_PLUGIN=ofi")),
         (Tree::p6_b200(), "--gpu-initiated", format!("{EFA} NCCL_GIN_TYPE=5 NCCL_NET_PLUGIN=ofi NCCL_SYM_GIN_KERNELS_ENABLE=0")),
+        (Tree::unnamed_efa_plugin().with("usr/lib/libnccl.so.2.21.5", ""), "", "FI_PROVIDER=efa LD_LIBRARY_PATH=/mine:/opt/aws-ofi-nccl/install/lib:/opt/amazon/efa/lib \
+            NCCL_NET_PLUGIN=/opt/aws-ofi-nccl/install/lib/libnccl-net.so".into()),
+        (Tree::unnamed_efa_plugin().with("usr/lib/libnccl.so.2.20.5", ""), "", "FI_PROVIDER=efa LD_LIBRARY_PATH=/opt/aws-ofi-nccl/install/lib:/mine:/opt/amazon/efa/lib".into()),
         (Tree::gb300(), "", format!("NCCL_IB_HCA=={} NCCL_NET_PLUGIN=none", eight("rocep"))),
         (Tree::dgx(), "", format!("NCCL_IB_HCA=={}", eight("mlx5_"))),
         (in_a_pod.clone().with("usr/lib/libnccl.so.2.21.5", ""), "", "".into()),

@@ -1,4 +1,4 @@
-//! The NCCL backend, on the simulated libraries.
+//! The NCCL backend, on the real NCCL and simulated GPUs.
 
 use crate::harness::{COLLECTIVES, Run};
 
@@ -32,7 +32,10 @@ fn every_type_and_op_is_exact() {
             1,
             &format!("{name} -b 1000 -e 1000 -n 1 -w 0 -d all -o all -u 1 -g {gpus}"),
         );
-        assert_eq!(run.passes().rows().len(), 12 * 6);
+        // For one rank, NCCL has neither avg nor mulsum of the two 8-bit floats.
+        let (outcome, refused) = (run.passes(), if gpus == 1 { 4 } else { 0 });
+        assert_eq!(outcome.rows().len(), 12 * 6 - refused);
+        assert_eq!(outcome.stderr.matches("is left out").count(), refused);
     }
     for name in ["all_gather", "alltoallv"] {
         assert_eq!(
@@ -236,11 +239,8 @@ fn the_smallest_gpu_caps_the_size_as_in_nccl_tests() {
 
 #[test]
 fn the_memory_report_shows_two_buffers_and_no_third() {
-    let outcome = Run::gpu(1, "broadcast -b 8 -e 768K -i 1M -M 1").passes();
-    outcome.says_once(
-        "# GPU memory usage     : Initialization 0.00 B | User-Allocated 1.50 MB | \
-         Collective 0.00 B | Total  1.50 MB\n#\n",
-    );
+    let outcome = Run::gpu(1, "broadcast -b 8 -e 6M -i 8M -M 1").passes();
+    outcome.says_once(" MB | User-Allocated 12.0 MB | Collective 0.00 B | Total  ");
 }
 
 #[test]
@@ -294,7 +294,10 @@ fn a_missing_library_is_named() {
 #[test]
 fn nccls_log_never_splits_a_row_nor_spoils_the_json() {
     let is_whole = |line: &&str| match line.split_once(" NCCL INFO ") {
-        Some((prefix, call)) => prefix.starts_with("sim:") && !call.contains("  "),
+        Some((prefix, call)) => !prefix.contains("  ") && !call.contains(" float "),
+        None if line.contains(" NCCL WARN ") || line.contains(" NCCL ATTN ") => {
+            line.starts_with('[')
+        }
         None => line.is_empty() || line.starts_with('#') || line.split_whitespace().count() == 13,
     };
     for processes in [1, 3] {
@@ -306,12 +309,9 @@ fn nccls_log_never_splits_a_row_nor_spoils_the_json() {
         };
         let table = run("")
             .env("NCCL_DEBUG", "INFO")
-            .env("NCCL_DEBUG_SUBSYS", "ALL")
+            .env("NCCL_DEBUG_SUBSYS", "INIT,COLL")
             .passes();
-        let calls = table
-            .stdout
-            .matches("NCCL INFO ncclAllReduce count")
-            .count();
+        let calls = table.stdout.matches("NCCL INFO AllReduce: opCount").count();
         assert_eq!(
             (table.rows().len(), calls),
             (50, processes * 2 * (6 + 50 * 2 * 32))
@@ -320,7 +320,7 @@ fn nccls_log_never_splits_a_row_nor_spoils_the_json() {
 
         let json = run("-e 8 --format json")
             .env("NCCL_DEBUG", "INFO")
-            .env("NCCL_DEBUG_SUBSYS", "ALL")
+            .env("NCCL_DEBUG_SUBSYS", "INIT,COLL")
             .exits(0);
         assert!(json.record("stdout")["status"] == "passed" && json.stderr.contains("NCCL INFO"));
     }

@@ -1,5 +1,5 @@
-//! The executables, run as users run them: under mpirun, on real MPI and on simulated
-//! GPUs. `tests/README.md` describes the simulation.
+//! The executables, run as users run them: under mpirun, on real MPI, the real NCCL and
+//! simulated GPUs. `tests/README.md` describes the simulation.
 
 mod device;
 mod doctor;
@@ -13,6 +13,8 @@ mod harness;
 mod host;
 mod launchers;
 mod memcpy;
+mod nccl_faults;
+mod nccl_releases;
 mod nvbandwidth;
 mod p2p;
 mod parsers;

@@ -293,29 +293,26 @@ fn a_transport_that_cannot_be_had_is_refused() {
 
 #[test]
 fn users_get_the_log_that_they_asked_for() {
-    let run = |level| {
-        Run::gpu(2, "all_reduce -b 8 -e 8 --save r.json")
-            .env("NCCL_DEBUG", level)
-            .fault("warning", Some(1))
-    };
+    let run = |level| Run::gpu(2, "all_reduce -b 8 -e 8 --save r.json").env("NCCL_DEBUG", level);
+    // Without RDMA or GDRCopy, each rank of a healthy job has one warning and one notice.
     for (level, counts) in [
-        ("", [0, 0, 0]),
-        ("VERSION", [2, 0, 0]),
-        ("warn", [2, 1, 0]),
-        ("INFO", [2, 1, 2]),
+        ("", [0, 0, 0, 0]),
+        ("VERSION", [1, 0, 0, 0]),
+        ("warn", [1, 2, 0, 0]),
+        ("ATTN", [1, 2, 2, 0]),
+        ("INFO", [1, 2, 2, 2]),
     ] {
         let outcome = run(level).passes();
+        let found = ["NCCL version", "NCCL WARN", "NCCL ATTN", "Using network"]
+            .map(|text| outcome.stdout.matches(text).count());
         assert_eq!(
-            ["NCCL version", "NCCL WARN", "Using network"]
-                .map(|text| outcome.stdout.matches(text).count()),
-            counts
+            (found[0].min(1), &found[1..]),
+            (counts[0], &counts[1..]),
+            "{outcome}"
         );
         assert_eq!(
             seen(&outcome),
-            (
-                json!(["socket", "socket", false, null, false]),
-                "memlock".into()
-            )
+            (json!(["socket", "socket", false, null, false]), "".into())
         );
     }
     let outcome = run("INFO")
@@ -325,18 +322,10 @@ fn users_get_the_log_that_they_asked_for() {
     let record = outcome.record("r.json");
     let own = outcome.file(&format!("log.{}", record["ranks"][1]["pid"]));
     assert!(
-        own.contains("[1] NCCL INFO ncclAllReduce") && !own.contains("Using network"),
+        own.contains("[1] NCCL INFO AllReduce: opCount") && !own.contains("Using network"),
         "{own}"
     );
     assert!(!outcome.stdout.contains("NCCL INFO") && record["transport"]["network"] == "Socket");
-}
-
-#[test]
-fn an_error_comes_with_what_the_hidden_log_says() {
-    let outcome = Run::gpu(1, "all_reduce -b 8 -e 8")
-        .fault("init-error", None)
-        .exits(3);
-    outcome.says_once("/dev/shm is too small");
 }
 
 #[test]

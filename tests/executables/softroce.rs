@@ -73,6 +73,36 @@ fn soft_roce_is_found_diagnosed_and_counted() {
     );
 }
 
+/// Two hosts with a GPU each. NCCL has the guest's own libibverbs, and so real queue pairs.
+const NCCL: &str = r#"
+export SIM_GPUS=2 SIM_FOLDER=/dev/shm NCCL_SOCKET_IFNAME=lo NCCL_MAX_NCHANNELS=1 NCCL_NVLS_ENABLE=0
+export OMPI_MCA_btl=self,tcp OMPI_MCA_btl_tcp_if_include=lo
+for release in $RELEASES; do
+    LD_LIBRARY_PATH=$FIXTURES/driver:$FIXTURES/nccl-$release mpirun -N 1 all_reduce_perf \
+        -b 1K -e 1K -n 1 --transport roce --save "$release.json" || exit
+done
+"#;
+
+#[test]
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "the rig's guest is x86-64")]
+fn nccl_connects_over_soft_roce() {
+    let releases = ["22105", "23207"];
+    let outcome = in_guest(&NCCL.replace("$RELEASES", &releases.join(" ")))
+        .env("RIG_MEMORY", "3072")
+        .exits(0);
+    for release in releases {
+        let record = outcome.record(&format!("out/{release}.json"));
+        let transport = &record["transport"];
+        assert!(
+            record["status"] == "passed"
+                && transport["observed"] == "roce"
+                && transport["proven"] == true,
+            "{transport}"
+        );
+        assert!(transport["evidence"].to_string().contains("rxe0:1/RoCE"));
+    }
+}
+
 /// Under emulation each launch takes ten seconds, so each one tries several things.
 const TRANSFERS: &str = r#"
 export OMPI_MCA_btl=self,vader OMPI_MCA_mpi_yield_when_idle=1

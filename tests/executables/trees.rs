@@ -202,6 +202,14 @@ impl Tree {
         Self::efa("p5.48xlarge", 8, 32, 100)
     }
 
+    /// EFA's plugin and another vendor's are both called `libnccl-net.so`.
+    pub fn unnamed_efa_plugin() -> Self {
+        Self::p5()
+            .without(EFA_PLUGIN)
+            .with("opt/aws-ofi-nccl/install/lib/libnccl-net.so", "")
+            .with("opt/hpcx/nccl_rdma_sharp_plugin/lib/libnccl-net.so", "")
+    }
+
     pub fn p6_b200() -> Self {
         Self::efa("p6-b200.48xlarge", 8, 8, 400)
             .nics(Kind::Infiniband, "ibp", 2, 100, 0)

@@ -223,7 +223,7 @@ CUresult cuDeviceGet(CUdevice *device, int ordinal) {
 }
 
 CUresult cuDeviceGetName(char *name, int len, CUdevice /*dev*/) {
-    std::snprintf(name, len, "NVIDIA Simulated GPU");
+    std::snprintf(name, len, "%s", sim::text("SIM_GPU_NAME", "NVIDIA Simulated GPU").c_str());
     return CUDA_SUCCESS;
 }
 

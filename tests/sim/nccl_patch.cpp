@@ -46,7 +46,9 @@ std::string topology() {
     };
     xml << R"(<system version="1"><cpu numaid="0" affinity="ffffffff" arch="x86_64" )"
         << R"(vendor="GenuineIntel" familyid="6" modelid="143">)";
-    for (long gpu = 0; gpu < gpus; gpu++) {
+    // Early releases take few devices below one switch.
+    const long switches = std::max(gpus, long(nics.size()) / 8);
+    for (long gpu = 0; gpu < switches; gpu++) {
         device(0x10 + gpu, "0x060400", "0x10b5", "0x8796");
         device(0x1a + gpu, "0x030200", "0x10de", "0x2330");
         xml << "<gpu dev=\"" << gpu << "\" sm=\"" << sim::number("SIM_GPU_GENERATION", 9) << "0\">";
@@ -55,7 +57,7 @@ std::string topology() {
                 << sim::number("SIM_NVLINKS", 18) << "\"/>";
         }
         xml << "</gpu></pci>\n";
-        for (size_t nic = gpu; nic < nics.size(); nic += gpus) {
+        for (size_t nic = gpu; nic < nics.size(); nic += switches) {
             device(0x40 + long(nic), "0x020000", "0x15b3", "0x1021");
             xml << "<nic><net name=\"" << nics[nic] << "\" speed=\"400000\"/></nic></pci>\n";
         }

@@ -231,9 +231,9 @@ int describe_gin(int /*device*/, Properties *properties) {
 }
 int describe_rma(int /*device*/, Properties *properties) { return describe(PROXY, properties); }
 
-// As with EFA-GDA, there are neither strong signals nor signals at addresses.
+// EFA-GDA has neither strong signals nor signals at addresses. NCCL's own kernels ask for them.
 int describe_signals(bool *supported) {
-    supported[0] = supported[1] = false;
+    supported[0] = supported[1] = gin_type() != 5;
     return OK;
 }
 

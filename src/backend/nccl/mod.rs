@@ -25,7 +25,7 @@ mod tuning_log;
 
 use std::ffi::{CStr, c_char};
 use std::ptr::null_mut;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use nccl_sys::{ncclResult_t, ncclUniqueId};
 
@@ -41,6 +41,8 @@ use crate::error::{Error, ErrorKind, Result};
 
 pub const HEADER_VERSION: u32 = nccl_sys::NCCL_VERSION_CODE;
 const OLDEST_VERSION: u32 = 21_800;
+
+static SURVIVED_WARNING: Mutex<Option<String>> = Mutex::new(None);
 
 #[derive(Clone, Copy)]
 pub struct Nccl {
@@ -132,8 +134,23 @@ impl Nccl {
         self.group_end().map(|()| value)
     }
 
+    /// Like `grouped`, for the calls that make communicators and windows. NCCL warns there of each
+    /// thing that it tries in vain, and none of that explains a later failure.
+    pub fn set_up<T>(self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
+        let value = self.grouped(calls)?;
+        *SURVIVED_WARNING.lock().map_err(Error::bug)? = self.last_warning();
+        Ok(value)
+    }
+
+    /// The last warning, unless a set-up has got past it.
+    pub fn new_warning(self) -> Option<String> {
+        let survived = SURVIVED_WARNING.lock().ok()?.clone();
+        self.last_warning()
+            .filter(|warning| Some(warning) != survived.as_ref())
+    }
+
     /// The process's last warning, which NCCL keeps even when its log is off.
-    pub fn last_warning(self) -> Option<String> {
+    fn last_warning(self) -> Option<String> {
         let last_error = self.library.ncclGetLastError.as_ref().ok()?;
         // SAFETY: it ignores the communicator and returns a static buffer.
         Some(unsafe { text(last_error(null_mut())) }).filter(|text| !text.is_empty())
@@ -154,7 +171,7 @@ impl Nccl {
         let name = describe.map(|describe| unsafe { text(describe(status)) });
         let (name, detail) = (
             name.unwrap_or_default(),
-            self.last_warning().unwrap_or_default(),
+            self.new_warning().unwrap_or_default(),
         );
         ErrorKind::Nccl.error(
             format!(

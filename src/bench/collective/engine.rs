@@ -35,6 +35,11 @@ pub trait Engine {
 
     fn dialect(&self) -> Dialect;
 
+    /// Whether a communicator of one rank takes this type and op.
+    fn reduces_alone(&self, _: DataType, _: Op) -> bool {
+        true
+    }
+
     /// For the operations that follow.
     fn select(&mut self, datatype: DataType, op: Op) -> Result<()>;
 

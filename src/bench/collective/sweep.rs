@@ -13,7 +13,7 @@ use crate::job::Member;
 use crate::measure::payload::Payload;
 use crate::measure::pulse;
 use crate::measure::sizes;
-use crate::record::{Event, Op, Row};
+use crate::record::{Event, Finding, Op, Row, Severity, spelling};
 
 pub fn run<E: Engine>(
     course: &Course,
@@ -31,6 +31,26 @@ pub fn run<E: Engine>(
     let mut seed = 0;
     for &datatype in &course.datatypes {
         for &op in &ops {
+            // Groups differ in size, and must skip together.
+            if !engine.reduces_alone(datatype, op)
+                && course.datatypes.len() * ops.len() > 1
+                && member.max(f64::from(course.ranks == 1))? > 0.0
+            {
+                let (datatype, op) = (spelling(datatype), spelling(op));
+                let message =
+                    format!("{op} of {datatype} is left out: NCCL refuses it for a single rank");
+                let note = Finding::new(
+                    Severity::Info,
+                    "left_out",
+                    message,
+                    "Run on two GPUs or more.",
+                );
+                member.meet(|| {
+                    sink.send(Event::Finding(note.clone()));
+                    Ok(())
+                })?;
+                continue;
+            }
             engine.select(datatype, op)?;
             for root in course.roots.clone() {
                 let ranks = course.ranks;

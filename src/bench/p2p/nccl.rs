@@ -33,16 +33,9 @@ impl<'a> NcclMover<'a> {
         let nccl = Nccl::load()?;
         let id = job.agree((job.rank() == 0).then(|| nccl.unique_id()).transpose())?;
         let id = job.broadcast(&id)?.unwrap_or_default();
-        nccl.group_start()?;
-        let comm = Comm::join(
-            nccl,
-            gpu.context,
-            &id,
-            job.rank(),
-            job.world.size(),
-            Config::default(),
-        )?;
-        nccl.group_end()?;
+        let (rank, ranks) = (job.rank(), job.world.size());
+        let comm =
+            nccl.set_up(|| Comm::join(nccl, gpu.context, &id, rank, ranks, Config::default()))?;
         Ok(Self {
             plan,
             world: job.world,

@@ -235,7 +235,11 @@ impl Suite<'_> {
                     true => collective::apart::run(&own, &[], venue),
                     false => collective::run(&own, self.ground.backend(), venue),
                 }
-            })
+            })?;
+            match has_gpus && !self.ground.request.wish.network_only {
+                true => crate::run::proof::prove_nvlink(venue),
+                false => Ok(()),
+            }
         };
         self.rated(|| self.in_groups(self.own_node, Reach::NODE, run).map(drop))
     }

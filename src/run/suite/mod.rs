@@ -124,6 +124,8 @@ pub(super) fn run(
     let needs_gpus = !matches!(choice::choose(request, machine), Ok(Backend::Mpi));
     let has_gpus = job.world.max(f64::from(needs_gpus))? > 0.0;
     desk.make_fatal("waived_at_host");
+    desk.make_fatal(crate::verdict::nvlink::FALLBACK);
+    desk.make_fatal(crate::transport::log::NVLINK_DEGRADED);
     if has_gpus && request.wish.ask != Ask::Named(Wire::Socket) {
         desk.make_fatal("no_gpudirect");
     }

@@ -81,7 +81,7 @@ impl<'a> Team<'a> {
             finding = finding.at(&origin.host);
         }
         self.send(Event::Finding(finding));
-        for mut cause in wire::troubles(&self.log()) {
+        for mut cause in wire::troubles(&self.log(), false) {
             cause.soften();
             self.send(Event::Finding(cause));
         }

@@ -13,8 +13,10 @@ const MAX_NAME_BYTES: usize = 64;
 pub fn messages(line: &str) -> impl Iterator<Item = (&str, &str)> {
     const MARK_BYTES: usize = "NCCL INFO ".len();
     static NCCL: LazyLock<Finder> = LazyLock::new(|| Finder::new("NCCL "));
-    let is_mark =
-        |&at: &usize| line[at..].starts_with("NCCL INFO ") || line[at..].starts_with("NCCL WARN ");
+    let is_mark = |&at: &usize| {
+        let marks = ["NCCL INFO ", "NCCL WARN ", "NCCL ATTN "];
+        marks.iter().any(|mark| line[at..].starts_with(mark))
+    };
     let mut marks = NCCL.find_iter(line.as_bytes()).filter(is_mark).peekable();
     let mut previous = 0;
     std::iter::from_fn(move || {
@@ -55,6 +57,10 @@ pub fn version(message: &str) -> Option<u32> {
 pub fn facts(message: &str, mut found: impl FnMut(Fact)) {
     let after = |start: &str| message.strip_prefix(start);
     let word_after = |key: &str| message.split_once(key)?.1.split([' ', ',', ';']).next();
+    let plugin = |starts: &[&str]| {
+        let rest = starts.iter().find_map(|start| after(start))?;
+        rest.split(' ').next().map(name)
+    };
     // With the subsystem COLL, nearly every line is one of these.
     if message
         .split_once(' ')
@@ -97,35 +103,49 @@ pub fn facts(message: &str, mut found: impl FnMut(Fact)) {
             .map(|(uuid, id)| Fact::Clique(name(&format!("{uuid}/{id}"))))
     } else if let Some(rest) = after("NVLS multicast support is ") {
         Some(Fact::NvlsAvailable(rest.starts_with("available")))
-    } else if let Some(plugin) =
-        after("GIN/Plugin: Assigned plugin ").or(after("Assigned GIN plugin "))
-    {
-        plugin
-            .split(' ')
-            .next()
-            .map(|plugin| Fact::Gin(name(plugin)))
+    } else if let Some(plugin) = plugin(&[
+        "GIN/Plugin: Assigned plugin ",
+        "Assigned GIN plugin ",
+        "GIN: backend ",
+    ]) {
+        Some(Fact::Gin(plugin))
+    } else if let Some(plugin) = plugin(&["RMA/Plugin: Assigned plugin ", "Assigned RMA plugin "]) {
+        Some(Fact::Rma(plugin))
+    } else if let Some(rest) = after("devCommCreate: ") {
+        let by_proxy = rest.starts_with("GIN backend type 2:");
+        (by_proxy || rest.starts_with("creating ")).then_some(Fact::PutsReady { by_proxy })
     } else if after("NET/OFI gin GDAKI: createContext done").is_some() {
         Some(Fact::GdaUsed)
     } else if let Some(index) = trouble::find(message) {
         Some(Fact::Trouble(index))
     } else {
-        algorithm(message)
+        return algorithm(message, found);
     };
     fact.into_iter().for_each(found);
 }
 
-fn algorithm(message: &str) -> Option<Fact> {
+fn algorithm(message: &str, mut found: impl FnMut(Fact)) {
     const MARK: &str = " Bytes -> ";
     static FINDER: LazyLock<Finder> = LazyLock::new(|| Finder::new(MARK));
-    let mut words = message[FINDER.find(message.as_bytes())? + MARK.len()..].split(' ');
-    match (words.next()?, words.next()?) {
+    let Some(at) = FINDER.find(message.as_bytes()) else {
+        return;
+    };
+    let choice = &message[at + MARK.len()..];
+    let mut words = choice.split(' ');
+    match (words.next(), words.next()) {
         // Before 2.24 it is a number, of which 4 and 5 are the two of NVLS.
-        ("Algo", name) => Some(Fact::NvlsUsed(
+        (Some("Algo"), Some(name)) => found(Fact::NvlsUsed(
             name.starts_with("NVLS") || name == "4" || name == "5",
         )),
-        // Over symmetric windows, the multicast kernels.
-        ("Kernel", name) => Some(Fact::NvlsUsed(name.contains("MC"))),
-        _ => None,
+        // Over symmetric windows, the multicast kernels, and those that put along a rail.
+        (Some("Kernel"), Some(name)) => {
+            found(Fact::NvlsUsed(name.contains("MC")));
+            if name.contains("_Rail") {
+                found(Fact::PutsChosen { by_proxy: false });
+            }
+        }
+        _ if choice.contains("RMA proxy") => found(Fact::PutsChosen { by_proxy: true }),
+        _ => {}
     }
 }
 
@@ -150,7 +170,8 @@ fn connection(message: &str) -> Option<Fact> {
             })
         }
         "P2P" if rest.starts_with("MNNVL") => Some(Fact::MnnvlConnection),
-        "P2P" | "SHM" => Some(Fact::LocalConnection),
+        "P2P" => Some(Fact::LocalConnection),
+        "SHM" => Some(Fact::SharedMemory),
         _ => None,
     }
 }

@@ -9,7 +9,7 @@ use std::io::{self, BufRead, Read};
 
 use serde::{Deserialize, Serialize};
 
-pub use self::trouble::TROUBLES;
+pub use self::trouble::{NVLINK_DEGRADED, TROUBLES};
 use crate::record::{GinBackend, Transport, Wire, spelling};
 
 /// The rest of a longer line is read as further lines.
@@ -30,8 +30,9 @@ pub enum Fact {
         network: String,
         gpudirect: bool,
     },
-    /// Over NVLink, PCI or shared memory.
+    /// Over NVLink or PCI.
     LocalConnection,
+    SharedMemory,
     MnnvlConnection,
     /// NCCL counts an NVLink clique as one node.
     Shape {
@@ -43,6 +44,16 @@ pub enum Fact {
     /// An operation's algorithm was logged.
     NvlsUsed(bool),
     Gin(String),
+    /// The plugin that carries the puts of NCCL's proxy.
+    Rma(String),
+    /// Connections were made for puts, whether or not any followed.
+    PutsReady {
+        by_proxy: bool,
+    },
+    /// One of NCCL's own operations went as puts.
+    PutsChosen {
+        by_proxy: bool,
+    },
     GdaUsed,
     /// Not from the log: puts arrived through this backend of a device communicator.
     Puts(GinBackend),
@@ -83,6 +94,7 @@ impl Reading {
             reading.add_line(&text);
             line.clear();
         }
+        reading.infer_connections();
         Ok(reading)
     }
 
@@ -102,29 +114,54 @@ impl Reading {
         }
     }
 
-    /// NCCL logs no connection for puts. They take the network that it has named.
     pub fn add_puts(&mut self, backend: GinBackend) {
         let evidence = format!(
             "puts arrived through a device communicator whose backend is {}",
             spelling(backend)
         );
-        let connection = |fact: &Fact| match fact {
-            Fact::Network(network) => Some(Fact::Connection {
-                network: network.clone(),
+        self.add_connections_of_puts(backend == GinBackend::Proxy, &evidence);
+        if let Some(sighting) = self.sighting(Fact::Puts(backend), &evidence) {
+            sighting.count += 1;
+        }
+    }
+
+    /// NCCL logs no `via NET/` line for puts, which its collectives use over symmetric windows.
+    /// Call this when the log has ended.
+    pub fn infer_connections(&mut self) {
+        let chosen = self.seen(|fact| matches!(fact, Fact::PutsChosen { .. }));
+        // Only rank 0 logs the choice, and not at every level. With no other connection, puts are
+        // all that can have joined the hosts.
+        let is_unconnected = !self.has(|fact| matches!(fact, Fact::Connection { .. }));
+        let ready = self.seen(|fact| matches!(fact, Fact::PutsReady { .. }));
+        if let Some(seen) = chosen.or(ready.filter(|_| is_unconnected)) {
+            let by_proxy = self.has(|fact| {
+                matches!(
+                    fact,
+                    Fact::PutsReady { by_proxy: true } | Fact::PutsChosen { by_proxy: true }
+                )
+            });
+            self.add_connections_of_puts(by_proxy, &seen.first_line);
+        }
+    }
+
+    /// Puts take the network that NCCL has named, unless its proxy has only sockets for them.
+    fn add_connections_of_puts(&mut self, by_proxy: bool, evidence: &str) {
+        let over_sockets =
+            by_proxy && self.has(|fact| matches!(fact, Fact::Rma(name) if name.contains("SOCKET")));
+        let connection = |fact: &Fact| {
+            let Fact::Network(named) = fact else {
+                return None;
+            };
+            let network = if over_sockets { "Socket" } else { named };
+            Some(Fact::Connection {
+                network: network.into(),
                 gpudirect: self.wire(network) != Some(Wire::Socket),
-            }),
-            _ => None,
+            })
         };
-        let facts = Vec::from_iter(
-            self.facts
-                .keys()
-                .filter_map(connection)
-                .chain([Fact::Puts(backend)]),
-        );
-        for fact in facts {
-            self.sighting(fact, &evidence)
-                .into_iter()
-                .for_each(|sighting| sighting.count += 1);
+        for fact in Vec::from_iter(self.facts.keys().filter_map(connection)) {
+            if let Some(sighting) = self.sighting(fact, evidence) {
+                sighting.count += 1;
+            }
         }
     }
 
@@ -161,6 +198,7 @@ impl Reading {
                 | Fact::Network(_)
                 | Fact::Provider(_)
                 | Fact::Clique(_)
+                | Fact::Rma(_)
                 | Fact::Gin(_) => return None,
                 _ => {}
             }

@@ -39,7 +39,9 @@ const fn survived(trouble: Trouble, loses_fabric: bool) -> Trouble {
     }
 }
 
-pub static TROUBLES: [Trouble; 17] = [
+pub const NVLINK_DEGRADED: &str = "nvlink_degraded";
+
+pub static TROUBLES: &[Trouble] = &[
     survived(
         fatal(
             &[
@@ -94,6 +96,8 @@ pub static TROUBLES: [Trouble; 17] = [
                 "Failed to initialize GDRCopy",
                 "Failed to initialize any GIN plugin",
                 "invalid GIN type",
+                "GIN: DevComm setup failed on all",
+                "not supported on all ranks, removing from active backends",
             ],
             "gdrdrv",
             "GPU-initiated networking did not start; ordinary collectives do not need it",
@@ -119,6 +123,39 @@ pub static TROUBLES: [Trouble; 17] = [
         ),
         false,
     ),
+    survived(
+        fatal(
+            &["fabric health reports DEGRADED_BANDWIDTH"],
+            NVLINK_DEGRADED,
+            "a GPU's NVLink runs below its full bandwidth",
+            "nvidia-smi -q shows the fabric's health, and nvidia-smi nvlink -s the links that are down.",
+        ),
+        false,
+    ),
+    survived(
+        fatal(
+            &["External network plugin "],
+            "plugin_failed",
+            "the network plugin has no interface that this NCCL takes",
+            "Install a release of the plugin that is made for this NCCL.",
+        ),
+        true,
+    ),
+    survived(
+        fatal(
+            &["Mismatched NCCL git versions"],
+            "odd_one_out",
+            "ranks have different builds of NCCL",
+            "Give every host the same libnccl.so.2.",
+        ),
+        false,
+    ),
+    fatal(
+        &["P2P is disabled between NVLINK connected GPUs"],
+        "nvlink_down",
+        "two GPUs that NVLink joins cannot reach each other",
+        "Check nvidia-smi topo -p2p r and Fabric Manager, and reset the GPUs.",
+    ),
     fatal(
         &["GDR disabled on GDR-supported instance type"],
         "no_gpudirect",
@@ -129,6 +166,7 @@ pub static TROUBLES: [Trouble; 17] = [
         &[
             "ibv_reg_mr failed",
             "ibv_reg_mr_iova2 failed",
+            "ibv_reg_dmabuf_mr failed with error Cannot allocate",
             "ibv_create_qp failed",
             "ibv_create_cq failed",
         ],
@@ -184,7 +222,10 @@ pub static TROUBLES: [Trouble; 17] = [
         "Put its plugin in LD_LIBRARY_PATH, or unset NCCL_NET.",
     ),
     fatal(
-        &["Duplicate GPU detected"],
+        &[
+            "Duplicate GPU detected",
+            "Multiple Ranks are using the same GPU",
+        ],
         "duplicate_gpu",
         "two ranks took the same GPU",
         "Start one rank for each GPU.",

@@ -98,6 +98,25 @@ fn a_host_that_hangs_or_has_a_slow_gpu_is_left_out() {
 }
 
 #[test]
+fn a_host_whose_nvlink_is_unused_or_degraded_is_left_out() {
+    let tree = infiniband();
+    let hosts = [
+        (&tree, "NCCL_P2P_DISABLE=1"),
+        (&tree, ""),
+        (&tree, "SIM_FABRIC_STATE=3 SIM_FABRIC_HEALTH=1"),
+    ];
+    let Some(run) = on_gpus(&hosts, 1, &format!("{NO_PAIRS},copies,collectives")) else {
+        return;
+    };
+    let (record, _) = fails(run, "node collectives", "node1 node3");
+    assert!(
+        codes(&record).contains("nvlink_fallback nvlink_degraded"),
+        "{}",
+        codes(&record)
+    );
+}
+
+#[test]
 fn a_stage_that_one_host_stops_starts_again_without_it() {
     let sound = Tree::new("server", 2);
     let full = sound.clone().with("proc/meminfo", "MemAvailable: 10 kB\n");

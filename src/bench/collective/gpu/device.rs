@@ -99,7 +99,7 @@ impl Setting<'_> {
             lane.stream.synchronize().map(|()| flags)
         };
         let flags: Vec<_> = lanes.iter().map(zeroed).collect::<Result<_>>()?;
-        nccl.grouped(|| {
+        nccl.set_up(|| {
             lanes
                 .iter_mut()
                 .zip(&flags)
@@ -113,7 +113,7 @@ impl Setting<'_> {
             traffic_class: None,
         });
         if multicast || gin.is_some() {
-            nccl.grouped(|| {
+            nccl.set_up(|| {
                 lanes
                     .iter_mut()
                     .try_for_each(|(_, comm)| comm.open_to_kernels(multicast, gin))

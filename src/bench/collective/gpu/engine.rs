@@ -88,6 +88,11 @@ impl Engine for GpuEngine {
         self.nccl.dialect()
     }
 
+    /// NCCL has no kernel that scales 8-bit floats for a single rank.
+    fn reduces_alone(&self, datatype: DataType, op: Op) -> bool {
+        !(datatype.is_fp8() && matches!(op, Op::Avg | Op::Mulsum))
+    }
+
     fn select(&mut self, datatype: DataType, op: Op) -> Result<()> {
         self.datatype = datatype;
         self.lanes

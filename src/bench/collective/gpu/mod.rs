@@ -88,7 +88,7 @@ pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
     venue.sink.relay_logs()?;
     venue.sink.send(Event::Finished {
         gpu_memory: sweep.report_memory.then_some(gpu_memory),
-        library_warning: nccl.last_warning(),
+        library_warning: nccl.new_warning(),
     });
     Ok(())
 }
@@ -175,10 +175,10 @@ fn connect(nccl: Nccl, link: &Link, lanes: Vec<Lane>) -> Result<(Vec<(Lane, Comm
     let gauge = MemoryGauge::new(lanes.iter().map(|lane| lane.context))?;
     let started = Instant::now();
     let join = |lane: &Lane| Comm::join(nccl, lane.context, id, lane.rank, ranks, config);
-    let mut comms: Vec<Comm> = nccl.grouped(|| lanes.iter().map(join).collect())?;
+    let mut comms: Vec<Comm> = nccl.set_up(|| lanes.iter().map(join).collect())?;
     if registration != Registration::Off {
         let mut pairs = comms.iter_mut().zip(&lanes);
-        nccl.grouped(|| {
+        nccl.set_up(|| {
             pairs.try_for_each(|(comm, lane)| comm.register(&lane.buffers, registration))
         })?;
     }

@@ -31,7 +31,7 @@ pub fn run(plan: &Plan, venue: Venue) -> Result<()> {
     let context = job.agree(device.open())?;
     let id = job.agree((job.rank() == 0).then(|| nccl.unique_id()).transpose())?;
     let (id, started) = (job.world.broadcast(id.unwrap_or_default())?, Instant::now());
-    let mut comm = nccl.grouped(|| {
+    let mut comm = nccl.set_up(|| {
         Comm::join(
             nccl,
             context,
@@ -69,7 +69,7 @@ pub fn run(plan: &Plan, venue: Venue) -> Result<()> {
     ))?;
     let mut links = Links::default();
     if choice.path != ExpertPath::Alltoall {
-        nccl.grouped(|| comm.register_own(shared.span()))?;
+        nccl.set_up(|| comm.register_own(shared.span()))?;
         engine.bases.team = comm.own_window().members(course.topology.team_size)?;
         let flags = engine
             .bases
@@ -99,7 +99,7 @@ pub fn run(plan: &Plan, venue: Venue) -> Result<()> {
             is_railed,
             traffic_class: plan.traffic_class,
         };
-        nccl.grouped(|| comm.open_to_kernels(false, Some(needs)))?;
+        nccl.set_up(|| comm.open_to_kernels(false, Some(needs)))?;
         links.gin = Some(job.agree(Gin::load(&comm, &cubin, signals, &engine.stream))?);
     }
     let run = ExpertRun {
@@ -131,7 +131,7 @@ pub fn run(plan: &Plan, venue: Venue) -> Result<()> {
     sink.relay_logs()?;
     sink.send(Event::Finished {
         gpu_memory: None,
-        library_warning: nccl.last_warning(),
+        library_warning: nccl.new_warning(),
     });
     Ok(())
 }
