@@ -126,7 +126,7 @@ fn sum_portably(words: &[u64]) -> u64 {
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod line {
-    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_stream_si256};
+    use std::arch::x86_64::{__m256i, _MM_HINT_T0, _mm_prefetch, _mm_sfence, _mm256_stream_si256};
 
     pub type Line = [__m256i; 2];
 
@@ -144,6 +144,13 @@ pub(crate) mod line {
             _mm256_stream_si256(to.cast(), low);
             _mm256_stream_si256(to.cast::<__m256i>().add(1), high);
         }
+    }
+
+    /// Any address will do.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    pub fn prefetch(address: *const u8) {
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
     }
 
     #[target_feature(enable = "avx2")]
@@ -171,6 +178,19 @@ pub(crate) mod line {
                 "stnp {c:q}, {d:q}, [{to}, #32]",
                 to = in(reg) to, a = in(vreg) a, b = in(vreg) b, c = in(vreg) c, d = in(vreg) d,
                 options(nostack, preserves_flags),
+            );
+        }
+    }
+
+    /// Any address will do.
+    #[inline(always)]
+    pub fn prefetch(address: *const u8) {
+        // SAFETY: it is a hint, which never faults.
+        unsafe {
+            std::arch::asm!(
+                "prfm pldl1keep, [{address}]",
+                address = in(reg) address,
+                options(nostack, preserves_flags, readonly),
             );
         }
     }

@@ -101,6 +101,11 @@ pub enum Kernel {
     Fold(Fold),
 }
 
+/// Rows are fetched this many bytes before they are read. A processor's own prefetcher falls behind
+/// when the stores outnumber the loads.
+const AHEAD: u64 = 2048;
+const ROWS_AHEAD: u32 = 8;
+
 type Words = [u32; LINE / 4];
 
 impl Kernel {
@@ -178,17 +183,25 @@ impl Buckets {
 }
 
 unsafe fn route(job: &Route) {
+    let mut buckets = [0; MAX_TOPK];
     // SAFETY: a row has an id for each place, and each bucket has a count.
     unsafe {
         for (region, slot, places) in job.rows.each() {
             let ids = (job.rows.row(region, slot) + u64::from(job.ids_at)) as *const u32;
-            // An unused choice, or an expert before the first, wraps round to far beyond the last.
-            let bucket_of = |choice: usize| {
-                (*ids.add(choice)).wrapping_sub(job.first_expert) / job.experts_each
-            };
-            for choice in 0..places.len() {
-                let bucket = bucket_of(choice);
-                let is_last = (choice + 1..places.len()).all(|later| bucket_of(later) != bucket);
+            // Rows are too far apart for the processor to see this coming.
+            if line::is_available() {
+                line::prefetch(
+                    ids.wrapping_byte_add(job.rows.offset(ROWS_AHEAD) as usize)
+                        .cast(),
+                );
+            }
+            let buckets = &mut buckets[..places.len()];
+            for (choice, bucket) in buckets.iter_mut().enumerate() {
+                // An unused choice, or an expert before the first, wraps round to far beyond the last.
+                *bucket = (*ids.add(choice)).wrapping_sub(job.first_expert) / job.experts_each;
+            }
+            for (choice, &bucket) in buckets.iter().enumerate() {
+                let is_last = !buckets[choice + 1..].contains(&bucket);
                 places[choice] = if bucket < job.buckets.number && is_last {
                     let count = count(job.buckets.counts, bucket);
                     Place {
@@ -253,6 +266,7 @@ unsafe fn fan_out_streaming(job: &FanOut) {
     unsafe {
         each_copy(job, |from, places| {
             for offset in (0..u64::from(job.rows.row_bytes)).step_by(LINE) {
+                line::prefetch((from + offset + AHEAD) as *const u8);
                 let held = *((from + offset) as *const line::Line);
                 for &to in places {
                     line::store((to + offset) as *mut u8, held);

@@ -12,6 +12,7 @@ macro_rules! call {
 
 mod arithmetic;
 mod channel;
+mod huge_pages;
 mod runner;
 mod window;
 

@@ -6,6 +6,7 @@ use std::sync::atomic::{Ordering::SeqCst, fence};
 
 use mpi::ffi;
 
+use super::huge_pages::AlignedMapping;
 use super::{Comm, int};
 use crate::error::Result;
 use crate::measure::tokens::LINE;
@@ -15,12 +16,15 @@ pub struct SharedWindow {
     handle: ffi::MPI_Win,
     /// Where this process has each rank's part. Each starts at a line.
     pub members: Vec<u64>,
+    /// What `members` points into, where it does not point into the window itself.
+    _mappings: Vec<AlignedMapping>,
 }
 
 impl SharedWindow {
     /// Every rank of `comm`, which is on one host, calls this.
     pub fn new(comm: Comm, bytes: usize) -> Result<Self> {
-        // SAFETY: each pointer is to a value of the type that the call writes.
+        // SAFETY: each pointer is to a value of the type that the call writes, and no rank uses
+        // another's part before they have met again.
         unsafe {
             let (mut own, mut handle): (*mut c_void, _) = (null_mut(), std::mem::zeroed());
             // MPI promises no alignment.
@@ -44,11 +48,22 @@ impl SharedWindow {
                 ))?;
                 Ok((start as u64).next_multiple_of(LINE as u64))
             };
-            let members = (0..comm.size).map(member).collect::<Result<_>>()?;
+            let mut members: Vec<_> = (0..comm.size).map(member).collect::<Result<_>>()?;
+            let mut mappings = Vec::new();
+            for (rank, member) in members.iter_mut().enumerate() {
+                if let Some(mapping) = AlignedMapping::of(*member as usize, bytes) {
+                    if rank == comm.rank {
+                        mapping.collapse();
+                    }
+                    *member = mapping.address as u64;
+                    mappings.push(mapping);
+                }
+            }
             Ok(Self {
                 comm,
                 handle,
                 members,
+                _mappings: mappings,
             })
         }
     }
