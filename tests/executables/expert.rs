@@ -244,6 +244,41 @@ fn puts_that_come_late_and_out_of_order_give_exact_results() {
     }
 }
 
+/// Each run checks its last launch, which starts from spoilt buffers. Kernels that counted their
+/// rounds or puts in an argument would by then wait for nothing.
+#[test]
+fn an_operation_on_gpus_is_one_graph_launch() {
+    const OPERATIONS: usize = 5;
+    let window: fn(&str) -> Run = |command| Run::gpu(4, command);
+    let gin: fn(&str) -> Run = |command| gpu_nodes(2, 2, command);
+    for (start, path, groups) in [(window, "window", [1, 4]), (gin, "gin", [2, 2])] {
+        let calls = |iterations: usize| {
+            let flags = format!("--preset decode --path {path} -n {iterations}");
+            let (_, outcome) = passes(start(&command(8, &flags)).traced(), path, groups);
+            assert_eq!(outcome.calls("exit with 0 objects"), 4);
+            [
+                "cuGraphLaunch",
+                "cuMemsetD8Async",
+                "cuLaunchKernel",
+                "captured",
+            ]
+            .map(|call| outcome.calls(call))
+        };
+        let [launches, memsets, kernels, captured] = calls(1);
+        assert_eq!(
+            launches,
+            4 * OPERATIONS * 3,
+            "a warm-up, an iteration and a check"
+        );
+        // The memset empties the cache, before the operation.
+        let more = 4 * OPERATIONS * 4;
+        assert_eq!(
+            calls(5),
+            [launches + more, memsets + more, kernels, captured]
+        );
+    }
+}
+
 #[test]
 fn auto_says_why_it_took_a_slower_path_and_a_named_path_never_does() {
     let nodes = |flags: &str| gpu_nodes(2, 2, &command(8, &format!("--test-first-only {flags}")));

@@ -33,6 +33,8 @@ struct CUevent_st {
     int device;
     // Of its latest recording: the time in seconds, once that is reached.
     std::shared_ptr<std::optional<double>> reached = std::make_shared<std::optional<double>>();
+    // Such a recording only orders a graph's nodes.
+    bool is_captured = false;
 };
 struct CUfunc_st {
     int device;
@@ -300,6 +302,7 @@ CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount, CUstr
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, size_t N, CUstream hStream) {
+    sim::trace(sim::is_capturing() ? "captured cuMemsetD8Async" : "cuMemsetD8Async");
     const int device = sim::current_device();
     sim::enqueue(device, hStream, [=] {
         std::memset(sim::memory(device, dstDevice, N), uc, N);
@@ -359,11 +362,21 @@ CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
     require(hEvent->device == sim::current_device(), "the event is of the current device");
     const CUstream_st *stream = &stream_of(hEvent->device, hStream);
     hEvent->reached = std::make_shared<std::optional<double>>();
+    hEvent->is_captured = stream->capture != nullptr;
     sim::enqueue(hEvent->device, hStream, [stream, reached = hEvent->reached] {
         const std::chrono::duration<double> now = Clock::now().time_since_epoch();
         *reached = stream->gate != nullptr ? stream->modelled_seconds : now.count();
         return true;
     });
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecordWithFlags(CUevent hEvent, CUstream hStream, unsigned int flags) {
+    const Lock lock(mutex);
+    require(flags == CU_EVENT_RECORD_EXTERNAL && stream_of(hEvent->device, hStream).capture,
+            "an external event is recorded during a capture");
+    cuEventRecord(hEvent, hStream);
+    hEvent->is_captured = false;
     return CUDA_SUCCESS;
 }
 
@@ -382,6 +395,7 @@ CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned int Flags)
 CUresult cuEventElapsedTime(float *pMilliseconds, CUevent hStart, CUevent hEnd) {
     const Lock lock(mutex);
     require(hStart->device == hEnd->device, "a time is between events of one device");
+    require(!hStart->is_captured && !hEnd->is_captured, "a captured event has no time");
     if (!*hStart->reached || !*hEnd->reached) {
         return CUDA_ERROR_NOT_READY;
     }
@@ -472,6 +486,7 @@ CUresult cuLaunchKernel(CUfunction f, unsigned int gridDimX, unsigned int gridDi
     require(gridDimX > 0 && blockDimX > 0 && blockDimX <= 1024, "the launch has a valid shape");
     require(gridDimY * gridDimZ * blockDimY * blockDimZ == 1 && extra == nullptr,
             "the launch is plain");
+    sim::trace(sim::is_capturing() ? "captured cuLaunchKernel" : "cuLaunchKernel");
     f->launcher({f->device, hStream, gridDimX, blockDimX}, kernelParams);
     return CUDA_SUCCESS;
 }

@@ -139,6 +139,14 @@ impl Stream {
         unsafe { call!(cuEventRecord(event.handle, self.current()?)) }
     }
 
+    /// Only during a capture. Each launch of the graph then records the event, where `record` would
+    /// only order the graph's nodes and leave no time to read.
+    pub fn record_in_graph(&self, event: &Event) -> Result<()> {
+        let flags = sys::CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32;
+        // SAFETY: both are live, and graphs are closed before the events that they record.
+        unsafe { call!(cuEventRecordWithFlags(event.handle, self.current()?, flags)) }
+    }
+
     /// The capture binds only this thread: others capture at the same time, and NCCL's own threads
     /// allocate when they first connect.
     pub fn begin_capture(&self) -> Result<()> {

@@ -1,7 +1,9 @@
 //! What takes a program's steps, in host or GPU memory.
 
+use std::rc::Rc;
+
 use super::layout::{Area, Bases, Layout};
-use super::program::{Lengths, Step};
+use super::program::{Lengths, Program, Step};
 use crate::backend::nccl::Puts;
 use crate::error::Result;
 use crate::measure::tokens::{COUNT_BYTES, Kernel};
@@ -35,6 +37,22 @@ pub trait Engine {
 
     /// Returns the seconds from each mark to the next.
     fn finish(&mut self) -> Result<[f64; 2]>;
+
+    /// Where work can be kept as a graph.
+    fn graphs(&mut self) -> Option<&mut dyn Graphs> {
+        None
+    }
+}
+
+/// Keeps an engine's work, marks included, to queue it again in one call. Kernels' arguments are
+/// kept too, so whatever differs between launches has to be in the engine's memory.
+pub trait Graphs {
+    /// Work is captured, and not done, from here on. It replaces the graph before.
+    fn begin_capture(&mut self) -> Result<()>;
+
+    fn end_capture(&mut self) -> Result<()>;
+
+    fn launch(&mut self) -> Result<()>;
 }
 
 pub struct Runner<'a> {
@@ -42,6 +60,9 @@ pub struct Runner<'a> {
     pub layout: &'a Layout,
     /// By hop, the rows that the latest dispatch sent to each member and received from it.
     counts: Vec<[Vec<usize>; 2]>,
+    /// What `time` runs, and whether the engine has that as a graph.
+    program: Rc<Program>,
+    is_graph: bool,
 }
 
 impl<'a> Runner<'a> {
@@ -53,10 +74,45 @@ impl<'a> Runner<'a> {
             engine,
             layout,
             counts: vec![Default::default(); layout.hops.len()],
+            program: Rc::default(),
+            is_graph: false,
         })
     }
 
-    pub fn run(&mut self, steps: &[Step]) -> Result<()> {
+    /// An exchange is never captured: the processor works out its lengths from the counts.
+    pub fn load(&mut self, program: Program) -> Result<()> {
+        let is_exchange = |step: &Step| matches!(step, Step::Exchange { .. });
+        let exchanges = program.parts().into_iter().flatten().any(is_exchange);
+        self.program = Rc::new(program);
+        self.is_graph = !exchanges && self.engine.graphs().is_some();
+        if self.is_graph {
+            self.engine.graphs().map_or(Ok(()), Graphs::begin_capture)?;
+            self.run_program()?;
+            self.engine.graphs().map_or(Ok(()), Graphs::end_capture)?;
+        }
+        Ok(())
+    }
+
+    /// Run the loaded program from a cold cache. Returns the seconds of its communication and tail.
+    pub fn time(&mut self) -> Result<[f64; 2]> {
+        self.engine.chill()?;
+        match self.engine.graphs().filter(|_| self.is_graph) {
+            Some(graphs) => graphs.launch()?,
+            None => self.run_program()?,
+        }
+        self.engine.finish()
+    }
+
+    fn run_program(&mut self) -> Result<()> {
+        let program = Rc::clone(&self.program);
+        for (mark, steps) in program.parts().into_iter().enumerate() {
+            self.run(steps)?;
+            self.engine.mark(mark)?;
+        }
+        Ok(())
+    }
+
+    fn run(&mut self, steps: &[Step]) -> Result<()> {
         steps.iter().try_for_each(|step| match step {
             &Step::Zero(area) => self.engine.fill(area, 0),
             Step::Kernel(kernel) => self.engine.kernel(kernel),

@@ -47,6 +47,13 @@ pub struct Program {
     pub tail: Vec<Step>,
 }
 
+impl Program {
+    /// In the order that they run.
+    pub fn parts(&self) -> [&[Step]; 3] {
+        [&self.line_up, &self.communication, &self.tail]
+    }
+}
+
 pub struct Compiler<'a> {
     pub layout: &'a Layout,
     pub bases: &'a Bases,

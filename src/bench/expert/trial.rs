@@ -64,7 +64,7 @@ impl Trials<'_> {
         let (row, round) = (self.plan.shape.token_row(datatype), variant as u64);
         let program = self.compiler().dispatch(variant, row);
         self.checker.give_tokens(&mut self.runner, row, round)?;
-        let times = self.measure(&program, Phase::Dispatch, variant)?;
+        let times = self.measure(program, Phase::Dispatch, variant)?;
         let checked = self.plan.checks.then(|| {
             self.checker
                 .dispatched(&mut self.runner, variant, row, round)
@@ -83,7 +83,7 @@ impl Trials<'_> {
     fn combine(&mut self, variant: Variant, delivery: &Delivery) -> Result<()> {
         let program = self.compiler().combine(variant);
         self.checker.give_answers(&mut self.runner, delivery)?;
-        let times = self.measure(&program, Phase::Combine, variant)?;
+        let times = self.measure(program, Phase::Combine, variant)?;
         let wrong = self
             .plan
             .checks
@@ -98,7 +98,7 @@ impl Trials<'_> {
     /// Returns the seconds of each iteration's communication and tail, and leaves a result to check.
     fn measure(
         &mut self,
-        program: &Program,
+        program: Program,
         phase: Phase,
         variant: Variant,
     ) -> Result<Vec<[f64; 2]>> {
@@ -109,32 +109,25 @@ impl Trials<'_> {
             ..
         } = *self.plan;
         pulse::step(crate::record::spelling(phase));
+        self.runner.load(program)?;
         let mut times = Vec::with_capacity(iterations);
         for iteration in 0..warmups + iterations {
-            let seconds = self.once(program)?;
+            let seconds = self.once()?;
             times.extend((iteration >= warmups).then_some(seconds));
         }
         if checks {
             // A peer may still be writing here until all have finished.
             self.venue.job.world.barrier()?;
             self.checker.poison(&mut self.runner, phase, variant)?;
-            self.once(program)?;
+            self.once()?;
         }
         Ok(times)
     }
 
-    fn once(&mut self, program: &Program) -> Result<[f64; 2]> {
+    fn once(&mut self) -> Result<[f64; 2]> {
         // It keeps one operation's stores and signals from meeting the next one's.
         self.venue.job.world.barrier()?;
-        self.runner.engine.chill()?;
-        for (mark, steps) in [&program.line_up, &program.communication, &program.tail]
-            .into_iter()
-            .enumerate()
-        {
-            self.runner.run(steps)?;
-            self.runner.engine.mark(mark)?;
-        }
-        self.runner.engine.finish()
+        self.runner.time()
     }
 
     fn report(

@@ -112,7 +112,6 @@ pub fn run(device: Device, tokens: usize, hidden: usize) -> Result<Vec<Outcome>>
                 }
             };
             let programs = Vec::from_iter(runners.iter().map(compile));
-            take_turns(&mut runners, &programs)?;
             for (runner, checker) in runners.iter_mut().zip(&checkers) {
                 checker.poison(runner, phase, variant)?;
             }
@@ -144,17 +143,16 @@ pub fn run(device: Device, tokens: usize, hidden: usize) -> Result<Vec<Outcome>>
 /// Returns the seconds of all the communication.
 fn take_turns(runners: &mut [Runner], programs: &[Program]) -> Result<f64> {
     let turn = |runner: &mut Runner, steps: &[Step]| {
-        runner.engine.chill()?;
-        runner.engine.mark(0)?;
-        runner.run(
-            steps
-                .split(|step| matches!(step, Step::Barrier))
-                .next()
-                .unwrap_or_default(),
-        )?;
-        runner.engine.mark(1)?;
-        runner.engine.mark(2)?;
-        Result::Ok(runner.engine.finish()?[0])
+        let before_barrier = steps
+            .iter()
+            .take_while(|step| !matches!(step, Step::Barrier));
+        runner.load(Program {
+            communication: before_barrier.cloned().collect(),
+            ..Program::default()
+        })?;
+        // A graph's first launch also uploads it.
+        runner.time()?;
+        Result::Ok(runner.time()?[0])
     };
     let ranks = runners.iter_mut().zip(programs);
     let seconds = ranks

@@ -2,10 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use crate::backend::cuda::{Device, DeviceBuffer, Event, Peers, Span, Stream, TokenKernels};
+use crate::backend::cuda::{Device, DeviceBuffer, Event, Graph, Peers, Span, Stream, TokenKernels};
 use crate::backend::nccl::{Comm, Gin, Nccl, Puts};
 use crate::bench::expert::Plan;
-use crate::bench::expert::engine::Engine;
+use crate::bench::expert::engine::{Engine, Graphs};
 use crate::bench::expert::layout::{Area, Bases, Layout, Team};
 use crate::error::{Error, ErrorKind, Result};
 use crate::measure::pulse;
@@ -35,6 +35,8 @@ pub struct GpuEngine<'a> {
     shared: Span<'a>,
     chill: DeviceBuffer,
     marks: Vec<Event>,
+    graph: Option<Graph>,
+    is_capturing: bool,
     /// By hop.
     teams: Vec<Team>,
     patience: Duration,
@@ -78,6 +80,8 @@ impl<'a> GpuEngine<'a> {
             shared,
             chill: DeviceBuffer::new(context, CHILL * device.cache_bytes()?)?,
             marks: (0..3).map(|_| Event::new(context)).collect::<Result<_>>()?,
+            graph: None,
+            is_capturing: false,
             teams: layout.hops.iter().map(|hop| hop.team).collect(),
             patience: plan.cpu_patience,
         };
@@ -122,6 +126,7 @@ impl<'a> GpuEngine<'a> {
     }
 
     pub fn close(self) -> Result<()> {
+        self.graph.map(Graph::close).transpose()?;
         let Links { nccl, peers, gin } = self.links;
         gin.map(Gin::close).transpose()?;
         peers.map(Peers::close).transpose()?;
@@ -198,12 +203,40 @@ impl Engine for GpuEngine<'_> {
     }
 
     fn mark(&mut self, index: usize) -> Result<()> {
-        self.stream.record(&self.marks[index])
+        match self.is_capturing {
+            true => self.stream.record_in_graph(&self.marks[index]),
+            false => self.stream.record(&self.marks[index]),
+        }
     }
 
     fn finish(&mut self) -> Result<[f64; 2]> {
         self.wait()?;
         let seconds = |index: usize| self.marks[index + 1].seconds_since(&self.marks[index]);
         Ok([seconds(0)?, seconds(1)?])
+    }
+
+    fn graphs(&mut self) -> Option<&mut dyn Graphs> {
+        Some(self)
+    }
+}
+
+/// A barrier's round and the number of puts awaited are counted by the kernels, in GPU memory.
+impl Graphs for GpuEngine<'_> {
+    fn begin_capture(&mut self) -> Result<()> {
+        self.graph.take().map(Graph::close).transpose()?;
+        self.is_capturing = true;
+        self.stream.begin_capture()
+    }
+
+    fn end_capture(&mut self) -> Result<()> {
+        self.is_capturing = false;
+        self.graph = Stream::end_captures([&self.stream].into_iter())?.pop();
+        Ok(())
+    }
+
+    fn launch(&mut self) -> Result<()> {
+        let graph = self.graph.as_ref();
+        self.stream
+            .launch(graph.ok_or_else(|| Error::bug("no graph has been captured"))?)
     }
 }
