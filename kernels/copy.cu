@@ -18,7 +18,7 @@ struct Gate {
 
 // Instructions that CUDA C has no name for. A build for the CPU brings its own.
 #ifdef __CUDA_ARCH__
-__device__ __forceinline__ u64 nanoseconds() {
+__device__ __forceinline__ u64 global_timer() {
     u64 now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
     return now;
@@ -28,6 +28,15 @@ __device__ __forceinline__ void multicast_store(uint4 *to, uint4 value) {
     asm volatile("multimem.st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(value.x),
                  "r"(value.y), "r"(value.z), "r"(value.w)
                  : "memory");
+}
+
+__device__ __forceinline__ uint4 multicast_sum(const uint4 *from) {
+    uint4 sum;
+    asm volatile("multimem.ld_reduce.global.add.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(sum.x), "=r"(sum.y), "=r"(sum.z), "=r"(sum.w)
+                 : "l"(from)
+                 : "memory");
+    return sum;
 }
 
 __device__ __forceinline__ u32 shared(const void *pointer) {
@@ -72,31 +81,31 @@ __device__ __forceinline__ void bulk_store(uint4 *to, const uint4 *stage, u32 by
 
 // A team of threads copies tiles that are contiguous, so that memory is walked in order. Each
 // thread issues all its loads before its first store.
-template <u32 TEAM, typename Store>
-__device__ __forceinline__ void copy_tiles(uint4 *to, const uint4 *from, u64 count, u32 member,
-                                           Store store) {
+template <u32 TEAM, typename Access>
+__device__ __forceinline__ void copy_tiles(uint4 *to, const uint4 *from, u64 count, u32 member) {
     constexpr u64 TILE = u64{TEAM} * IN_FLIGHT;
     for (u64 first = blockIdx.x * TILE + member; first < count; first += gridDim.x * TILE) {
         uint4 held[IN_FLIGHT];
 #pragma unroll
         for (u64 i = 0; i < IN_FLIGHT; i++) {
-            held[i] = __ldcg(from + first + i * TEAM);
+            held[i] = Access::get(from + first + i * TEAM);
         }
 #pragma unroll
         for (u64 i = 0; i < IN_FLIGHT; i++) {
-            store(to + first + i * TEAM, held[i]);
+            Access::put(to + first + i * TEAM, held[i]);
         }
     }
 }
 
 struct Plain {
-    __device__ __forceinline__ void operator()(uint4 *to, uint4 value) const { __stcg(to, value); }
+    static __device__ __forceinline__ uint4 get(const uint4 *from) { return __ldcg(from); }
+    static __device__ __forceinline__ void put(uint4 *to, uint4 value) { __stcg(to, value); }
 };
 
 // For all the copies: a block has THREADS threads, and the bytes are a multiple of 16 KiB.
 extern "C" __global__ void __launch_bounds__(THREADS, 8)
     copy(uint4 *to, const uint4 *from, u64 count) {
-    copy_tiles<THREADS>(to, from, count, threadIdx.x, Plain{});
+    copy_tiles<THREADS, Plain>(to, from, count, threadIdx.x);
 }
 
 // Even warps copy the first half of `a` to `b`, and odd warps the second half of `b` to `a`.
@@ -106,14 +115,48 @@ extern "C" __global__ void __launch_bounds__(THREADS, 8)
     const u32 member = warp / 2 * WARP + threadIdx.x % WARP;
     const u64 half = count / 2;
     const bool back = warp % 2 != 0;
-    copy_tiles<THREADS / 2>(back ? a + half : b, back ? b + half : a, half, member, Plain{});
+    copy_tiles<THREADS / 2, Plain>(back ? a + half : b, back ? b + half : a, half, member);
+}
+
+// Word i becomes (i + 1) * step. Their sum has a closed form, and making them costs next to
+// nothing.
+extern "C" __global__ void __launch_bounds__(THREADS, 8)
+    write_sequence(ulonglong2 *to, u64 step, u64 count) {
+    constexpr u64 TILE = u64{THREADS} * IN_FLIGHT;
+    for (u64 first = blockIdx.x * TILE + threadIdx.x; first < count; first += gridDim.x * TILE) {
+#pragma unroll
+        for (u64 i = 0; i < IN_FLIGHT; i++) {
+            const u64 at = first + i * THREADS;
+            const u64 low = (2 * at + 1) * step;
+            __stcg(to + at, ulonglong2{low, low + step});
+        }
+    }
+}
+
+// Each thread leaves the sum of the words that it has read, which shows that none was skipped.
+extern "C" __global__ void __launch_bounds__(THREADS, 8)
+    sum_words(u64 *sums, const ulonglong2 *from, u64 count) {
+    constexpr u64 TILE = u64{THREADS} * IN_FLIGHT;
+    u64 sum = 0;
+    for (u64 first = blockIdx.x * TILE + threadIdx.x; first < count; first += gridDim.x * TILE) {
+        ulonglong2 held[IN_FLIGHT];
+#pragma unroll
+        for (u64 i = 0; i < IN_FLIGHT; i++) {
+            held[i] = __ldcg(from + first + i * THREADS);
+        }
+#pragma unroll
+        for (const ulonglong2 &words : held) {
+            sum += words.x + words.y;
+        }
+    }
+    sums[blockIdx.x * THREADS + threadIdx.x] = sum;
 }
 
 // Keeps a stream waiting until the host has queued all the work.
 extern "C" __global__ void hold(volatile Gate *gate, u64 patience_ns) {
-    const u64 start = nanoseconds();
+    const u64 start = global_timer();
     while (gate->open == 0) {
-        if (nanoseconds() - start > patience_ns) {
+        if (global_timer() - start > patience_ns) {
             gate->gave_up = 1;
             return;
         }
@@ -134,15 +177,52 @@ extern "C" __global__ void chase(const u64 *ring, u64 *last, u64 loads, u64 bloc
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
 constexpr u32 BULK_BYTES = 16384;
 
-struct Multicast {
-    __device__ __forceinline__ void operator()(uint4 *to, uint4 value) const {
+struct Multicast : Plain {
+    static __device__ __forceinline__ void put(uint4 *to, uint4 value) {
         multicast_store(to, value);
     }
 };
 
+struct Reduce : Plain {
+    static __device__ __forceinline__ uint4 get(const uint4 *from) { return multicast_sum(from); }
+};
+
 extern "C" __global__ void __launch_bounds__(THREADS, 8)
     copy_multicast(uint4 *to, const uint4 *from, u64 count) {
-    copy_tiles<THREADS>(to, from, count, threadIdx.x, Multicast{});
+    copy_tiles<THREADS, Multicast>(to, from, count, threadIdx.x);
+}
+
+// Each float becomes the sum of those of the multicast memory's members.
+extern "C" __global__ void __launch_bounds__(THREADS, 8)
+    reduce_multicast(uint4 *to, const uint4 *from, u64 count) {
+    copy_tiles<THREADS, Reduce>(to, from, count, threadIdx.x);
+}
+
+// Only multimem instructions may use a multicast address, so a bulk copy fetches each tile and the
+// threads store it.
+extern "C" __global__ void __launch_bounds__(THREADS, 8)
+    copy_bulk_multicast(uint4 *to, const uint4 *from, u64 count) {
+    constexpr u64 TILE = BULK_BYTES / sizeof(uint4);
+    __shared__ __align__(128) uint4 stage[TILE];
+    __shared__ u64 barrier;
+    if (threadIdx.x == 0) {
+        barrier_init(&barrier);
+    }
+    u32 parity = 0;
+    for (u64 first = blockIdx.x * TILE; first < count; first += gridDim.x * TILE) {
+        if (threadIdx.x == 0) {
+            bulk_load(stage, from + first, BULK_BYTES, &barrier);
+        }
+        __syncthreads();
+        while (!barrier_has_passed(&barrier, parity)) {
+        }
+        parity ^= 1;
+#pragma unroll
+        for (u64 i = 0; i < TILE; i += THREADS) {
+            multicast_store(to + first + i + threadIdx.x, stage[i + threadIdx.x]);
+        }
+        __syncthreads();
+    }
 }
 
 // A block is one thread. A dozen are resident, so some load while others store.
@@ -159,5 +239,24 @@ extern "C" __global__ void copy_bulk(uint4 *to, const uint4 *from, u64 count) {
         parity ^= 1;
         bulk_store(to + first, stage, BULK_BYTES);
     }
+}
+
+// As `chase`, with the smallest bulk copy in place of each load.
+extern "C" __global__ void chase_bulk(const u64 *ring, u64 *last, u64 loads, u64 block) {
+    if (blockIdx.x != block) {
+        return;
+    }
+    __shared__ uint4 stage;
+    __shared__ u64 barrier;
+    barrier_init(&barrier);
+    u64 address = reinterpret_cast<u64>(ring);
+    for (u64 i = 0; i < loads; i++) {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        bulk_load(&stage, reinterpret_cast<const uint4 *>(address), sizeof stage, &barrier);
+        while (!barrier_has_passed(&barrier, u32(i % 2))) {
+        }
+        address = u64{stage.y} << 32 | stage.x;
+    }
+    *last = address;
 }
 #endif

@@ -1,14 +1,16 @@
 //! The flags of `memcpy_perf`: nvbandwidth's own, then ours.
 
-use clap::{Parser, value_parser};
+use std::path::PathBuf;
 
-use super::output::{OUTPUT, OutputFlags, StallFlag};
+use clap::{CommandFactory, Parser, ValueEnum, value_parser};
+
+use super::output::{self, OUTPUT, OutputFlags, StallFlag};
 use super::transport::{self, TransportFlags};
 use super::variables::Variables;
-use crate::bench::memcpy::{Plan, Selection};
+use crate::bench::memcpy::{self, Plan, Selection};
 use crate::error::{ErrorKind, Result};
 use crate::job::Launch;
-use crate::output::nvbandwidth::Style;
+use crate::output::nvbandwidth::{Format, Release, Style};
 use crate::record::CopySettings;
 use crate::run::{Request, Work};
 
@@ -18,7 +20,7 @@ Variables:
 
 Examples:
   memcpy_perf -t host_to_device_memcpy_ce device_to_host_memcpy_ce
-  mpirun -np 8 memcpy_perf -p multinode --save result.json";
+  mpirun -np 72 memcpy_perf -p multinode -P 576 --save result.json";
 
 /// Time and check copies between GPUs and host memory. With no GPU, it measures host memory.
 #[derive(Debug, Parser)]
@@ -34,7 +36,7 @@ pub struct Flags {
     buffer_size: u32,
     /// List the test cases
     #[arg(short = 'l', long)]
-    pub list: bool,
+    list: bool,
     /// The cases to run, by name or index
     #[arg(short = 't', long, value_name = "CASE", num_args = 1.., allow_negative_numbers = true)]
     testcase: Vec<String>,
@@ -47,14 +49,24 @@ pub struct Flags {
     /// Copies in each sample
     #[arg(long, value_name = "N", default_value = "16", value_parser = value_parser!(u32).range(1..))]
     loop_count: u32,
+    /// Measure only so many pairs in multinode cases, spread evenly over the GPUs; -1 is all
+    #[arg(short = 'P', long, value_name = "N", default_value = "-1", allow_negative_numbers = true, value_parser = value_parser!(i64).range(-1..))]
+    target_num_pairs: i64,
+    /// Measure only these two GPUs in cases that take two at a time; with two ranks, one each
+    #[arg(long, value_name = "UUID", num_args = 2, action = clap::ArgAction::Set, value_parser = uuid)]
+    pair: Vec<String>,
+    /// Put pinned memory in transparent huge pages
+    #[arg(short = 'H', long)]
+    use_huge_pages: bool,
+    // The aliases here and below are abbreviations that later flags would have made ambiguous.
     /// Report the mean of the samples, not their median
-    #[arg(short = 'm', long)]
+    #[arg(short = 'm', long, aliases = ["u", "us", "use"])]
     use_mean: bool,
     /// Do not check the data
     #[arg(short = 's', long)]
     skip_verification: bool,
     /// Stay with the CPUs that the process was started with, instead of those near each GPU
-    #[arg(short = 'd', long)]
+    #[arg(short = 'd', long, aliases = ["d", "di", "dis", "disa", "disab", "disabl", "disable"])]
     disable_affinity: bool,
     #[command(flatten)]
     stall: StallFlag,
@@ -62,33 +74,132 @@ pub struct Flags {
     /// Show each sample, and each table's least, greatest and mean figure
     #[arg(short = 'v', long, help_heading = OUTPUT)]
     verbose: bool,
-    /// Print nvbandwidth's JSON document instead of the tables
+    /// Print nvbandwidth 0.8's JSON document instead of the tables
     #[arg(short = 'j', long, help_heading = OUTPUT)]
     json: bool,
     /// Start each table's sum with "&&&& PERF"
-    #[arg(long, help_heading = OUTPUT)]
+    #[arg(long, alias = "p", help_heading = OUTPUT)]
     perf_formatter: bool,
-    #[command(flatten)]
-    output: OutputFlags,
+    /// Print as nvbandwidth 0.11 does, where local copies count their bytes twice
+    #[arg(short = 'F', value_name = "FORMAT", ignore_case = true, help_heading = OUTPUT, conflicts_with = "format")]
+    upstream_format: Option<UpstreamFormat>,
+    /// What goes to standard output: json is the Record, and text and perf are as with -F
+    #[arg(long, aliases = ["f", "fo", "for"], default_value = "table", ignore_case = true, help_heading = OUTPUT)]
+    format: LongFormat,
+    /// Keep the results in a .json or .csv file; may be repeated
+    #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
+    save: Vec<PathBuf>,
     #[command(flatten)]
     transport: TransportFlags,
     /// Print the version
-    #[arg(long, action = clap::ArgAction::Version)]
-    version: (),
+    #[arg(long)]
+    version: bool,
+
+    #[arg(long = "force-le-variant", hide = true)]
+    force_le_variant: bool,
+    // nvbandwidth's switches for what busbw does anyway.
+    #[arg(long = "force-raw-pointer", hide = true)]
+    _raw_pointers: bool,
+    #[arg(long = "force-nvml-fabric-info-fallback", hide = true)]
+    _cliques_from_nvml: bool,
+    #[arg(long = "disablePerformanceCache", hide = true)]
+    _measure_every_cell: bool,
+    #[arg(long = "disableNvlinkSMScheduling", hide = true)]
+    _plain_launches: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum UpstreamFormat {
+    Text,
+    Json,
+    Perf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum LongFormat {
+    Table,
+    Json,
+    Text,
+    Perf,
 }
 
 impl Flags {
+    /// Whether it asks only for the version or the list.
+    pub fn is_question(&self) -> bool {
+        self.version || self.list
+    }
+
+    pub fn answer(&self, program: &str, launch: Option<Launch>) -> String {
+        let (as_nvbandwidth, style) = (is_nvbandwidth(program), self.style(program));
+        if !self.version {
+            let ranks = launch.map_or(1, |launch| launch.size);
+            style.list(&memcpy::listed(as_nvbandwidth, ranks))
+        } else if as_nvbandwidth || style.release == Release::V0_11 {
+            style.version()
+        } else {
+            Self::command().render_version()
+        }
+    }
+
+    /// Whoever names one of 0.11's formats gets its layout. Other scripts were written for 0.8's.
+    fn style(&self, program: &str) -> Style {
+        let named = match (self.upstream_format, self.format) {
+            (Some(UpstreamFormat::Text), _) | (_, LongFormat::Text) if !self.json => {
+                Some(Format::Text)
+            }
+            (Some(UpstreamFormat::Perf), _) | (_, LongFormat::Perf) => Some(Format::Perf),
+            (Some(_), _) | (_, LongFormat::Text) => Some(Format::Json),
+            // Under this name, some scripts mean nvbandwidth's document by it, and some the Record.
+            (_, LongFormat::Json) if is_nvbandwidth(program) => Some(Format::JsonInRecord),
+            _ => None,
+        };
+        Style {
+            format: named.unwrap_or(if self.json {
+                Format::Json
+            } else {
+                Format::Text
+            }),
+            release: named.map_or(Release::V0_8, |_| Release::V0_11),
+            verbose: self.verbose,
+            perf_lines: self.perf_formatter,
+            small_buffers: self.buffer_size < 512,
+        }
+    }
+
     pub fn request(
         self,
         program: &str,
         launch: Option<Launch>,
         variables: Variables,
     ) -> Result<Request> {
-        let (mut outputs, wish) = (self.output.outputs()?, self.transport.wish(variables)?);
-        if outputs.json && self.json {
+        let (style, ranks) = (self.style(program), launch.map_or(1, |launch| launch.size));
+        let (pair, pairs) = (self.pair(ranks)?, self.pairs(ranks)?);
+        let format = match self.format {
+            LongFormat::Json if style.format != Format::JsonInRecord => output::Format::Json,
+            _ => output::Format::Table,
+        };
+        let output = OutputFlags {
+            format,
+            save: self.save,
+        };
+        let (mut outputs, wish) = (output.outputs()?, self.transport.wish(variables)?);
+        outputs.copy_style = style;
+        if self.json && self.format == LongFormat::Json {
             return Err(ErrorKind::Usage.error(
                 "-j and --format json would both print a document",
                 "Keep -j, and get the Record with --save.",
+            ));
+        }
+        if self.json && style.format == Format::Perf {
+            return Err(ErrorKind::Usage.error(
+                "-j and the format perf would both print the results",
+                "Keep one of them, and get the Record with --save.",
+            ));
+        }
+        if self.force_le_variant {
+            return Err(ErrorKind::Usage.error(
+                "--force-le-variant needs logical endpoints, which busbw does not use",
+                "Leave it out: the bulk copies then go through plain pointers.",
             ));
         }
         if wish.network_only {
@@ -104,12 +215,8 @@ impl Flags {
             mean: self.use_mean,
             verify: !self.skip_verification,
             affinity: !self.disable_affinity,
-        };
-        outputs.copy_style = Style {
-            json: self.json,
-            verbose: self.verbose,
-            perf_lines: self.perf_formatter,
-            small_buffers: self.buffer_size < 512,
+            huge_pages: self.use_huge_pages,
+            pairs,
         };
         let selection = match (self.testcase, self.testcase_prefixes) {
             (cases, _) if !cases.is_empty() => Selection::Cases(cases),
@@ -120,7 +227,8 @@ impl Flags {
             work: Work::Copies(Plan {
                 settings,
                 selection,
-                as_nvbandwidth: program.starts_with("nvbandwidth"),
+                pair,
+                as_nvbandwidth: is_nvbandwidth(program),
                 is_launched: launch.is_some(),
                 patience: self.stall.stall_timeout,
             }),
@@ -134,4 +242,46 @@ impl Flags {
             notices: Vec::new(),
         })
     }
+
+    fn pair(&self, ranks: usize) -> Result<Option<[String; 2]>> {
+        match &self.pair[..] {
+            [a, b] if a == b => Err(ErrorKind::Usage.error(
+                format!("--pair names {a} twice"),
+                "Name two GPUs; nvidia-smi -L lists their UUIDs.",
+            )),
+            [_, _] if ranks > 2 => Err(ErrorKind::Usage.error(
+                format!("--pair takes one process or two, and the job has {ranks}"),
+                "Start one rank for each of the two GPUs.",
+            )),
+            pair => Ok(pair.first_chunk().cloned()),
+        }
+    }
+
+    fn pairs(&self, ranks: usize) -> Result<Option<usize>> {
+        let all = ranks.saturating_mul(ranks.saturating_sub(1));
+        match usize::try_from(self.target_num_pairs) {
+            Ok(pairs) if ranks > 1 && pairs > all => Err(ErrorKind::Usage.error(
+                format!("-P asks for {pairs} pairs, and {ranks} ranks have {all}"),
+                "Lower it, or give -1 for all.",
+            )),
+            pairs => Ok(pairs.ok()),
+        }
+    }
+}
+
+fn is_nvbandwidth(program: &str) -> bool {
+    program.starts_with("nvbandwidth")
+}
+
+/// As NVML spells it. The prefix may be left out, and the case is free.
+fn uuid(text: &str) -> std::result::Result<String, &'static str> {
+    let text = text.to_ascii_lowercase();
+    let digits = text.strip_prefix("gpu-").unwrap_or(&text);
+    let is_uuid = digits.split('-').map(str::len).eq([8, 4, 4, 4, 12])
+        && digits
+            .chars()
+            .all(|digit| digit == '-' || digit.is_ascii_hexdigit());
+    is_uuid
+        .then(|| format!("GPU-{digits}"))
+        .ok_or("expected a GPU's UUID, as nvidia-smi -L shows it")
 }

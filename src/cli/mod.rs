@@ -28,7 +28,6 @@ use self::variables::Variables;
 use crate::bench::collective::{Collective, apart};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::Launch;
-use crate::output::nvbandwidth;
 use crate::run::{self, Dialect};
 
 pub fn collective_main(name: &str) -> u8 {
@@ -58,8 +57,8 @@ pub fn memcpy_main() -> u8 {
     let launch = Launch::detect(variable);
     match parse::<memcpy::Flags>(memcpy::Flags::command(), &program) {
         None => 0,
-        Some(Ok(flags)) if flags.list => {
-            print_help(&nvbandwidth::list());
+        Some(Ok(flags)) if flags.is_question() => {
+            print_help(&flags.answer(&program, launch));
             0
         }
         Some(flags) => {

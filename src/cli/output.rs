@@ -14,10 +14,10 @@ pub const OUTPUT: &str = "Output";
 pub struct OutputFlags {
     /// What goes to standard output
     #[arg(long, default_value = "table", ignore_case = true, help_heading = OUTPUT)]
-    format: Format,
+    pub format: Format,
     /// Keep the results in a .json or .csv file; may be repeated
     #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
-    save: Vec<PathBuf>,
+    pub save: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]

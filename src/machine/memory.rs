@@ -17,6 +17,12 @@ impl Machine {
         limits.chain(available).min()
     }
 
+    /// Whether a program that asks for transparent huge pages can get them.
+    pub fn has_huge_pages(&self) -> bool {
+        let mode = self.text("sys/kernel/mm/transparent_hugepage/enabled");
+        mode.is_some_and(|mode| !mode.contains("[never]"))
+    }
+
     /// `membership` is a line of `/proc/self/cgroup`.
     fn group_limit(&self, membership: &str) -> Option<usize> {
         let (controllers, group) = membership.split_once(':')?.1.split_once(':')?;

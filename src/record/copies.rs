@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::{Gpu, NvlinkFabric};
 
 /// nvbandwidth's flags. The plan and the Record share this type.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct CopySettings {
     /// `-b`
     pub buffer_bytes: usize,
@@ -20,6 +20,12 @@ pub struct CopySettings {
     pub verify: bool,
     /// Off with `-d`.
     pub affinity: bool,
+    /// `-H`
+    #[serde(default)]
+    pub huge_pages: bool,
+    /// `-P`: how many pairs a multinode case measures. Null for all.
+    #[serde(default)]
+    pub pairs: Option<usize>,
 }
 
 /// One of nvbandwidth's test cases, or of ours.

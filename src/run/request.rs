@@ -88,7 +88,7 @@ impl Request {
             Work::CommOps(plan) => json!(plan.settings),
             Work::Suite(plan) => json!(plan),
             Work::Copies(plan) => {
-                json!({"copies": plan.settings, "cases": plan.selection, "as_nvbandwidth": plan.as_nvbandwidth})
+                json!({"copies": plan.settings, "cases": plan.selection, "pair": plan.pair, "as_nvbandwidth": plan.as_nvbandwidth})
             }
         };
         settings[if matches!(self.work, Work::Pairs(_)) {
@@ -107,6 +107,6 @@ impl Request {
 impl Outputs {
     /// Standard output is one document, which nothing else may be printed into.
     pub(super) fn is_document(&self) -> bool {
-        self.json || self.copy_style.json
+        self.json || self.copy_style.is_document()
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use super::UNJUDGED;
 use crate::measure::stats::median;
 use crate::record::{
     Backend, Benchmark, End, Endpoint, Finding, GpuState, Record, Severity, Suspect,
@@ -15,6 +16,8 @@ pub(super) const SIBLING_SHARE: f64 = 0.75;
 const LINK_SHARE: f64 = 0.6;
 /// With fewer, one slow GPU cannot be told from the way that they are wired.
 const LEAST_PEERS: usize = 4;
+/// Slow with only one sound partner, a GPU of a sample cannot be told from that link.
+const LEAST_WITNESSES: usize = 2;
 
 /// A one-way copy that had its link to itself. The ends are indices of the Record's GPUs, and the
 /// same where only one GPU took part.
@@ -79,9 +82,9 @@ pub fn judge(record: &Record) -> (Vec<Finding>, Vec<Suspect>) {
                 verdict.against_link(&benchmark.name, rates, gpus);
             }
         }
-        between
-            .values()
-            .for_each(|rates| verdict.among_peers(&benchmark.name, rates, gpus));
+        for (host, rates) in between {
+            verdict.among_peers(&benchmark.name, &rates, host.is_none(), gpus);
+        }
     }
     for (at, state) in gpus.iter().enumerate() {
         if let Some(errors) = state
@@ -183,11 +186,12 @@ impl Verdict {
         }
     }
 
-    fn among_peers(&mut self, case: &str, rates: &[Rate], gpus: &[GpuState]) {
+    fn among_peers(&mut self, case: &str, rates: &[Rate], is_multinode: bool, gpus: &[GpuState]) {
         let members = BTreeSet::from_iter(rates.iter().flat_map(|rate| rate.ends));
         if members.len() < LEAST_PEERS {
             return;
         }
+        let is_sample = is_multinode && rates.len() < members.len() * (members.len() - 1);
         let middle = |chosen: &dyn Fn(&Rate) -> bool| {
             median(
                 rates
@@ -202,13 +206,26 @@ impl Verdict {
             let Some(usual) = middle(&|rate| !rate.ends.contains(&gpu)) else {
                 continue;
             };
-            let own = [0, 1]
-                .into_iter()
-                .filter_map(|side| middle(&|rate| rate.ends[side] == gpu))
-                .fold(usual, f64::min);
+            // Most of its few partners in a sample may be the slow ones, so its best link counts.
+            let of_side = |side: usize| {
+                let links = rates.iter().filter(|rate| rate.ends[side] == gpu);
+                let links = links.map(|rate| rate.gb_s);
+                if is_sample {
+                    links.reduce(f64::max)
+                } else {
+                    median(links)
+                }
+            };
+            let own = (0..2).filter_map(of_side).fold(usual, f64::min);
             if own < SIBLING_SHARE * usual {
                 blamed.push((gpu, own, usual));
             }
+        }
+        if is_sample {
+            let doubted = BTreeSet::from_iter(blamed.iter().map(|&(gpu, ..)| gpu));
+            blamed.retain(|&(gpu, _, usual)| {
+                sound_partners(gpu, rates, usual, &doubted) >= LEAST_WITNESSES
+            });
         }
         // What most of the GPUs have in common is the design of the machine.
         let is_exception = |count: usize| 2 * count <= members.len();
@@ -234,7 +251,18 @@ impl Verdict {
                 .iter()
                 .filter(|rate| is_clear(rate) && rate.gb_s < SIBLING_SHARE * usual),
         );
-        if is_exception(BTreeSet::from_iter(slow.iter().flat_map(|rate| rate.ends)).len()) {
+        let involved = BTreeSet::from_iter(slow.iter().flat_map(|rate| rate.ends)).len();
+        // In a sample, a few slow GPUs and their partners can look like the design.
+        if is_sample && !(is_exception(involved) && is_exception(blamed.len() + 1)) {
+            let message = format!(
+                "some of the {} pairs of {case} are slow, and they are too few to tell which GPUs are at fault",
+                rates.len()
+            );
+            let remedy = format!("Measure all pairs: run memcpy_perf -t {case} without -P.");
+            self.findings
+                .push(Finding::new(Severity::Warning, UNJUDGED, message, remedy));
+        }
+        if is_exception(involved) {
             for Rate { ends: [a, b], gb_s } in slow {
                 self.report(
                     "slow_peer_link",
@@ -305,6 +333,16 @@ impl Verdict {
             ..Suspect::default()
         }));
     }
+}
+
+/// How many GPUs that are not in doubt themselves have a slow link with this one.
+fn sound_partners(gpu: usize, rates: &[Rate], usual: f64, doubted: &BTreeSet<usize>) -> usize {
+    let slow = rates
+        .iter()
+        .filter(|rate| rate.ends.contains(&gpu) && rate.gb_s < SIBLING_SHARE * usual);
+    BTreeSet::from_iter(slow.flat_map(|rate| rate.ends))
+        .difference(doubted)
+        .count()
 }
 
 fn is_degraded(state: &GpuState) -> bool {

@@ -73,7 +73,7 @@ fn each_case_of_two_gpus_moves_the_right_bytes_the_right_way_by_the_right_engine
     let (inward, outward) = ("0,0:all>0=400 0,1:all>1=400", "0,0:0>all=400 0,1:1>all=400");
     let local = "0,0:0>0=1000 0,1:1>1=1000";
     type Engines = &'static [(usize, &'static str)];
-    let cases: [(Engines, &str, &str); 21] = [
+    let cases: [(Engines, &str, &str); 23] = [
         (&[(0, "ce"), (16, "sm"), (55, "tma")], "0:H>0 1:H>1", to_gpu),
         (
             &[(1, "ce"), (17, "sm"), (56, "tma")],
@@ -94,8 +94,8 @@ fn each_case_of_two_gpus_moves_the_right_bytes_the_right_way_by_the_right_engine
             write,
             "0,1:0>1=400 1,0:1>0=400",
         ),
-        (&[(6, "ce"), (22, "sm")], reads, duplex),
-        (&[(7, "ce"), (23, "sm")], writes, duplex),
+        (&[(6, "ce"), (22, "sm"), (59, "tma")], reads, duplex),
+        (&[(7, "ce"), (23, "sm"), (60, "tma")], writes, duplex),
         (
             &[(8, "ce"), (24, "sm")],
             "0:0>H 0:0>H*2 1:1>H 1:1>H*2",
@@ -131,6 +131,8 @@ fn each_case_of_two_gpus_moves_the_right_bytes_the_right_way_by_the_right_engine
         (&[(14, "ce"), (30, "sm")], write, outward),
         (&[(15, "ce"), (31, "sm")], read, inward),
         (&[(34, "ce"), (53, "sm"), (54, "tma")], "0:0>0 1:1>1", local),
+        (&[(61, "read")], "0:0>0 1:1>1", local),
+        (&[(62, "write")], "0:0>0 1:1>1", local),
     ];
     for (variants, moved, expected) in cases {
         for (index, engine) in variants {
@@ -145,7 +147,7 @@ fn each_case_of_two_gpus_moves_the_right_bytes_the_right_way_by_the_right_engine
 
 #[test]
 fn every_case_runs_or_is_waived_with_its_reason() {
-    let all = Vec::from_iter((0..48).chain(53..59).map(|index| index.to_string())).join(" ");
+    let all = Vec::from_iter((0..48).chain(53..71).map(|index| index.to_string())).join(" ");
     for (gpus, island, reason) in [
         (1, "8", "only one GPU"),
         (2, "1", "no peer access"),
@@ -172,7 +174,7 @@ fn every_case_runs_or_is_waived_with_its_reason() {
                 _ => assert!(waived.unwrap().contains(reason), "{name}"),
             }
         }
-        outcome.says_once("waived cases 35-47: there is only one rank");
+        outcome.says_once("waived cases 35-47, 64-70: there is only one rank");
         assert!(outcome.stderr.contains(reason));
         // One arena and one tally for each GPU; one pinned arena for each, and the gate.
         assert_eq!(
@@ -181,6 +183,13 @@ fn every_case_runs_or_is_waived_with_its_reason() {
         );
         let of = |name| figures(case(&record, name));
         assert!(of("host_device_latency_sm").starts_with("0,0:H>0=500"));
+        if reason.is_empty() {
+            assert_eq!(
+                of("device_to_device_latency_tma"),
+                of("device_to_device_latency_sm")
+            );
+            assert!(outcome.calls("launch with bulk loads") > 0);
+        }
         if island == "2" {
             assert_eq!(
                 of("device_to_device_latency_sm"),
@@ -247,6 +256,20 @@ fn multinode_cases_copy_between_the_ranks_gpus() {
             vec![pushed.into(), duplex("0>1", "1>0")],
         ),
         (
+            "64 66",
+            "tma",
+            reads,
+            vec![pulled.into(), duplex("1>0", "0>1")],
+        ),
+        (
+            "65 67",
+            "tma",
+            writes,
+            vec![pushed.into(), duplex("0>1", "1>0")],
+        ),
+        ("68 69", "M", "0:0>M 0:0>M", vec!["0,0:0>all=400".into(); 2]),
+        ("70", "reduce", "0:M>0", vec!["0,0:all>0=400".into()]),
+        (
             "43",
             "sm",
             write,
@@ -271,6 +294,8 @@ fn multinode_cases_copy_between_the_ranks_gpus() {
             expected
         );
         assert_eq!(outcome.calls("exit with 0 objects"), 2);
+        let staged = if cases.contains("69") { 6 } else { 0 };
+        assert_eq!(outcome.calls("launch with bulk loads"), staged);
     }
 }
 
@@ -321,11 +346,11 @@ fn multinode_cases_are_waived_where_they_cannot_run_and_fail_where_they_should()
 
 #[test]
 fn a_flipped_bit_or_a_copy_that_never_happened_is_caught_in_every_case() {
-    let local = Vec::from_iter((0..35).chain(53..59).map(|index| index.to_string())).join(" ");
+    let local = Vec::from_iter((0..35).chain(53..64).map(|index| index.to_string())).join(" ");
     for fault in ["flip", "drop"] {
         for (processes, arguments) in [(1, format!("-t {local}")), (2, "-p multinode".into())] {
             let outcome = copies(2, processes, &arguments)
-                .fault(fault, Some(1))
+                .fault(fault, Some(0))
                 .exits(1);
             let record = outcome.record("r.json");
             assert_eq!(record["status"], "failed");
@@ -353,6 +378,9 @@ fn a_mismatch_names_the_device_the_offset_and_both_values() {
     let [found, expected] = [1, 2].map(|group| u64::from_str_radix(&values[group], 16).unwrap());
     assert_eq!(found ^ expected, 4);
     assert!(outcome.record("r.json")["suspects"][0]["host"].is_string());
+
+    let sum = copies(1, 1, "-t 62").fault("flip", None).exits(1);
+    sum.says_once("device_local_write_sm, gpu0 to gpu0: the sum of the words in gpu0 of host");
 
     let unchecked = copies(2, 1, "-s -t 5")
         .fault("flip", None)
@@ -476,4 +504,90 @@ fn trouble_with_a_gpu_ends_the_run_with_its_cause_and_keeps_the_finished_rows() 
         .exits(1)
         .says_once("cuInit returned CUDA error 100");
     broken("-t 48").exits(0);
+}
+
+#[test]
+fn huge_pages_are_aligned_pinned_and_released() {
+    let run = |mode| {
+        let run = copies(2, 1, "-H -t 0 17 32").traced();
+        run.file("machine/sys/kernel/mm/transparent_hugepage/enabled", mode)
+            .exits(0)
+    };
+    let outcome = run("always [madvise] never\n");
+    let record = outcome.record("r.json");
+    assert_eq!(figures(&record["benchmarks"][1]), "0,0:0>H=50 0,1:1>H=50");
+    assert_eq!(codes(&record), "");
+    // The one that is left is the gate.
+    let calls = [
+        "cuMemHostRegister 2097152 at 0",
+        "cuMemHostAlloc",
+        "exit with 0 objects",
+    ];
+    assert_eq!(calls.map(|call| outcome.calls(call)), [2, 1, 1]);
+    assert_eq!(
+        codes(&run("always madvise [never]\n").record("r.json")),
+        "no_huge_pages"
+    );
+}
+
+#[test]
+fn a_pair_of_uuids_chooses_the_gpus() {
+    let all = copies(4, 1, "-t 34").exits(0).record("r.json");
+    let uuid = |gpu: usize| all["gpus"][gpu]["uuid"].as_str().unwrap();
+    let pair = format!("--pair {} {}", uuid(3), &uuid(1)[4..].to_uppercase());
+    let run = |ranks, cases: &str| copies(4, ranks, &format!("{pair} -t {cases}"));
+
+    let record = run(1, "5 33 0").exits(0).record("r.json");
+    assert_eq!(figures(&record["benchmarks"][0]), "1,3:1>3=400 3,1:3>1=400");
+    assert_eq!(figures(&record["benchmarks"][1]), "1,3:3>1=500 3,1:1>3=500");
+    assert_eq!(figures(&record["benchmarks"][2]).matches('=').count(), 4);
+
+    let ranks = run(2, "36").traced().exits(0);
+    assert_eq!(transfers(&ranks, "ce"), "1:1>3 3:3>1");
+    assert_eq!(ranks.record("r.json")["ranks"][0]["gpu"]["uuid"], uuid(3));
+
+    run(1, "0").exits(0).says_once("--pair has no effect");
+    let apart = run(1, "5").env("SIM_PEERS", "2").exits(0);
+    apart.says_once("the GPUs of --pair have no peer access");
+    run(3, "36")
+        .exits(1)
+        .says_once("--pair takes one process or two");
+    for ranks in [1, 2] {
+        let missing = run(ranks, "5").env("SIM_GPUS", "2").exits(1);
+        missing.says_once(&format!("--pair names {}, which is not among", uuid(3)));
+    }
+    let twice = copies(4, 1, &format!("--pair {0} {0}", uuid(0)));
+    twice.exits(1).says_once("twice");
+}
+
+#[test]
+fn a_sample_of_pairs_covers_every_gpu_and_names_a_slow_one() {
+    let half = copies(4, 4, "-P 2 -t 36").traced().exits(0);
+    assert_eq!(transfers(&half, "ce"), "0:0>2 1:1>3");
+    half.says_once("\n 0       N/A       N/A    400.00       N/A\n");
+    assert_eq!(half.record("r.json")["status"], "passed");
+
+    let slow = copies(5, 5, "-b 16 --loopCount 1 -s -P 10 -t 36").env("SIM_SLOW_GPU", "2");
+    let record = slow.exits(0).record("r.json");
+    assert_eq!(
+        record["benchmarks"][0]["rows"].as_array().unwrap().len(),
+        10
+    );
+    let suspects = record["suspects"].as_array().unwrap();
+    assert_eq!(
+        Vec::from_iter(suspects.iter().map(|suspect| &suspect["device"])),
+        ["gpu2"]
+    );
+
+    copies(3, 3, "-P 1 -t 36")
+        .exits(0)
+        .says_once("-P 1 measures only 2 of the 3 GPUs");
+    let none = copies(2, 2, "-P 0 -t 36").exits(0);
+    assert_eq!(
+        none.says_once("-P 0 leaves no pair").record("r.json")["status"],
+        "inconclusive"
+    );
+    copies(2, 2, "-P 3 -t 36")
+        .exits(1)
+        .says_once("2 ranks have 2");
 }

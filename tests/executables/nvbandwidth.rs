@@ -31,7 +31,7 @@ fn the_text_is_nvbandwidths() {
     )
     .exits(1);
     let (head, body) = outcome.stdout.split_once("Device 0").unwrap();
-    let expected = r"^nvbandwidth Version: v0.8\nBuilt from Git version: \S+\n\nNOTE: .*\nCUDA Runtime Version: 13000\nCUDA Driver Version: 13000\nDriver Version: 0.0-simulated\n\n\S+\n$";
+    let expected = r"^nvbandwidth Version: v0.8\nBuilt from Git version: \S+\n\nNOTE: .*\nCUDA Runtime Version: 13000\nCUDA Driver Version: 13000\nCUDA Driver Version \(API\): 13.0 \(13000\)\nDriver Version: 0.0-simulated\n\n\S+\n$";
     assert!(Regex::new(expected).unwrap().is_match(head), "{head}");
     let part = |part: &str, rate: f64| {
         format!(
@@ -242,11 +242,11 @@ fn the_three_parsers_read_it() {
 #[test]
 fn with_no_gpu_the_host_cases_run_and_the_rest_are_waived() {
     let outcome = copies(0, 1, "-i 3 --save r.csv").exits(0);
-    outcome.says_once("waived cases 0-47, 53-58: no NVIDIA GPU was found");
+    outcome.says_once("waived cases 0-47, 53-70: no NVIDIA GPU was found");
     let record = outcome.record("r.json");
     assert_eq!(
         (&record["status"], ran(&outcome).len()),
-        (&"passed".into(), 59)
+        (&"passed".into(), 71)
     );
     assert_eq!(outcome.stdout.matches("\nSUM host_").count(), 5);
     let row = &case(&record, "host_to_host_memcpy")["rows"][0];
@@ -308,17 +308,18 @@ fn host_cases_are_a_matrix_of_numa_nodes() {
 
 #[test]
 fn scripts_for_nvbandwidth_get_its_cases_only() {
-    assert_eq!(ran(&copies(1, 1, "").exits(0)), Vec::from_iter(0..48));
+    let upstream = Vec::from_iter((0..48).chain([53, 54]).chain(57..71));
+    assert_eq!(ran(&copies(1, 1, "").exits(0)), upstream);
     assert_eq!(
         ran(&copies(1, 1, "-p device_local host_to_d -p host_to_device").exits(0)),
-        [0, 2, 16, 18, 34]
+        [0, 2, 16, 18, 34, 53, 54, 61, 62]
     );
     assert_eq!(ran(&copies(1, 1, "-p host_to_host").exits(0)), [48, 49]);
     assert_eq!(
         ran(&copies(0, 1, "-p host_to_").exits(0)),
         [0, 2, 10, 11, 16, 18, 26, 27, 48, 49, 55]
     );
-    assert_eq!(ran(&as_nvbandwidth("").exits(1)), Vec::from_iter(0..48));
+    assert_eq!(ran(&as_nvbandwidth("").exits(1)), upstream);
     assert_eq!(ran(&as_nvbandwidth("-t 48").exits(0)), [48]);
 }
 
@@ -347,6 +348,12 @@ fn bad_arguments_exit_with_1_and_name_the_cause() {
         ("--loopCount 0", "--loopCount"),
         ("-t 0 -p host", "cannot be used with"),
         ("-p nothing", "did not match any testcases"),
+        ("-P -2", "--targetNumPairs"),
+        ("--pair 0 1", "expected a GPU's UUID"),
+        ("-F yaml", "text, json, perf"),
+        ("-F perf --format json", "cannot be used with"),
+        ("-F perf -j", "would both print"),
+        ("--force-le-variant", "logical endpoints"),
         ("--nothing", "--nothing"),
         ("--network-only", "no copy goes through a NIC"),
         ("--stall-timeout -1", "-1"),
@@ -370,4 +377,114 @@ fn bad_arguments_exit_with_1_and_name_the_cause() {
             .contains("did not match")
     );
     crate::harness::record(&copies(0, 1, "--format json -t 48").exits(0).stdout);
+}
+
+#[test]
+fn every_case_on_nvbandwidths_list_runs_by_default() {
+    let names = |pattern, text: &str| {
+        let pattern = Regex::new(pattern).unwrap();
+        Vec::from_iter(pattern.captures_iter(text).map(|found| found[1].to_owned()))
+    };
+    let listed = |run: Run| {
+        let list = run.exits(0);
+        assert_eq!(list.stderr, "");
+        names(r"\d+,\s+(\w+):", &list.stdout)
+    };
+    for (gpus, generation, count) in [("2", "9", 44), ("2", "8", 38), ("1", "9", 22)] {
+        let run = |arguments| {
+            as_nvbandwidth(arguments)
+                .env("SIM_GPUS", gpus)
+                .env("SIM_GPU_GENERATION", generation)
+        };
+        let list = listed(run("--list"));
+        let ran = names(r"Running (\w+)\.", &run("--loopCount 1").exits(0).stdout);
+        assert_eq!((list.len(), &list), (count, &ran));
+    }
+    // Neither a want of GPUs nor a loss of peer access shortens it.
+    let list = || as_nvbandwidth("--list");
+    assert_eq!(listed(list()).len(), 44);
+    assert_eq!(
+        listed(list().env("SIM_GPUS", "2").env("SIM_PEERS", "1")).len(),
+        44
+    );
+    assert_eq!(listed(list().env("OMPI_COMM_WORLD_SIZE", "2")).len(), 64);
+}
+
+#[test]
+fn a_format_named_with_f_is_that_of_0_11() {
+    let run = |flags| {
+        copies(1, 1, &format!("{flags} -i 3 -t 0 34 32 71 nope"))
+            .exits(1)
+            .stdout
+    };
+    let text = run("-F text");
+    for part in [
+        "nvbandwidth Version: v0.11.0\n",
+        "\nCUDA Runtime Version: 13.0 (13000)\nCUDA Driver Version (API): 13.0 (13000)\nDriver Version: ",
+        "SUM host_to_device_memcpy_ce 50.00\nCOEFFICIENT_OF_VARIATION host_to_device_memcpy_ce 0.00\n\n",
+        "memcpy CE local GPU(column) bandwidth (GB/s)\n           0\n 0   2000.00\n",
+        "SUM host_device_latency_sm 500.00\n\nWaived device_to_device_latency_counted: busbw has no counted",
+        "\nERROR nope: Testcase nope not found!\n",
+    ] {
+        assert!(text.contains(part), "{part}\n{text}");
+    }
+    assert_eq!(run("--format text"), text);
+    assert!(run("").contains(
+        "SUM device_local_copy 1000.00\nCOEFFICIENT_OF_VARIATION device_local_copy 0.00\n"
+    ));
+
+    let document: Value = serde_json::from_str(&run("-F json")).unwrap();
+    let root = &document["nvbandwidth"];
+    assert_eq!(
+        [&root["Version Minor"], &root["CUDA Driver API Version"]],
+        [11, 13000]
+    );
+    assert_eq!(root["testcases"][1]["bandwidth_matrix"][0][0], "2000");
+    assert!(root["testcases"][3]["waiver_reason"].is_string());
+
+    let perf = run("-F perf");
+    let expected = "Devices: 1\n\
+        &&&& PERF nvbandwidth/host_to_device_memcpy_ce/GPU0/GPU0 50 +GB/s\n\
+        &&&& PERF nvbandwidth/device_local_copy/GPU0/GPU0 2000 +GB/s\n\
+        &&&& PERF nvbandwidth/host_device_latency_sm/GPU0/GPU0 500 -ns\n\
+        ERROR: there is no test case 'nope'\n&&&& nvbandwidth test FAILED\n";
+    assert!(perf.ends_with(expected), "{perf}");
+    let sound = || copies(1, 1, "--format perf -t 0");
+    assert!(
+        sound()
+            .exits(0)
+            .stdout
+            .ends_with("+GB/s\n&&&& nvbandwidth test PASSED\n")
+    );
+    let wrong = sound().fault("flip", None).exits(1).stdout;
+    assert!(
+        wrong.ends_with("FAILED\n") && !wrong.contains("PERF"),
+        "{wrong}"
+    );
+}
+
+#[test]
+fn flags_that_both_tools_have_serve_the_scripts_of_each() {
+    let both = as_nvbandwidth("--format json -t 34").env("SIM_GPUS", "1");
+    let record = crate::harness::record(&both.exits(0).stdout);
+    assert_eq!(
+        number(&record["benchmarks"][0]["rows"][0]["algbw_gb_s"]).round(),
+        1000.0
+    );
+    assert_eq!(record["nvbandwidth"]["testcases"][0]["status"], "Passed");
+
+    let ours = format!("busbw {}\n", env!("CARGO_PKG_VERSION"));
+    assert_eq!(Run::shell("memcpy_perf --version").exits(0).stdout, ours);
+    let theirs = as_nvbandwidth("--version").exits(0).stdout;
+    assert!(theirs.starts_with("nvbandwidth Version: v0.11.0\nBuilt from Git version: busbw-"));
+    let document: Value =
+        serde_json::from_str(&as_nvbandwidth("--version -F json").exits(0).stdout).unwrap();
+    assert_eq!(document["nvbandwidth"]["version"], "v0.11.0");
+
+    let flags =
+        "--use --disable --for table --p --force-raw-pointer --disablePerformanceCache -t 0";
+    let outcome = copies(1, 1, flags).exits(0);
+    let record = outcome.says_once("&&&& PERF host_to").record("r.json");
+    let settings = &record["benchmarks"][0]["copy"]["settings"];
+    assert_eq!([&settings["mean"], &settings["affinity"]], [true, false]);
 }

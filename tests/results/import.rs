@@ -183,3 +183,48 @@ fn an_import_that_was_saved_reads_back_the_same() {
     assert_eq!(outcome.file("a.csv").lines().count(), 15);
     outcome.says_once("481.2").says_once("Result: passed");
 }
+
+/// These lines follow the source of 0.11: no public log of it was to be had.
+#[test]
+fn nvbandwidth_0_11_gives_reasons_and_counts_local_copies_twice() {
+    let log = |version: &str, more: &str| {
+        format!(
+            "nvbandwidth Version: {version}\nCUDA Runtime Version: 13.0 (13000)\n\
+             CUDA Driver Version (API): 13.1 (13010)\n\
+             Running device_local_copy_sm.\nmemcpy SM local GPU(column) bandwidth (GB/s)\n\
+             0\n0 3000.00\nSUM device_local_copy_sm 3000.00\n\
+             COEFFICIENT_OF_VARIATION device_local_copy_sm 0.01\n\
+             Waived device_to_device_latency_tma: too old: 8.x\n\
+             Running device_to_device_latency_counted.\n\
+             UBLKCP device-to-device counted latency GPU(row->col) (ns)\n\
+             0 1\n0 N/A 4000.00\n1 4100.00 N/A\nSUM device_to_device_latency_counted 8100.00\n\
+             {more}NOTE: The reported results\n"
+        )
+    };
+    for (version, rate) in [("v0.11.0", 1500.0), ("v0.10.0", 3000.0)] {
+        let record = imported(log(version, ""), 0);
+        let cases = &record["benchmarks"];
+        assert_eq!(cases[0]["rows"][0]["algbw_gb_s"], rate);
+        assert_eq!(
+            [&cases[1]["name"], &cases[1]["waived"]],
+            ["device_to_device_latency_tma", "too old: 8.x"]
+        );
+        assert_eq!(cases[2]["rows"][1]["time_us"], 4.1);
+        assert_eq!(record["versions"]["cuda"], 13010);
+    }
+    imported(log("v0.11.0", "ERROR nope: Testcase nope not found!\n"), 1);
+
+    let cell = "nvbandwidth Version: v0.11.0\n&&&& PERF nvbandwidth/new_case/GPU1/GPU0 7.5 +GB/s\n";
+    for (end, code) in [
+        ("&&&& nvbandwidth test PASSED\n", 0),
+        ("&&&& nvbandwidth test FAILED\n", 1),
+        ("", 3),
+        (
+            "&&&& PERF nvbandwidth/new_case/GPU99999999/GPU0 1 +GB/s\n&&&& nvbandwidth test PASSED\n",
+            3,
+        ),
+    ] {
+        let record = imported([cell, end].concat(), code);
+        assert_eq!(record["benchmarks"][0]["rows"][0]["algbw_gb_s"], 7.5);
+    }
+}

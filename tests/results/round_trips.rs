@@ -79,9 +79,10 @@ fn tables_with_further_columns_under_mpiruns_tags() {
 }
 
 #[test]
-fn copies_as_text_and_as_json() {
-    for flags in ["", "-j"] {
-        let command = format!("memcpy -b 1 -i 1 -t 0 6 12 32 {flags} --save r.json");
+fn copies_in_each_format() {
+    for flags in ["", "-j", "-F text -i 3", "-F json", "-F perf"] {
+        let command =
+            format!("memcpy -b 1 -i 1 --loopCount 1 -t 0 0 6 12 32 34 61 {flags} --save r.json");
         let outcome = Run::gpu(1, &command).env("SIM_GPUS", "2").exits(0);
         assert_same(
             &outcome.stdout,

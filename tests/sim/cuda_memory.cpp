@@ -164,6 +164,31 @@ CUresult cuPointerGetAttribute(void *data, CUpointer_attribute attribute, CUdevi
                                                                       : 0);
 }
 
+CUresult cuMemHostRegister(void *p, size_t bytesize, unsigned int Flags) {
+    const Lock lock(sim::mutex);
+    const auto address = reinterpret_cast<CUdeviceptr>(p);
+    require((Flags & CU_MEMHOSTREGISTER_DEVICEMAP) != 0 && sim::find(address).second == nullptr,
+            "host memory is registered once, for kernels too");
+    sim::trace("cuMemHostRegister " + std::to_string(bytesize) + " at " +
+               std::to_string(address % (2 << 20)));
+    allocations[address] = {PINNED, bytesize, "host"};
+    sim::count_objects(1);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr *pdptr, void *p, unsigned int Flags) {
+    *pdptr = reinterpret_cast<CUdeviceptr>(p);
+    require(Flags == 0 && sim::place_of(*pdptr) == "host", "the memory is pinned");
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostUnregister(void *p) {
+    const Lock lock(sim::mutex);
+    require(allocations.erase(reinterpret_cast<CUdeviceptr>(p)) == 1, "it was registered");
+    sim::count_objects(-1);
+    return CUDA_SUCCESS;
+}
+
 // No NIC takes this file, so a program has to go on to peer memory.
 CUresult cuMemGetHandleForAddressRange(void *handle, CUdeviceptr dptr, size_t size,
                                        CUmemRangeHandleType handleType, unsigned long long flags) {

@@ -11,7 +11,7 @@
 
 namespace {
 int started = 0;
-std::array<int, 8> gpus = {0, 1, 2, 3, 4, 5, 6, 7};
+std::array<int, 10> gpus = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9};
 constexpr int NOT_SUPPORTED = 3;
 
 bool is_slow(const int *device) {

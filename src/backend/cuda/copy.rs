@@ -1,5 +1,6 @@
 //! The kernels of `kernels/copy.cu`.
 
+use std::ffi::CStr;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
 
@@ -12,6 +13,8 @@ const PTX_SM90: &str = concat!(include_str!("../../../kernels/copy_sm90.ptx"), "
 const THREADS: usize = 256;
 const TILE_BYTES: usize = 16 << 10;
 const RESIDENT_BLOCKS: usize = 8;
+/// Odd, so that no two words of a sequence are equal, and with no pattern in its bits.
+const SEQUENCE_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CopyKernel {
@@ -22,6 +25,10 @@ pub enum CopyKernel {
     Bulk,
     /// From sm_90 on, into a multicast mapping.
     Multicast,
+    /// The same, with bulk copies for its loads.
+    BulkMulticast,
+    /// From sm_90 on, the sum of a multicast mapping's floats over its members.
+    Reduce,
 }
 
 pub struct CopyKernels {
@@ -29,7 +36,10 @@ pub struct CopyKernels {
     /// In the order of `CopyKernel`.
     copies: Vec<Kernel>,
     hold: Kernel,
-    chase: Kernel,
+    /// By loads, and from sm_90 on by bulk copies.
+    chases: Vec<Kernel>,
+    write_sequence: Kernel,
+    sum_words: Kernel,
     pub multiprocessors: usize,
 }
 
@@ -37,15 +47,24 @@ impl CopyKernels {
     pub fn load(context: Context) -> Result<Self> {
         let is_sm90 = context.device.describe()?.compute_capability >= 90;
         let module = Module::load(context, if is_sm90 { PTX_SM90 } else { PTX })?;
-        let names = [c"copy", c"copy_both_ways", c"copy_bulk", c"copy_multicast"];
-        let names = &names[..if is_sm90 { 4 } else { 2 }];
+        let kernels = |common: &[&CStr], sm90: &[&CStr]| {
+            let names = common.iter().chain(sm90.iter().filter(|_| is_sm90));
+            Result::from_iter(names.map(|name| module.kernel(name)))
+        };
         Ok(Self {
-            copies: names
-                .iter()
-                .map(|name| module.kernel(name))
-                .collect::<Result<_>>()?,
+            copies: kernels(
+                &[c"copy", c"copy_both_ways"],
+                &[
+                    c"copy_bulk",
+                    c"copy_multicast",
+                    c"copy_bulk_multicast",
+                    c"reduce_multicast",
+                ],
+            )?,
             hold: module.kernel(c"hold")?,
-            chase: module.kernel(c"chase")?,
+            chases: kernels(&[c"chase"], &[c"chase_bulk"])?,
+            write_sequence: module.kernel(c"write_sequence")?,
+            sum_words: module.kernel(c"sum_words")?,
             multiprocessors: context.device.multiprocessors()?,
             module,
         })
@@ -62,21 +81,56 @@ impl CopyKernels {
     ) -> Result<()> {
         let bytes = from.bytes();
         assert!(bytes == to.bytes() && bytes.is_multiple_of(TILE_BYTES));
-        let kernel = self.copies.get(kind as usize);
-        let kernel = kernel.ok_or_else(|| Error::bug("this GPU has no such kernel"))?;
+        let kernel = pick(&self.copies, kind as usize)?;
         let share = self.multiprocessors * (RESIDENT_BLOCKS / sharers).max(1);
         let blocks = (bytes / TILE_BYTES).min(if sharers > 1 { share } else { usize::MAX });
         let threads = if kind == CopyKernel::Bulk { 1 } else { THREADS };
         // SAFETY: the kernels copy this many vectors, in whole tiles, between the two spans.
         unsafe {
             launch(
-                *kernel,
+                kernel,
                 stream,
                 blocks,
                 threads,
                 [to.address(), from.address(), bytes as u64 / 16],
             )
         }
+    }
+
+    /// Write words whose sum is `sequence_sum`.
+    pub fn write_sequence(&self, stream: &Stream, to: Span) -> Result<()> {
+        assert!(to.bytes().is_multiple_of(TILE_BYTES));
+        let (blocks, vectors) = (to.bytes() / TILE_BYTES, to.bytes() as u64 / 16);
+        let arguments = [to.address(), SEQUENCE_STEP, vectors];
+        // SAFETY: the kernel writes this many vectors, in whole tiles.
+        unsafe { launch(self.write_sequence, stream, blocks, THREADS, arguments) }
+    }
+
+    /// Modulo 2^64.
+    pub fn sequence_sum(bytes: usize) -> u64 {
+        let words = bytes as u128 / 8;
+        ((words * (words + 1) / 2) as u64).wrapping_mul(SEQUENCE_STEP)
+    }
+
+    /// Read every word of `from`, and leave partial sums for `total` in `sums`, which is as large.
+    pub fn sum_words(&self, stream: &Stream, from: Span, sums: Span) -> Result<()> {
+        assert!(from.bytes() == sums.bytes() && from.bytes().is_multiple_of(TILE_BYTES));
+        let arguments = [sums.address(), from.address(), from.bytes() as u64 / 16];
+        let blocks = self.summing_blocks(sums);
+        // SAFETY: the kernel reads whole tiles, and each block writes less than a tile.
+        unsafe { launch(self.sum_words, stream, blocks, THREADS, arguments) }
+    }
+
+    /// Modulo 2^64.
+    pub fn total(&self, stream: &Stream, sums: Span) -> Result<u64> {
+        let bytes = stream.read(sums.slice(0..8 * THREADS * self.summing_blocks(sums)))?;
+        let words = bytes.chunks_exact(8).map(bytemuck::pod_read_unaligned);
+        Ok(words.fold(0, u64::wrapping_add))
+    }
+
+    /// No more than fit at once, since each thread's sum is traffic that is not counted.
+    fn summing_blocks(&self, span: Span) -> usize {
+        (span.bytes() / TILE_BYTES).min(self.multiprocessors * RESIDENT_BLOCKS)
     }
 
     /// Nothing more runs in the stream until the gate opens, or `patience` has passed.
@@ -105,25 +159,32 @@ impl CopyKernels {
     /// Each multiprocessor in turn makes this many loads, and leaves its last address in `last`.
     ///
     /// # Safety
-    /// `ring` is as `lay_ring` left it.
+    /// `ring` is as `lay_ring` left it, and its address and stride are multiples of 16.
     pub unsafe fn chase(
         &self,
         stream: &Stream,
         ring: Span,
         last: Span,
         loads: usize,
+        is_bulk: bool,
     ) -> Result<()> {
         assert!(last.bytes() >= 8);
+        let kernel = pick(&self.chases, is_bulk.into())?;
         (0..self.multiprocessors as u64).try_for_each(|block| {
             let arguments = [ring.address(), last.address(), loads as u64, block];
             // SAFETY: every address in the ring lies in it.
-            unsafe { launch(self.chase, stream, self.multiprocessors, 1, arguments) }
+            unsafe { launch(kernel, stream, self.multiprocessors, 1, arguments) }
         })
     }
 
     pub fn close(self) -> Result<()> {
         self.module.close()
     }
+}
+
+fn pick(kernels: &[Kernel], index: usize) -> Result<Kernel> {
+    let kernel = kernels.get(index).copied();
+    kernel.ok_or_else(|| Error::bug("this GPU has no such kernel"))
 }
 
 /// # Safety

@@ -21,6 +21,7 @@ mod kernels;
 mod memory;
 mod module;
 mod peers;
+mod registered;
 mod stream;
 mod tokens;
 
@@ -35,6 +36,7 @@ pub use self::kernels::PayloadKernels;
 pub use self::memory::{DeviceBuffer, PinnedBuffer, Span};
 pub(super) use self::module::{Kernel, Module};
 pub use self::peers::{Patience, PeerCall, PeerKernel, Peers};
+pub use self::registered::RegisteredBuffer;
 pub use self::stream::{Event, Graph, Stream};
 pub use self::tokens::TokenKernels;
 use crate::error::{Error, ErrorKind, Result};

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::trial::{Place, Region};
-use crate::backend::cuda::{Context, DeviceBuffer, Mapping, PinnedBuffer, Shareable, Span};
+use crate::backend::cuda::{
+    Context, DeviceBuffer, Mapping, PinnedBuffer, RegisteredBuffer, Shareable, Span,
+};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::Job;
 
@@ -16,6 +18,7 @@ pub struct Arenas(BTreeMap<Place, Arena>);
 enum Arena {
     Device(DeviceBuffer),
     Pinned(PinnedBuffer),
+    Registered(RegisteredBuffer),
     Mapped(Mapping),
 }
 
@@ -24,15 +27,17 @@ impl Arenas {
     pub fn local(
         room: BTreeMap<Place, usize>,
         contexts: &[(usize, Context)],
+        huge_pages: bool,
         mut approach: impl FnMut(usize),
     ) -> Result<Self> {
         let allocate = |(place, bytes)| match place {
             Place::Host(gpu) => {
                 approach(gpu);
-                Ok((
-                    place,
-                    Arena::Pinned(PinnedBuffer::new(contexts[gpu].1, bytes)?),
-                ))
+                let arena = match huge_pages {
+                    true => Arena::Registered(RegisteredBuffer::new(contexts[gpu].1, bytes)?),
+                    false => Arena::Pinned(PinnedBuffer::new(contexts[gpu].1, bytes)?),
+                };
+                Ok((place, arena))
             }
             Place::Gpu(gpu) => Ok((
                 place,
@@ -117,6 +122,7 @@ impl Arenas {
         let whole = match self.0.get(&region.place) {
             Some(Arena::Device(buffer)) => buffer.span(),
             Some(Arena::Pinned(buffer)) => buffer.span(),
+            Some(Arena::Registered(buffer)) => buffer.span(),
             Some(Arena::Mapped(mapping)) => mapping.span(),
             None => return Err(Error::bug(format!("{region:?} was not allocated"))),
         };
@@ -130,6 +136,7 @@ impl Arenas {
             .try_for_each(|(place, arena)| match arena {
                 Arena::Device(buffer) => buffer.close(),
                 Arena::Pinned(buffer) => buffer.close(),
+                Arena::Registered(buffer) => buffer.close(),
                 Arena::Mapped(mapping) if place == Place::Multicast => {
                     mapping.unbind().and_then(|()| mapping.close())
                 }

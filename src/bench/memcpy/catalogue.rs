@@ -1,10 +1,8 @@
-//! The test cases: nvbandwidth's 48 at their indices, then ours.
+//! The test cases: nvbandwidth 0.8's 48 at their indices, then its later ones and ours.
 
 use self::Engine::*;
 use self::Shape::*;
 use self::Verb::*;
-use super::{Plan, Selection};
-use crate::error::{ErrorKind, Result};
 use crate::record::Matrix;
 
 #[derive(Clone, Copy, Debug)]
@@ -45,12 +43,18 @@ pub enum Shape {
     /// The column's GPU reads or writes all its peers.
     OneToAll(Verb),
     Local,
+    /// Each GPU only reads or only writes its own memory.
+    LocalOnly(Verb),
     HostLatency,
     PeerLatency,
+    /// Known by name only: see `COUNTED_WRITES`.
+    CountedLatency,
     /// Each GPU in turn writes multicast memory.
     Broadcast,
     /// All do so at once.
     AllBroadcast,
+    /// The first GPU writes multicast memory, or reads the sum over its members.
+    Multicast(Verb),
     /// Each GPU writes to the one half-way round the job.
     Bisect,
     /// The processor's own work: the row's node does it, to the column's memory.
@@ -90,8 +94,8 @@ const BOTH: Load = Load {
     ..OTHERS
 };
 
-/// Ours start here.
-const UPSTREAM: usize = 48;
+pub const COUNTED_WRITES: &str =
+    "busbw has no counted writes, since they need an undocumented compiler builtin";
 
 macro_rules! cases {
     ($($name:ident $engine:ident $shape:expr;)*) => {
@@ -160,45 +164,20 @@ pub const CASES: &[Case] = cases! {
     device_to_host_memcpy_tma                                 Tma Host(Write, ALONE);
     device_to_device_memcpy_read_tma                          Tma Pair(Read);
     device_to_device_memcpy_write_tma                         Tma Pair(Write);
+    device_to_device_bidirectional_memcpy_read_tma            Tma Duplex(Read);
+    device_to_device_bidirectional_memcpy_write_tma           Tma Duplex(Write);
+    device_local_read_sm                                      Sm  LocalOnly(Read);
+    device_local_write_sm                                     Sm  LocalOnly(Write);
+    device_to_device_latency_tma                              Tma PeerLatency;
+    multinode_device_to_device_memcpy_read_tma                Tma Pair(Read);
+    multinode_device_to_device_memcpy_write_tma               Tma Pair(Write);
+    multinode_device_to_device_bidirectional_memcpy_read_tma  Tma Duplex(Read);
+    multinode_device_to_device_bidirectional_memcpy_write_tma Tma Duplex(Write);
+    multinode_multicast_fabric_put_sm                         Sm  Multicast(Write);
+    multinode_multicast_fabric_put_tma                        Tma Multicast(Write);
+    multinode_multicast_reduce                                Sm  Multicast(Read);
+    device_to_device_latency_counted                          Tma CountedLatency;
 };
-
-/// The index of each case that was asked for, or the word that names none.
-pub fn select(plan: &Plan, has_gpus: bool) -> Result<Vec<std::result::Result<usize, String>>> {
-    // Scripts written for nvbandwidth get the cases that they would get from it.
-    let upstream_first = has_gpus || plan.as_nvbandwidth;
-    let matches = |prefix: &str| {
-        let mut all =
-            Vec::from_iter((0..CASES.len()).filter(|&index| CASES[index].name.starts_with(prefix)));
-        if upstream_first && all.first().is_some_and(|&first| first < UPSTREAM) {
-            all.retain(|&index| index < UPSTREAM);
-        }
-        all
-    };
-    let mut indices = match &plan.selection {
-        Selection::Default => matches(""),
-        Selection::Prefixes(prefixes) => {
-            prefixes.iter().flat_map(|prefix| matches(prefix)).collect()
-        }
-        Selection::Cases(words) => {
-            let by_name = |word: &str| CASES.iter().position(|case| case.name == word);
-            let find = |word: &String| {
-                by_name(word)
-                    .or(word.parse().ok().filter(|&index| index < CASES.len()))
-                    .ok_or_else(|| word.clone())
-            };
-            return Ok(words.iter().map(find).collect());
-        }
-    };
-    if indices.is_empty() {
-        return Err(ErrorKind::Usage.error(
-            "Specified list of testcase prefixes did not match any testcases",
-            "See --list for their names.",
-        ));
-    }
-    indices.sort_unstable();
-    indices.dedup();
-    Ok(indices.into_iter().map(Ok).collect())
-}
 
 impl Case {
     /// Its GPUs are the job's ranks, not those that one process sees.
@@ -209,19 +188,34 @@ impl Case {
     pub fn is_latency(&self) -> bool {
         matches!(
             self.shape,
-            HostLatency | PeerLatency | Memory(Task::Latency)
+            HostLatency | PeerLatency | CountedLatency | Memory(Task::Latency)
+        )
+    }
+
+    /// From 0.11 on, nvbandwidth counts such a copy's bytes twice: as read, and as written.
+    pub fn is_local_copy(&self) -> bool {
+        self.shape == Local
+    }
+
+    /// Whether nvbandwidth has it too.
+    pub fn is_upstream(&self) -> bool {
+        !matches!((self.engine, self.shape), (Cpu, _) | (Tma, Host(..)))
+    }
+
+    /// Whether it takes two GPUs at a time, which `-P` and `--pair` choose.
+    pub fn is_pairwise(&self) -> bool {
+        matches!(
+            self.shape,
+            Pair(_) | Duplex(_) | PeerLatency | CountedLatency
         )
     }
 
     pub fn needs_peers(&self) -> bool {
-        matches!(
-            self.shape,
-            Pair(_) | Duplex(_) | AllToOne(_) | OneToAll(_) | PeerLatency
-        )
+        self.is_pairwise() || matches!(self.shape, AllToOne(_) | OneToAll(_))
     }
 
     pub fn needs_multicast(&self) -> bool {
-        matches!(self.shape, Broadcast | AllBroadcast)
+        matches!(self.shape, Broadcast | AllBroadcast | Multicast(_))
     }
 
     /// `numbers` are those of its GPUs or NUMA nodes. The titles are nvbandwidth's, arrows too.
@@ -247,6 +241,7 @@ impl Case {
             |title| matrix(title, &one, &all),
             |title| matrix(title, &all, &all),
         );
+        let single = |title| matrix(title, &one, &one);
         vec![match self.shape {
             Host(_, load) if load.reverse => line(copies("CPU", "<->", "")),
             Host(verb, _) => line(copies("CPU", arrow(verb == Read), "")),
@@ -272,16 +267,25 @@ impl Case {
             Local => line(format!(
                 "memcpy {engine} local GPU(column) bandwidth (GB/s)"
             )),
+            LocalOnly(Read) => {
+                line("memcpy SM local GPU(column) read-only bandwidth (GB/s)".into())
+            }
+            LocalOnly(Write) => {
+                line("memcpy SM local GPU(column) write-only bandwidth (GB/s)".into())
+            }
             HostLatency => line("memory latency SM CPU(row) <-> GPU(column) (ns)".into()),
-            PeerLatency => {
-                square("Device to Device Latency SM GPU(row) <-> GPU(column) (ns)".into())
+            PeerLatency => square(format!(
+                "Device to Device Latency {engine} GPU(row) <-> GPU(column) (ns)"
+            )),
+            CountedLatency => {
+                square("UBLKCP device-to-device counted latency GPU(row->col) (ns)".into())
             }
             Broadcast => line("multicast SM GPU(column) -> All Gpus total bandwidth (GB/s)".into()),
-            AllBroadcast => matrix(
-                "multicast SM All -> All Gpus total bandwidth (GB/s)".into(),
-                &one,
-                &one,
-            ),
+            AllBroadcast => single("multicast SM All -> All Gpus total bandwidth (GB/s)".into()),
+            Multicast(Write) => single(format!("multicast fabric put {engine} (GB/s)")),
+            Multicast(Read) => {
+                single("multicast read and reduce multimem.ld_reduce.v4.f32 (GB/s)".into())
+            }
             Bisect => {
                 let (count, width) = (all.len(), all.last().map_or(0, String::len));
                 let label = |rank| format!("{rank:width$}->{:width$}", (rank + count / 2) % count);
@@ -311,7 +315,11 @@ impl Case {
             Duplex(verb) => format!("Each GPU of a pair {} the other's memory, both at once", does(verb)),
             AllToOne(verb) => format!("Every peer {} the column's GPU, all at once", does(verb)),
             OneToAll(verb) => format!("The column's GPU {} all its peers at once", does(verb)),
-            Local => "Each GPU copies within its own memory; the bytes count once".into(),
+            Local => "Each GPU copies within its own memory; the bytes count once, or with -F twice".into(),
+            LocalOnly(verb) => format!("Each GPU only {} its own memory", does(verb)),
+            CountedLatency => return format!("Always waived: {COUNTED_WRITES}."),
+            Multicast(Write) => "The GPU of rank 0 writes multicast memory, and so reaches all".into(),
+            Multicast(Read) => "The GPU of rank 0 reads multicast memory, summed over all".into(),
             HostLatency => "Each GPU follows a chain of pointers through pinned host memory".into(),
             PeerLatency => "The row's GPU follows a chain of pointers through the column's memory".into(),
             Broadcast => "The column's GPU writes multicast memory, and so reaches all".into(),

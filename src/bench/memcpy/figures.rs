@@ -24,10 +24,18 @@ pub struct Mismatch {
     /// The memory that held the wrong data.
     pub device: String,
     pub wrong: u64,
-    /// Of the first wrong word, in bytes.
-    pub offset: usize,
+    pub difference: Difference,
     pub expected: u64,
     pub found: u64,
+}
+
+/// What was compared.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Difference {
+    /// The first wrong word, at so many bytes.
+    Word { offset: usize },
+    /// The sum of all words.
+    Sum,
 }
 
 impl Mismatch {
@@ -36,7 +44,7 @@ impl Mismatch {
             host,
             device,
             wrong,
-            offset,
+            difference,
             expected,
             found,
         } = self;
@@ -44,9 +52,14 @@ impl Mismatch {
             End::Rank(rank) => format!("rank {rank}"),
             End::Part(name) => name.clone(),
         });
+        let what = match difference {
+            Difference::Word { offset } => format!(
+                "{wrong} wrong words in {device} of host {host}; the first, at offset {offset},"
+            ),
+            Difference::Sum => format!("the sum of the words in {device} of host {host}"),
+        };
         let message = format!(
-            "{}, {src} to {dst}: {wrong} wrong words in {device} of host {host}; the first, at offset {offset}, \
-             is {found:#018x} where {expected:#018x} was expected",
+            "{}, {src} to {dst}: {what} is {found:#018x} where {expected:#018x} was expected",
             case.name
         );
         let remedy = "Look for Xid and ECC errors in the kernel's log, and for the IOMMU or ACS between peers.";

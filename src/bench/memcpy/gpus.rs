@@ -7,13 +7,16 @@ use serde::{Deserialize, Serialize};
 use super::arenas::{Arenas, Possible};
 use super::catalogue::{Case, Engine};
 use super::rig::Rig;
-use super::trial::{self, Place, Topology};
+use super::topology::Topology;
+use super::trial::{self, Place};
 use super::{Plan, check_memory};
 use crate::backend::cuda::{Device, Driver};
 use crate::backend::{affinity, nvml};
 use crate::bench::Venue;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::record::GpuState;
+
+const NO_BULK_COPIES: &str = "bulk copies need GPUs of compute capability 9.0 or later";
 
 pub struct Gpus {
     devices: Vec<Device>,
@@ -36,17 +39,32 @@ struct Offer {
 /// The multinode cases' rig, and why some or all of them cannot run.
 pub struct Shared {
     pub rig: Possible<Rig>,
+    abilities: Abilities,
+}
+
+/// What only some multinode cases need of every rank.
+#[derive(Serialize, Deserialize)]
+struct Abilities {
     multicast: Possible<()>,
+    has_bulk_copies: bool,
+    has_pairs: bool,
 }
 
 impl Shared {
     pub fn waiver(&self, case: &Case) -> Option<String> {
-        let multicast = self
-            .multicast
-            .clone()
-            .err()
-            .filter(|_| case.needs_multicast());
-        self.rig.as_ref().err().cloned().or(multicast)
+        let obstacle = self.rig.as_ref().err().cloned();
+        obstacle.or_else(|| self.abilities.waiver(case))
+    }
+}
+
+impl Abilities {
+    fn waiver(&self, case: &Case) -> Option<String> {
+        match &self.multicast {
+            Err(reason) if case.needs_multicast() => Some(reason.clone()),
+            _ if case.engine == Engine::Tma && !self.has_bulk_copies => Some(NO_BULK_COPIES.into()),
+            _ if case.is_pairwise() && !self.has_pairs => Some("-P 0 leaves no pair".into()),
+            _ => None,
+        }
     }
 }
 
@@ -79,10 +97,38 @@ impl Gpus {
             cuda_version: driver.cuda_version,
             topology: Topology {
                 peers: peers.collect::<Result<_>>()?,
+                chosen: None,
             },
             devices,
             monitor,
         })
+    }
+
+    /// Obey `--pair`. A single process must see both GPUs, and each of two ranks its own.
+    pub fn choose(&mut self, uuids: &[String; 2], venue: Venue) -> Result<()> {
+        let find = |uuid: &String| {
+            let index = self.states.iter().position(|state| state.gpu.uuid == *uuid);
+            index.ok_or_else(|| {
+                let seen = Vec::from_iter(self.states.iter().map(|state| &*state.gpu.uuid));
+                ErrorKind::Usage.error(
+                    format!(
+                        "--pair names {uuid}, which is not among the GPUs seen here: {}",
+                        seen.join(", ")
+                    ),
+                    "nvidia-smi -L lists the UUIDs. With two ranks, rank 0 takes the first.",
+                )
+            })
+        };
+        let job = venue.job;
+        match uuids.each_ref().map(find) {
+            [Ok(a), Ok(b)] => {
+                self.topology.chosen = Some(vec![(a.min(b), a.max(b)), (a.max(b), a.min(b))])
+            }
+            [Err(error), _] | [_, Err(error)] if job.world.size() == 1 => return Err(error),
+            _ => {}
+        }
+        self.own = find(&uuids[job.rank() % 2])?;
+        Ok(())
     }
 
     /// Of a case within this host.
@@ -90,12 +136,13 @@ impl Gpus {
         let is_old = |state: &GpuState| state.gpu.compute_capability < 90;
         Some(
             match self.devices.len() {
-                _ if case.engine == Engine::Tma && self.states.iter().any(is_old) => {
-                    "bulk copies need GPUs of compute capability 9.0 or later"
-                }
+                _ if case.engine == Engine::Tma && self.states.iter().any(is_old) => NO_BULK_COPIES,
                 1 if case.needs_peers() => "there is only one GPU",
                 _ if case.needs_peers() && self.topology.pairs().next().is_none() => {
                     "the GPUs have no peer access to each other"
+                }
+                _ if case.is_pairwise() && self.topology.measured_pairs().is_empty() => {
+                    "the GPUs of --pair have no peer access to each other"
                 }
                 _ => return None,
             }
@@ -145,7 +192,7 @@ impl Gpus {
             self.states[gpu].is_pinned_far =
                 !near.is_empty() && affinity::cpus().iter().any(|cpu| !near.contains(cpu));
         };
-        let arenas = Arenas::local(room, &contexts, approach)?;
+        let arenas = Arenas::local(room, &contexts, plan.settings.huge_pages, approach)?;
         affinity::run_on(before);
         Rig::new(
             self.topology.clone(),
@@ -165,27 +212,34 @@ impl Gpus {
             has_fabric_handles: device.has_fabric_handles(),
             has_multicast: device.has_multicast(),
         };
-        let (possible, multicast, in_one_clique) = job.decide(&offer, |all| {
+        let (possible, abilities, in_one_clique) = job.decide(&offer, |all| {
             let one_clique = matches!(Vec::from_iter(cliques(&all))[..], [Some(_)]);
             let lacking = all.iter().find(|offer| !offer.has_multicast);
             let multicast = lacking
                 .map(|offer| format!("the GPUs of host {} have no multicast", offer.state.host));
             (
                 obstacle(&all).map_or(Ok(()), Err),
-                multicast.map_or(Ok(()), Err),
+                Abilities {
+                    multicast: multicast.map_or(Ok(()), Err),
+                    has_bulk_copies: all
+                        .iter()
+                        .all(|offer| offer.state.gpu.compute_capability >= 90),
+                    has_pairs: plan.settings.pairs != Some(0),
+                },
                 one_clique,
             )
         })?;
         if let Err(reason) = possible {
             return Ok(Shared {
                 rig: Err(reason),
-                multicast,
+                abilities,
             });
         }
-        let topology = Topology::complete(job.world.size());
-        let cases = cases
-            .iter()
-            .filter(|case| multicast.is_ok() || !case.needs_multicast());
+        let topology = match plan.settings.pairs {
+            Some(pairs) => Topology::sampled(job.world.size(), pairs),
+            None => Topology::complete(job.world.size()),
+        };
+        let cases = cases.iter().filter(|case| abilities.waiver(case).is_none());
         let room = trial::room(
             cases.flat_map(|case| trial::trials(case, &topology, plan.settings.buffer_bytes)),
         );
@@ -195,7 +249,7 @@ impl Gpus {
             Err(reason) => {
                 return Ok(Shared {
                     rig: Err(reason),
-                    multicast,
+                    abilities,
                 });
             }
         };
@@ -212,7 +266,7 @@ impl Gpus {
         );
         Ok(Shared {
             rig: Ok(job.agree(rig)?),
-            multicast,
+            abilities,
         })
     }
 }

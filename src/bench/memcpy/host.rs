@@ -8,7 +8,7 @@ use std::time::Instant;
 use memmap2::MmapMut;
 
 use super::catalogue::{Case, Task};
-use super::figures::{self, Mismatch};
+use super::figures::{self, Difference, Mismatch};
 use super::{Note, Plan, check_memory};
 use crate::backend::{affinity, host};
 use crate::bench::Venue;
@@ -355,7 +355,7 @@ fn mismatch(wrong: u64, offset: usize, expected: u64, found: u64) -> Mismatch {
         host: String::new(),
         device: String::new(),
         wrong,
-        offset,
+        difference: Difference::Word { offset },
         expected,
         found,
     }
@@ -379,9 +379,8 @@ mod tests {
                 buffer_bytes: 7 * STRIDE,
                 samples: 2,
                 loops: 1,
-                mean: false,
                 verify: true,
-                affinity: true,
+                ..CopySettings::default()
             };
             let (_, samples, mismatches) = work.stream(&settings);
             assert_eq!((samples.len(), mismatches.len()), (2, 0));
@@ -390,8 +389,8 @@ mod tests {
             work.to[4096] ^= 1;
             let found = work.check(Pattern::noise(1)).unwrap();
             assert_eq!(
-                (found.wrong, found.offset, found.found ^ found.expected),
-                (1, 4096, 1)
+                (found.wrong, found.difference, found.found ^ found.expected),
+                (1, Difference::Word { offset: 4096 }, 1)
             );
         }
     }

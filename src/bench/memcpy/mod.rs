@@ -11,6 +11,10 @@ mod gpus;
 mod host;
 mod report;
 mod rig;
+#[cfg(test)]
+mod sampling_tests;
+mod selection;
+mod topology;
 mod trial;
 
 use std::time::Duration;
@@ -18,13 +22,16 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use self::catalogue::CASES;
-use self::catalogue::{Case, Engine, Shape};
+pub use self::catalogue::Case;
+use self::catalogue::{COUNTED_WRITES, Engine, Shape};
 use self::figures::Outcome;
 use self::gpus::{Gpus, Shared};
 use self::host::HostRig;
 use self::rig::Rig;
+pub use self::selection::listed;
+pub use self::topology::Topology;
 use self::trial::Trial;
-pub use self::trial::{Topology, trials};
+pub use self::trial::trials;
 use super::Venue;
 use crate::error::{ErrorKind, Result};
 use crate::machine::Machine;
@@ -37,6 +44,8 @@ const NO_GPU: &str = "no NVIDIA GPU was found";
 pub struct Plan {
     pub settings: CopySettings,
     pub selection: Selection,
+    /// `--pair`: two UUIDs, as NVML spells them.
+    pub pair: Option<[String; 2]>,
     /// It was started under that name.
     pub as_nvbandwidth: bool,
     /// By mpirun or srun.
@@ -65,15 +74,22 @@ enum Note {
 /// Every process calls this. `has_gpus` is the same for all.
 pub fn run(plan: &Plan, has_gpus: bool, venue: Venue) -> Result<()> {
     let Venue { job, sink, .. } = venue;
-    let asked = job.agree(catalogue::select(plan, has_gpus))?;
+    let asked = job.agree(selection::select(plan, has_gpus))?;
     let cases = Vec::from_iter(asked.iter().flatten().map(|&index| &CASES[index]));
-    let gpus = job.agree(match has_gpus.then(|| Gpus::survey(venue)).transpose() {
+    let mut gpus = job.agree(match has_gpus.then(|| Gpus::survey(venue)).transpose() {
         // Host memory may be the very thing to look at on a machine whose GPUs are broken.
         Err(_) if cases.iter().all(|case| case.engine == Engine::Cpu) => Ok(None),
         gpus => gpus,
     })?;
+    if let Some(uuids) = &plan.pair {
+        job.agree(
+            gpus.iter_mut()
+                .try_for_each(|gpus| gpus.choose(uuids, venue)),
+        )?;
+    }
     report::gpus(gpus.as_ref(), venue)?;
     report::ranks(gpus.as_ref(), venue)?;
+    report::flags(plan, &cases, venue)?;
 
     let mut runner = Runner {
         plan,
@@ -178,6 +194,7 @@ impl Runner<'_> {
         match (&self.gpus, &self.shared) {
             _ if case.engine == Engine::Cpu => None,
             (None, _) => Some(NO_GPU.into()),
+            _ if case.shape == Shape::CountedLatency => Some(COUNTED_WRITES.into()),
             (_, Some(shared)) if case.is_multinode() => shared.waiver(case),
             (Some(gpus), _) => gpus.waiver(case),
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::gpus::Gpus;
-use super::{CASES, NO_GPU};
+use super::{CASES, Case, NO_GPU, Plan};
 use crate::backend::nvml;
 use crate::bench::Venue;
 use crate::error::Result;
@@ -65,6 +65,47 @@ pub fn ranks(gpus: Option<&Gpus>, venue: Venue) -> Result<()> {
         ranks: all.into_iter().flat_map(|(ranks, _)| ranks).collect(),
         versions,
     });
+    Ok(())
+}
+
+/// Flags that will do less than they promise.
+pub fn flags(plan: &Plan, cases: &[&Case], venue: Venue) -> Result<()> {
+    let (job, settings) = (venue.job, plan.settings);
+    let is_refused = settings.huge_pages && job.local_rank == 0 && !venue.machine.has_huge_pages();
+    let Some(hosts) = job.gather(&is_refused.then_some(&job.host).cloned())? else {
+        return Ok(());
+    };
+    let warning = |code, message: String, remedy: &str| {
+        Finding::new(Severity::Warning, code, message, remedy)
+    };
+    let mut findings = Vec::from_iter(hosts.into_iter().flatten().map(|host| {
+        let message =
+            format!("host {host} has transparent huge pages switched off, so -H gets small ones");
+        let remedy = "Write madvise to /sys/kernel/mm/transparent_hugepage/enabled.";
+        warning("no_huge_pages", message, remedy).at(&host)
+    }));
+    let mut pairwise = cases.iter().filter(|case| case.is_pairwise());
+    if plan.pair.is_some() && pairwise.clone().next().is_none() {
+        let message = "--pair has no effect, since none of these cases takes two GPUs at a time";
+        findings.push(warning(
+            "pair_unused",
+            message.into(),
+            "Add -p device_to_device.",
+        ));
+    }
+    let ranks = job.world.size();
+    if let Some(pairs) = settings
+        .pairs
+        .filter(|&pairs| pairs > 0 && pairs < ranks.div_ceil(2))
+        && pairwise.any(|case| case.is_multinode())
+    {
+        let message = format!("-P {pairs} measures only {} of the {ranks} GPUs", 2 * pairs);
+        let remedy = format!("-P {} takes in all of them.", ranks.div_ceil(2));
+        findings.push(warning("gpus_left_out", message, &remedy));
+    }
+    findings
+        .into_iter()
+        .for_each(|finding| venue.sink.send(Event::Finding(finding)));
     Ok(())
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::catalogue::{Case, Engine, Shape, Verb};
+use super::topology::Topology;
 use crate::record::{Cell, End};
 
 /// Of the chain that a latency case follows.
@@ -61,31 +62,6 @@ pub struct Trial {
     pub figures: Vec<Figure>,
 }
 
-/// The GPUs of a case.
-#[derive(Clone, Debug)]
-pub struct Topology {
-    /// Whether each can use each other's memory.
-    pub peers: Vec<Vec<bool>>,
-}
-
-impl Topology {
-    pub fn complete(gpus: usize) -> Self {
-        Self {
-            peers: (0..gpus)
-                .map(|a| (0..gpus).map(|b| a != b).collect())
-                .collect(),
-        }
-    }
-
-    pub fn peers_of(&self, gpu: usize) -> impl Iterator<Item = usize> {
-        (0..self.peers.len()).filter(move |&peer| self.peers[gpu][peer])
-    }
-
-    pub fn pairs(&self) -> impl Iterator<Item = (usize, usize)> {
-        (0..self.peers.len()).flat_map(|gpu| self.peers_of(gpu).map(move |peer| (gpu, peer)))
-    }
-}
-
 impl Place {
     /// The GPU that fills and checks it.
     pub fn keeper(self) -> Option<usize> {
@@ -101,6 +77,16 @@ impl Place {
             Self::Gpu(gpu) | Self::Replica(gpu) if case.is_multinode() => End::Rank(gpu),
             Self::Gpu(gpu) | Self::Replica(gpu) => End::gpu(gpu),
             Self::Multicast => all(),
+        }
+    }
+}
+
+impl Region {
+    /// Of multicast memory: the part that this GPU holds.
+    pub fn replica(self, gpu: usize) -> Self {
+        Self {
+            place: Place::Replica(gpu),
+            ..self
         }
     }
 }
@@ -122,16 +108,14 @@ impl Transfer {
             bytes: self.bytes(),
             ..region
         };
-        let replica = |gpu| Region {
-            place: Place::Replica(gpu),
-            ..self.to
-        };
         match self.to.place {
             _ if self.both_ways => vec![
                 [half(self.from, 0), half(self.to, 0)],
                 [half(self.to, 1), half(self.from, 1)],
             ],
-            Place::Multicast => (0..gpus).map(|gpu| [self.from, replica(gpu)]).collect(),
+            Place::Multicast => (0..gpus)
+                .map(|gpu| [self.from, self.to.replica(gpu)])
+                .collect(),
             _ => vec![[self.from, self.to]],
         }
     }
@@ -173,7 +157,8 @@ pub fn trials(case: &Case, topology: &Topology, bytes: usize) -> Vec<Trial> {
     let each_pair = |fill: &dyn Fn(&mut Draft, usize, usize)| {
         Vec::from_iter(
             topology
-                .pairs()
+                .measured_pairs()
+                .into_iter()
                 .map(|(row, column)| build(&|draft| fill(draft, row, column))),
         )
     };
@@ -189,19 +174,22 @@ pub fn trials(case: &Case, topology: &Topology, bytes: usize) -> Vec<Trial> {
             draft.access(column, Verb::Read, Place::Host(column), 1);
             draft.own(0, [0, 0, column]);
         }),
-        Shape::Local => each_gpu(&|draft, column| {
+        Shape::Local | Shape::LocalOnly(_) => each_gpu(&|draft, column| {
             draft.access(column, Verb::Write, Place::Gpu(column), 1);
             draft.own(0, [0, 0, column]);
         }),
-        Shape::Pair(_) | Shape::PeerLatency => each_pair(&|draft, row, column| {
-            let verb = if case.shape == Shape::Pair(Verb::Write) {
-                Verb::Write
-            } else {
-                Verb::Read
-            };
-            draft.access(row, verb, Place::Gpu(column), 1);
-            draft.own(0, [0, row, column]);
-        }),
+        Shape::Pair(_) | Shape::PeerLatency | Shape::CountedLatency => {
+            each_pair(&|draft, row, column| {
+                let verb = if matches!(case.shape, Shape::Pair(Verb::Write) | Shape::CountedLatency)
+                {
+                    Verb::Write
+                } else {
+                    Verb::Read
+                };
+                draft.access(row, verb, Place::Gpu(column), 1);
+                draft.own(0, [0, row, column]);
+            })
+        }
         Shape::Duplex(verb) => each_pair(&|draft, row, column| {
             // nvbandwidth's first matrix of writes is the column's within a host, but not between.
             let first = if verb == Verb::Write && !case.is_multinode() {
@@ -241,6 +229,10 @@ pub fn trials(case: &Case, topology: &Topology, bytes: usize) -> Vec<Trial> {
         Shape::AllBroadcast => vec![build(&|draft| {
             (0..gpus).for_each(|gpu| draft.access(gpu, Verb::Write, Place::Multicast, 1));
             draft.figure(Reading::Sum, [0, 0, 0], all(), all());
+        })],
+        Shape::Multicast(verb) => vec![build(&|draft| {
+            draft.access(0, verb, Place::Multicast, 1);
+            draft.own(0, [0, 0, 0]);
         })],
         Shape::Bisect => vec![build(&|draft| {
             for gpu in 0..gpus {

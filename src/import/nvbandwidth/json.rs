@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::{Case, Grid, Run, gpu_at};
+use super::{Case, Grid, Run, WAIVED, gpu_at};
 use crate::import::figure;
 use crate::import::harvest::Harvest;
 use crate::record::Rank;
@@ -17,6 +17,8 @@ pub struct Document {
 struct Contents {
     #[serde(rename = "CUDA Runtime Version")]
     cuda: Option<u32>,
+    #[serde(rename = "CUDA Driver API Version")]
+    driver_cuda: Option<u32>,
     #[serde(rename = "Driver Version")]
     driver: Option<String>,
     #[serde(rename = "GPU Device list")]
@@ -32,6 +34,7 @@ struct Contents {
 struct Testcase {
     name: String,
     status: String,
+    waiver_reason: Option<String>,
     bandwidth_description: String,
     bandwidth_matrix: Vec<Vec<String>>,
     sum: Option<f64>,
@@ -49,7 +52,7 @@ pub fn read(document: Document, line: u64, harvest: &mut Harvest) {
     };
     (run.imported.line, run.imported.version) = (line, contents.version);
     let versions = &mut harvest.record.versions.gpu;
-    (versions.cuda, versions.driver) = (contents.cuda, contents.driver);
+    (versions.cuda, versions.driver) = (contents.driver_cuda.or(contents.cuda), contents.driver);
     if let Some(error) = contents.error {
         harvest.failed(line, &error);
     }
@@ -64,7 +67,8 @@ pub fn read(document: Document, line: u64, harvest: &mut Harvest) {
         let (name, status) = (&testcase.name, testcase.status.to_lowercase());
         let mut case = Case {
             name: name.clone(),
-            is_waived: status == "waived",
+            waived: (status == "waived")
+                .then(|| testcase.waiver_reason.as_deref().unwrap_or(WAIVED).into()),
             grids: Vec::new(),
         };
         match &status[..] {

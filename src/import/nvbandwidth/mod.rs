@@ -1,6 +1,7 @@
-//! nvbandwidth: a run as either of its formats tells it.
+//! nvbandwidth: a run as any of its formats tells it.
 
 pub mod json;
+mod perf;
 mod text;
 
 use std::collections::HashMap;
@@ -12,18 +13,12 @@ use crate::record::{
     Backend, Benchmark, Cell, CopyCase, CopySettings, End, Gpu, Imported, Matrix, Rank, Row,
     Summary,
 };
+use crate::transport::is_at_least;
 
-/// The output states none of them.
-const UNKNOWN: CopySettings = CopySettings {
-    buffer_bytes: 0,
-    samples: 0,
-    loops: 0,
-    mean: false,
-    verify: false,
-    affinity: false,
-};
 /// Those of a rack.
 const MAX_GPUS: usize = 72;
+/// Before 0.10 it gives no reason.
+const WAIVED: &str = "nvbandwidth waived it";
 
 #[derive(Default)]
 pub struct Run {
@@ -32,12 +27,13 @@ pub struct Run {
     cases: Vec<Case>,
     is_cut_short: bool,
     text: text::State,
+    perf: perf::Cells,
 }
 
 #[derive(Default)]
 struct Case {
     name: String,
-    is_waived: bool,
+    waived: Option<String>,
     grids: Vec<Grid>,
 }
 
@@ -72,6 +68,11 @@ impl Grid {
     }
 }
 
+fn is_from(imported: &Imported, release: [u32; 2]) -> bool {
+    let version = imported.version.as_deref().unwrap_or_default();
+    is_at_least(version.trim_start_matches('v'), &release)
+}
+
 /// `NAME (PCI)`. Old releases have no address.
 fn gpu_at(host: &str, index: &str, device: &str) -> Option<Rank> {
     let (name, pci) = device.rsplit_once(" (").unwrap_or((device, ""));
@@ -89,6 +90,7 @@ fn gpu_at(host: &str, index: &str, device: &str) -> Option<Rank> {
 
 impl Run {
     pub fn close(mut self, harvest: &mut Harvest) {
+        self.end_perf_case(harvest);
         if self.is_cut_short || self.text.is_unfinished(&self.imported) || self.cases.is_empty() {
             harvest.cut_short(self.imported.line);
         }
@@ -97,8 +99,9 @@ impl Run {
         let host = host.filter(|host| !host.is_empty());
         let scope = harvest.place(self.ranks);
         let first_rank = scope.ranks.first().copied().unwrap_or(0);
+        let counts_twice = is_from(&self.imported, [0, 11]);
         for case in self.cases {
-            let mut benchmark = case.into_benchmark(host.as_deref(), first_rank);
+            let mut benchmark = case.into_benchmark(host.as_deref(), first_rank, counts_twice);
             (benchmark.group_size, benchmark.scope) = (scope.ranks.len(), Some(scope.clone()));
             benchmark.imported = Some(self.imported.clone());
             harvest.record.benchmarks.push(benchmark);
@@ -107,8 +110,15 @@ impl Run {
 }
 
 impl Case {
-    fn into_benchmark(self, host: Option<&str>, first_rank: usize) -> Benchmark {
+    /// A Record counts a local copy's bytes once, whatever the release does.
+    fn into_benchmark(
+        self,
+        host: Option<&str>,
+        first_rank: usize,
+        counts_twice: bool,
+    ) -> Benchmark {
         let index = CASES.iter().position(|case| case.name == self.name);
+        let is_doubled = counts_twice && index.is_some_and(|index| CASES[index].is_local_copy());
         let title = self.grids.first().map_or("", |grid| &grid.matrix.title);
         let is_latency = title.ends_with("(ns)") || self.name.contains("latency");
         // busbw's own cases of host memory have this layout too.
@@ -123,7 +133,8 @@ impl Case {
                     .filter_map(|(at, own)| Some((at, (*own)?)));
                 for (column, value) in measured {
                     let (src, dst) = ends.remove(&[matrix, row, column]).unzip();
-                    let rate = Some(value).filter(|_| !is_latency);
+                    let rate =
+                        Some(if is_doubled { value / 2.0 } else { value }).filter(|_| !is_latency);
                     rows.push(Row {
                         time_us: is_latency.then_some(value / 1e3),
                         algbw_gb_s: rate,
@@ -145,11 +156,12 @@ impl Case {
         }
         let backend = if is_host { Backend::Cpu } else { Backend::Cuda };
         Benchmark {
-            summary: (self.is_waived || !rows.is_empty()).then(Summary::default),
-            waived: self.is_waived.then(|| "nvbandwidth waived it".into()),
+            summary: (self.waived.is_some() || !rows.is_empty()).then(Summary::default),
+            waived: self.waived,
             copy: Some(CopyCase {
                 index,
-                settings: UNKNOWN,
+                // The output states none of them.
+                settings: CopySettings::default(),
                 is_latency,
                 matrices: self.grids.into_iter().map(|grid| grid.matrix).collect(),
             }),

@@ -2,15 +2,15 @@
 
 use std::collections::HashMap;
 
-use super::{Case, Grid, Run, gpu_at};
+use super::{Case, Grid, Run, WAIVED, gpu_at, is_from};
 use crate::import::figure;
 use crate::import::harvest::Harvest;
 use crate::import::prefix::Source;
 use crate::record::Imported;
-use crate::transport::is_at_least;
 
 /// The names of the three matrices of a case that copies both ways.
 const PARTS: [&str; 5] = ["_read1", "_read2", "_write1", "_write2", "_total"];
+const PERF_CELL: &str = "&&&& PERF nvbandwidth/";
 
 #[derive(Default)]
 pub struct State {
@@ -27,8 +27,7 @@ pub struct State {
 
 impl State {
     pub fn is_unfinished(&self, imported: &Imported) -> bool {
-        let version = imported.version.as_deref().unwrap_or_default();
-        let has_closing_note = is_at_least(version.trim_start_matches('v'), &[0, 7]);
+        let has_closing_note = is_from(imported, [0, 7]);
         self.is_running
             || self.grid.is_some()
             || (self.is_log && has_closing_note && !self.has_ended)
@@ -44,7 +43,8 @@ pub fn add(
 ) -> bool {
     let version = body.strip_prefix("nvbandwidth Version:");
     let is_start = version.is_some()
-        || ((is_title(body) || running(body).is_some()) && !runs.contains_key(&source));
+        || ((is_title(body) || running(body).is_some() || body.starts_with(PERF_CELL))
+            && !runs.contains_key(&source));
     if is_start {
         let mut run = Run::default();
         run.imported.line = harvest.line;
@@ -65,6 +65,8 @@ fn is_title(body: &str) -> bool {
         "memory latency ",
         "Device to Device Latency ",
         "multicast ",
+        "UBLKCP device-to-device ",
+        "fabric device-to-device ",
     ];
     (starts.iter().any(|start| body.starts_with(start))
         && (body.ends_with("(GB/s)") || body.ends_with("(ns)")))
@@ -83,6 +85,21 @@ fn running(body: &str) -> Option<&str> {
     (is_plain && is_case && name.contains('_')).then_some(name)
 }
 
+/// The case and the reason, of `Waiving NAME.`, `Waived:` or `Waived NAME: REASON`.
+fn waiver(body: &str) -> (&str, &str) {
+    let named = body
+        .strip_prefix("Waived ")
+        .and_then(|rest| rest.split_once(": "));
+    let name = body.strip_prefix("Waiving ").unwrap_or("unnamed");
+    named.unwrap_or((name.trim_end_matches('.'), WAIVED))
+}
+
+/// An unknown case, as 0.10 and later name it, or one that threw an error while it ran.
+fn is_error(body: &str, is_running: bool) -> bool {
+    (body.starts_with("ERROR ") && body.contains(": Testcase "))
+        || (is_running && body.starts_with("Error: "))
+}
+
 impl Run {
     fn add_case_line(&mut self, body: &str, harvest: &mut Harvest) -> bool {
         let sum = body
@@ -91,12 +108,22 @@ impl Run {
         if let Some(name) = running(body) {
             self.is_cut_short |= self.text.is_running || self.text.grid.take().is_some();
             (self.text.is_running, self.text.is_log, self.text.has_ended) = (true, true, false);
-            self.add_case(name, false, harvest);
+            self.add_case(name, None, harvest);
         } else if body.starts_with("Waived") || body.starts_with("Waiving ") {
-            let name = body
-                .strip_prefix("Waiving ")
-                .map(|own| own.trim_end_matches('.'));
-            self.add_case(name.unwrap_or("unnamed"), true, harvest);
+            let (name, reason) = waiver(body);
+            self.add_case(name, Some(reason), harvest);
+        } else if let Some(cell) = body.strip_prefix(PERF_CELL) {
+            (self.text.is_log, self.text.has_ended) = (true, false);
+            if self.add_perf_cell(cell, harvest).is_none() {
+                harvest.unread(body);
+            }
+        } else if let Some(outcome) = body.strip_prefix("&&&& nvbandwidth test ") {
+            self.text.has_ended = true;
+            if outcome != "PASSED" {
+                harvest.failed(harvest.line, body);
+            }
+        } else if is_error(body, self.text.is_running) {
+            harvest.failed(harvest.line, body);
         } else if is_title(body) {
             self.is_cut_short |= self.text.grid.replace(Grid::new(body)).is_some();
         } else if let Some(sum) = sum {
@@ -116,11 +143,11 @@ impl Run {
         true
     }
 
-    fn add_case(&mut self, name: &str, is_waived: bool, harvest: &mut Harvest) {
+    fn add_case(&mut self, name: &str, waived: Option<&str>, harvest: &mut Harvest) {
         harvest.items += 1;
         self.cases.push(Case {
             name: name.into(),
-            is_waived,
+            waived: waived.map(Into::into),
             grids: Vec::new(),
         });
     }
@@ -133,7 +160,7 @@ impl Run {
         grid.check_sum(sum, harvest);
         let whole = PARTS.iter().find_map(|part| name.strip_suffix(part));
         if !self.text.is_running {
-            self.add_case(whole.unwrap_or(name), false, harvest);
+            self.add_case(whole.unwrap_or(name), None, harvest);
         }
         self.text.is_running = whole.is_some() && !name.ends_with("_total");
         self.cases.last_mut()?.grids.push(grid);
@@ -160,6 +187,9 @@ impl Run {
             self.ranks.push(rank);
         } else if let Some(code) = body.strip_prefix("CUDA Driver Version:") {
             versions.cuda = code.trim().parse().ok();
+        } else if let Some(version) = body.strip_prefix("CUDA Driver Version (API):") {
+            let code = version.split(['(', ')']).nth(1);
+            versions.cuda = code.and_then(|code| code.parse().ok());
         } else if let Some(driver) = body.strip_prefix("Driver Version:") {
             versions.driver = Some(driver.trim().into());
         } else if body.starts_with("NOTE: The reported results") {

@@ -3,7 +3,7 @@
 use gpoint::GPoint;
 use serde_json::{Value, json};
 
-use super::{BUILD, Grid, SMALL_BUFFERS, Style, VERSION, device, driver, first_host};
+use super::{BUILD, Format, Grid, Release, SMALL_BUFFERS, Style, device, driver, first_host};
 use crate::output::View;
 use crate::record::{Benchmark, Record, Severity};
 
@@ -24,10 +24,12 @@ impl View for Document {
             "CUDA Runtime Version": cuda,
             "Driver Version": driver,
             "GPU Device list": Vec::from_iter(gpus),
-            "git_version": BUILD,
             "testcases": Vec::from_iter(record.benchmarks.iter().map(|benchmark| self.case(record, benchmark))),
-            "version": VERSION,
         });
+        add_version(&mut document, self.0.release);
+        if self.0.release == Release::V0_11 {
+            document["CUDA Driver API Version"] = cuda.into();
+        }
         for (key, severity) in [("error", Severity::Error), ("warning", Severity::Warning)] {
             let findings = record
                 .findings
@@ -41,10 +43,39 @@ impl View for Document {
                 document[key] = messages.join("; ").into();
             }
         }
-        let mut document = json!({"nvbandwidth": document});
-        document.sort_all_objects();
-        styled(&document, "") + "\n\n"
+        if self.0.format == Format::JsonInRecord {
+            let mut both = json!(record);
+            both["nvbandwidth"] = document;
+            return format!("{both:#}\n");
+        }
+        wrapped(document)
     }
+}
+
+pub fn version() -> String {
+    let mut document = json!({});
+    add_version(&mut document, Release::V0_11);
+    wrapped(document)
+}
+
+fn add_version(document: &mut Value, release: Release) {
+    document["git_version"] = BUILD.into();
+    document["version"] = release.name().into();
+    if release == Release::V0_11 {
+        for (key, number) in [
+            ("Version Major", 0),
+            ("Version Minor", 11),
+            ("Version Patch", 0),
+        ] {
+            document[key] = number.into();
+        }
+    }
+}
+
+fn wrapped(contents: Value) -> String {
+    let mut document = json!({"nvbandwidth": contents});
+    document.sort_all_objects();
+    styled(&document, "") + "\n\n"
 }
 
 impl Document {
@@ -63,7 +94,10 @@ impl Document {
             None => "Running",
         };
         let mut case = json!({"name": benchmark.name, "status": status});
-        let grids = Grid::all(record, benchmark);
+        if let Some(reason) = &benchmark.waived {
+            case["waiver_reason"] = reason.as_str().into();
+        }
+        let grids = Grid::all(record, benchmark, self.0.release);
         if let Some(last) = grids.last().filter(|_| status == "Passed") {
             let figure =
                 |cell: &Option<f64>| cell.map_or("N/A".into(), |value| GPoint(value).to_string());
@@ -71,7 +105,7 @@ impl Document {
             case["bandwidth_matrix"] = rows
                 .map(|row| Value::from_iter(row.iter().map(figure)))
                 .collect();
-            case["bandwidth_description"] = last.matrix.title.as_str().into();
+            case["bandwidth_description"] = self.0.release.title(last.matrix).into();
             let statistics = ["sum", "min", "max", "average"]
                 .into_iter()
                 .zip(last.statistics());

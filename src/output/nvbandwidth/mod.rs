@@ -1,14 +1,13 @@
-//! nvbandwidth's two formats. They show rank 0's host; the Record has all hosts.
+//! nvbandwidth's three formats. They show rank 0's host; the Record has all hosts.
 
 mod json;
+mod perf;
 mod text;
 
 use super::View;
-use crate::bench::memcpy::CASES;
+use crate::bench::memcpy::{CASES, Case};
 use crate::record::{Benchmark, Gpu, Matrix, Record, Row};
 
-/// The release whose layout this is.
-const VERSION: &str = "v0.8";
 const BUILD: &str = concat!("busbw-", env!("CARGO_PKG_VERSION"));
 const SMALL_BUFFERS: &str =
     "NOTE: Buffers below the default of 512 MiB may not reach the peak rate.";
@@ -16,8 +15,8 @@ pub const INVALID_ARGUMENTS: &str = "ERROR: Invalid Arguments\n";
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Style {
-    /// `-j`
-    pub json: bool,
+    pub format: Format,
+    pub release: Release,
     /// `-v`
     pub verbose: bool,
     /// `--perfFormatter`
@@ -25,30 +24,103 @@ pub struct Style {
     pub small_buffers: bool,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Format {
+    #[default]
+    Text,
+    Json,
+    /// The Record, with the contents of `Json` as one more key.
+    JsonInRecord,
+    Perf,
+}
+
+/// Whose lines and figures are printed. Parsers tell them apart by the version.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Release {
+    #[default]
+    V0_8,
+    V0_11,
+}
+
 impl Style {
     pub fn view(self) -> Box<dyn View> {
-        if self.json {
-            Box::new(json::Document(self))
-        } else {
-            Box::new(text::Text(self))
+        match self.format {
+            Format::Text => Box::new(text::Text(self)),
+            Format::Json | Format::JsonInRecord => Box::new(json::Document(self)),
+            Format::Perf => Box::new(perf::Lines),
         }
+    }
+
+    pub fn is_document(self) -> bool {
+        matches!(self.format, Format::Json | Format::JsonInRecord)
+    }
+
+    /// For `--version`.
+    pub fn version(self) -> String {
+        match self.format {
+            Format::Json | Format::JsonInRecord => json::version(),
+            Format::Text | Format::Perf => Release::V0_11.version_lines(),
+        }
+    }
+
+    pub fn list(self, indices: &[usize]) -> String {
+        let entry = |&index: &usize| {
+            let case = &CASES[index];
+            format!("{index}, {}:\n\t{}\n\n", case.name, case.description())
+        };
+        format!(
+            "{}\nIndex, Name:\n\tDescription\n=======================\n{}",
+            self.release.version_lines(),
+            String::from_iter(indices.iter().map(entry))
+        )
     }
 }
 
-pub fn list() -> String {
-    let cases = CASES
-        .iter()
-        .enumerate()
-        .map(|(index, case)| format!("{index}, {}:\n\t{}\n\n", case.name, case.description()));
-    format!(
-        "{}Index, Name:\n\tDescription\n=======================\n{}",
-        version_lines(),
-        String::from_iter(cases)
-    )
-}
+impl Release {
+    fn name(self) -> &'static str {
+        match self {
+            Self::V0_8 => "v0.8",
+            Self::V0_11 => "v0.11.0",
+        }
+    }
 
-fn version_lines() -> String {
-    format!("nvbandwidth Version: {VERSION}\nBuilt from Git version: {BUILD}\n\n")
+    fn version_lines(self) -> String {
+        format!(
+            "nvbandwidth Version: {}\nBuilt from Git version: {BUILD}\n",
+            self.name()
+        )
+    }
+
+    fn driver_lines(self, record: &Record) -> String {
+        let (code, driver) = driver(record);
+        let cuda = format!("{}.{} ({code})", code / 1000, code % 1000 / 10);
+        let runtime = match self {
+            Self::V0_8 => format!("{code}\nCUDA Driver Version: {code}"),
+            Self::V0_11 => cuda.clone(),
+        };
+        format!(
+            "CUDA Runtime Version: {runtime}\nCUDA Driver Version (API): {cuda}\nDriver Version: {driver}\n"
+        )
+    }
+
+    /// From the Record's rate to the one that is printed.
+    fn scale(self, benchmark: &Benchmark) -> f64 {
+        let case = benchmark
+            .copy
+            .as_ref()
+            .and_then(|case| CASES.get(case.index?));
+        match self {
+            Self::V0_11 if case.is_some_and(Case::is_local_copy) => 2.0,
+            _ => 1.0,
+        }
+    }
+
+    fn title(self, matrix: &Matrix) -> String {
+        match self {
+            Self::V0_8 => matrix.title.clone(),
+            Self::V0_11 => matrix.title.replace("memcpy local", "memcpy CE local"),
+        }
+    }
 }
 
 fn driver(record: &Record) -> (u32, &str) {
@@ -82,7 +154,7 @@ struct Grid<'a> {
 }
 
 impl<'a> Grid<'a> {
-    fn all(record: &Record, benchmark: &'a Benchmark) -> Vec<Self> {
+    fn all(record: &Record, benchmark: &'a Benchmark, release: Release) -> Vec<Self> {
         let empty = |matrix: &'a Matrix| Self {
             matrix,
             cells: vec![vec![None; matrix.columns.len()]; matrix.rows.len()],
@@ -94,13 +166,17 @@ impl<'a> Grid<'a> {
                 .flat_map(|case| &case.matrices)
                 .map(empty),
         );
+        let scale = release.scale(benchmark);
         for (cell, row) in shown(record, benchmark).filter_map(|row| Some((row.cell?, row))) {
             let place = grids
                 .get_mut(cell.matrix)
                 .and_then(|grid| grid.cells.get_mut(cell.row)?.get_mut(cell.column));
-            place
-                .into_iter()
-                .for_each(|place| *place = row.algbw_gb_s.or(row.time_us.map(|us| us * 1e3)));
+            place.into_iter().for_each(|place| {
+                *place = row
+                    .algbw_gb_s
+                    .map(|rate| scale * rate)
+                    .or(row.time_us.map(|us| us * 1e3))
+            });
         }
         grids
     }

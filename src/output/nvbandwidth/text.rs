@@ -1,15 +1,19 @@
 //! nvbandwidth's text. One of its parsers reads every line after `Running` as figures, so there
 //! are no others.
 
-use super::{Grid, SMALL_BUFFERS, Style, device, driver, first_host, shown, version_lines};
+use super::{Grid, Release, SMALL_BUFFERS, Style, device, first_host, shown};
+use crate::measure::stats;
 use crate::output::{View, one_line};
 use crate::record::{Benchmark, End, Record, Row, Status};
+
+/// With fewer, nvbandwidth gives no coefficient of variation.
+const LEAST_SAMPLES: usize = 3;
 
 pub struct Text(pub Style);
 
 impl View for Text {
     fn placed(&mut self, record: &Record) -> String {
-        let mut text = version_lines();
+        let mut text = self.0.release.version_lines() + "\n";
         let has_processes = record.ranks.iter().any(|rank| rank.process > 0);
         if let Some(mpi) = record.versions.mpi.as_ref().filter(|_| has_processes) {
             text += &format!("MPI version: {mpi}\n");
@@ -17,10 +21,7 @@ impl View for Text {
         if self.0.small_buffers {
             text += &format!("{SMALL_BUFFERS}\n");
         }
-        let (cuda, driver) = driver(record);
-        text += &format!(
-            "CUDA Runtime Version: {cuda}\nCUDA Driver Version: {cuda}\nDriver Version: {driver}\n\n"
-        );
+        text += &(self.0.release.driver_lines(record) + "\n");
         if !has_processes {
             text += &one_line(first_host(record));
         }
@@ -45,14 +46,23 @@ impl View for Text {
 
     fn started(&mut self, _record: &Record, benchmark: &Benchmark) -> String {
         let name = &benchmark.name;
-        match benchmark.copy.as_ref().and_then(|case| case.index) {
-            None if name.parse::<i64>().is_ok() => {
-                one_line(&format!("ERROR: Testcase index {name} out of bound!"))
+        let is_known = benchmark
+            .copy
+            .as_ref()
+            .is_some_and(|case| case.index.is_some());
+        let label = match self.0.release {
+            Release::V0_8 => String::new(),
+            Release::V0_11 => format!(" {name}"),
+        };
+        one_line(&match (&benchmark.waived, self.0.release) {
+            _ if !is_known && name.parse::<i64>().is_ok() => {
+                format!("ERROR{label}: Testcase index {name} out of bound!")
             }
-            None => one_line(&format!("ERROR: Testcase {name} not found!")),
-            Some(_) if benchmark.waived.is_some() => "Waived: \n".into(),
-            Some(_) => format!("Running {name}.\n"),
-        }
+            _ if !is_known => format!("ERROR{label}: Testcase {name} not found!"),
+            (Some(_), Release::V0_8) => return "Waived: \n".into(),
+            (Some(reason), Release::V0_11) => format!("Waived {name}: {reason}"),
+            (None, _) => format!("Running {name}."),
+        })
     }
 
     fn finished(&mut self, record: &Record, benchmark: &Benchmark) -> String {
@@ -63,19 +73,27 @@ impl View for Text {
                 end(&row.dst)
             );
         }
+        let release = self.0.release;
         let mut text = String::from_iter(
             shown(record, benchmark)
                 .filter(|_| self.0.verbose)
-                .map(samples),
+                .map(|row| samples(row, release.scale(benchmark))),
         );
-        for grid in Grid::all(record, benchmark) {
+        let grids = Grid::all(record, benchmark, release);
+        let variation = shown(record, benchmark)
+            .filter_map(variation)
+            .reduce(f64::max);
+        for (index, grid) in grids.iter().enumerate() {
             let (name, [sum, min, max, mean]) = (&grid.matrix.name, grid.statistics());
-            text += &table(&grid);
+            text += &table(grid, release);
             text += &match benchmark.copy.as_ref().is_some_and(|case| case.is_latency) {
                 true if self.0.perf_lines => format!("&&&& PERF {name} {sum:.2} -ns\n"),
                 false if self.0.perf_lines => format!("&&&& PERF {name} {sum:.2} +GB/s\n"),
                 _ => format!("SUM {name} {sum:.2}\n"),
             };
+            if let Some(worst) = variation.filter(|_| index + 1 == grids.len()) {
+                text += &format!("COEFFICIENT_OF_VARIATION {name} {worst:.2}\n");
+            }
             if self.0.verbose {
                 text +=
                     &format!("MIN {name} {min:.2}\nMAX {name} {max:.2}\nAVG {name} {mean:.2}\n");
@@ -95,7 +113,17 @@ impl View for Text {
     }
 }
 
-fn table(Grid { matrix, cells }: &Grid) -> String {
+/// The sample standard deviation, over the mean.
+fn variation(row: &Row) -> Option<f64> {
+    let spread = row
+        .spread
+        .as_ref()
+        .filter(|spread| spread.samples.len() >= LEAST_SAMPLES)?;
+    let count = spread.samples.len() as f64;
+    Some(spread.stdev * (count / (count - 1.0)).sqrt() / stats::mean(&spread.samples))
+}
+
+fn table(Grid { matrix, cells }: &Grid, release: Release) -> String {
     let width = matrix.rows.iter().map(String::len).fold(2, usize::max);
     let line = |label: &str, cells: Vec<String>| {
         format!(
@@ -111,18 +139,19 @@ fn table(Grid { matrix, cells }: &Grid) -> String {
         .map(|(label, row)| line(label, row.iter().map(figure).collect()));
     format!(
         "{}\n{}{}\n",
-        matrix.title,
+        release.title(matrix),
         line("", matrix.columns.clone()),
         String::from_iter(rows)
     )
 }
 
-fn samples(row: &Row) -> String {
+fn samples(row: &Row, scale: f64) -> String {
     let samples = row
         .spread
         .iter()
         .filter(|_| row.algbw_gb_s.is_some())
-        .flat_map(|spread| &spread.samples);
+        .flat_map(|spread| &spread.samples)
+        .map(|rate| scale * rate);
     let line = |(number, rate)| {
         format!(
             "\tSample {number}: {} -> {}: {rate:.2} GB/s\n",
@@ -142,5 +171,42 @@ fn end(end: &Option<End>) -> String {
             .replace("host", "Host")
             .replace("all", "All"),
         None => String::new(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::record::{Backend, Cell, CopyCase, CopySettings};
+
+    #[test]
+    fn the_variation_is_the_worst_cells_and_needs_three_samples() {
+        let last_line = |cells: [&[f64]; 2]| {
+            let row = |(column, samples): (usize, &[f64])| Row {
+                cell: Some(Cell {
+                    column,
+                    ..Cell::default()
+                }),
+                spread: Some(stats::spread(samples.into())),
+                ..Row::default()
+            };
+            let benchmark = Benchmark {
+                rows: cells.into_iter().enumerate().map(row).collect(),
+                copy: Some(CopyCase {
+                    index: Some(0),
+                    settings: CopySettings::default(),
+                    is_latency: false,
+                    matrices: crate::bench::memcpy::CASES[0].matrices(&[0, 1]),
+                }),
+                ..Benchmark::new("", Backend::Cuda, 1)
+            };
+            let text = Text(Style::default()).finished(&Record::default(), &benchmark);
+            text.trim_end().lines().last().unwrap().to_owned()
+        };
+        assert_eq!(
+            last_line([&[99.0, 100.0, 101.0], &[40.0, 50.0, 60.0]]),
+            "COEFFICIENT_OF_VARIATION host_to_device_memcpy_ce 0.20"
+        );
+        assert!(last_line([&[99.0, 101.0], &[40.0, 60.0]]).starts_with("SUM "));
     }
 }

@@ -41,10 +41,7 @@ impl Suite<'_> {
         }
         if self.spans_nvlink() {
             let unfit = (plan.level == Level::Quick).then_some("they are part of --level full");
-            let copies = plan.copies(&[
-                "multinode_device_to_device_memcpy_write_ce",
-                "multinode_bisect_write_ce",
-            ]);
+            let copies = plan.nvlink_copies(self.processes());
             self.stage(
                 "NVLink copies",
                 self.skipped(Part::Copies).or(unfit),

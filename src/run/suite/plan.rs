@@ -13,6 +13,9 @@ use crate::verdict::suite::{Inventory, Standard};
 
 const MIB: usize = 1 << 20;
 const GIB: usize = 1 << 30;
+/// Each GPU of an NVLink domain writes to so many others, and as many write to it. Slow GPUs are
+/// then told from their partners for as long as there are two fewer than this.
+const PARTNERS: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -130,7 +133,17 @@ impl Plan {
         self.copies(&[quick, self.level.pick(&[], more)].concat())
     }
 
-    pub(super) fn copies(&self, cases: &[&str]) -> memcpy::Plan {
+    /// Every pair of an NVL72 would be 5,112 copies, one after the other.
+    pub(super) fn nvlink_copies(&self, ranks: usize) -> memcpy::Plan {
+        let mut plan = self.copies(&[
+            "multinode_device_to_device_memcpy_write_ce",
+            "multinode_bisect_write_ce",
+        ]);
+        plan.settings.pairs = (ranks > PARTNERS + 1).then_some(PARTNERS * ranks);
+        plan
+    }
+
+    fn copies(&self, cases: &[&str]) -> memcpy::Plan {
         let buffer_bytes = self
             .max_bytes
             .unwrap_or(usize::MAX)
@@ -140,10 +153,11 @@ impl Plan {
                 buffer_bytes: buffer_bytes / MIB * MIB,
                 samples: 3,
                 loops: self.level.pick(4, 16),
-                mean: false,
                 verify: true,
                 affinity: true,
+                ..CopySettings::default()
             },
+            pair: None,
             selection: memcpy::Selection::Cases(cases.iter().map(|&case| case.into()).collect()),
             as_nvbandwidth: false,
             is_launched: true,

@@ -216,6 +216,26 @@ fn with_multi_node_nvlink_the_nics_are_measured_too() {
 }
 
 #[test]
+fn a_large_nvlink_domain_is_sampled() {
+    let tree = Tree::new("server", 5).with("dev/nvidia-caps-imex-channels/channel0", "");
+    let hosts = [
+        (&tree, "CUDA_VISIBLE_DEVICES=0,1,2,3,4"),
+        (&tree, "CUDA_VISIBLE_DEVICES=5,6,7,8,9"),
+    ];
+    let flags = "--level full --skip scan,bisection,node,rails,collectives,experts";
+    let Some(run) = on_gpus(&hosts, 5, flags) else {
+        return;
+    };
+    let outcome = run
+        .env("SIM_GPUS", "10")
+        .env("SIM_FABRIC_STATE", "3")
+        .exits(0);
+    let record = outcome.record("r.json");
+    let case = crate::memcpy::case(&record, "multinode_device_to_device_memcpy_write_ce");
+    assert_eq!(list(case, "rows").count(), 80, "{outcome}");
+}
+
+#[test]
 fn a_downgrade_from_efa_gda_fails_unless_plain_efa_was_asked_for() {
     let tree = Tree::p6_b200().without("dev/gdrdrv");
     let run = |flags: &str| {

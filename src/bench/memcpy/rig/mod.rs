@@ -1,27 +1,27 @@
 //! Running a trial on GPUs: fill, hold the streams, queue, release, wait, and check.
 
+mod data;
+
 use std::collections::BTreeMap;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use super::Plan;
 use super::arenas::Arenas;
-use super::catalogue::{Case, Engine};
-use super::figures::{Mismatch, Outcome};
-use super::trial::{Place, Region, Topology, Transfer, Trial};
+use super::catalogue::{Case, Engine, Shape, Verb};
+use super::figures::Outcome;
+use super::topology::Topology;
+use super::trial::{Place, Transfer, Trial};
 use crate::backend::cuda::{Context, CopyKernel, CopyKernels, Event, Gate, PayloadKernels, Stream};
 use crate::backend::mpi::Comm;
 use crate::error::{Error, ErrorKind, Result};
-use crate::measure::pattern::Pattern;
 use crate::measure::pulse;
-use crate::record::End;
 
 const WARM_UPS: usize = 4;
 /// The driver blocks a thread that has about a thousand calls waiting, so a long sample starts
 /// when it has this many.
 const MAX_HELD_CALLS: usize = 256;
 const HOLD: Duration = Duration::from_secs(10);
-const RING_STRIDE: usize = 128;
 /// Shared among a GPU's multiprocessors.
 const LOADS: usize = 1_000_000;
 
@@ -166,32 +166,11 @@ impl Rig {
                     .together
                     .push(first.lane.last.seconds_since(&first.lane.start)? / steps(first) as f64);
             }
-            match settings.verify {
-                true if case.is_latency() => outcome.mismatches.extend(self.check_chase(&issues)?),
-                true => outcome.mismatches.extend(self.check(case, trial)?),
-                false => {}
+            if settings.verify {
+                outcome.mismatches.extend(self.check(case, trial, &issues)?);
             }
         }
         Ok(outcome)
-    }
-
-    fn fill(&self, case: &Case, trial: &Trial) -> Result<()> {
-        for (_, pattern, [from, to]) in self.legs(trial) {
-            for (region, pattern) in [(from, pattern), (to, pattern.inverted())] {
-                let Some(worker) = self.keeper(region) else {
-                    continue;
-                };
-                let span = self.arenas.span(region)?;
-                if case.is_latency() && region == from {
-                    worker.kernels.lay_ring(&worker.chores, span, RING_STRIDE)?;
-                } else {
-                    worker.payload.fill(&worker.chores, span, pattern, 0)?;
-                }
-            }
-        }
-        self.workers
-            .values()
-            .try_for_each(|worker| self.wait(&worker.chores))
     }
 
     fn sample(&self, case: &Case, issues: &[Issue]) -> Result<()> {
@@ -268,109 +247,25 @@ impl Rig {
             self.arenas.span(transfer.from)?,
             self.arenas.span(transfer.to)?,
         ];
-        let kernel = match case.engine {
-            _ if case.is_latency() => {
-                // SAFETY: `fill` has laid the ring.
-                return unsafe { worker.kernels.chase(&lane.stream, from, to, issue.loads()) };
+        let (kernels, stream) = (&worker.kernels, &lane.stream);
+        let kernel = match (case.engine, case.shape) {
+            (engine, _) if case.is_latency() => {
+                // SAFETY: `fill` has laid the ring, at the start of an allocation.
+                return unsafe {
+                    kernels.chase(stream, from, to, issue.loads(), engine == Engine::Tma)
+                };
             }
-            Engine::Ce | Engine::Cpu => return lane.stream.copy(from, to),
-            Engine::Tma => CopyKernel::Bulk,
-            Engine::Sm if transfer.both_ways => CopyKernel::BothWays,
-            Engine::Sm if transfer.to.place == Place::Multicast => CopyKernel::Multicast,
-            Engine::Sm => CopyKernel::Vectors,
+            (Engine::Ce | Engine::Cpu, _) => return stream.copy(from, to),
+            (_, Shape::LocalOnly(Verb::Read)) => return kernels.sum_words(stream, from, to),
+            (_, Shape::LocalOnly(Verb::Write)) => return kernels.write_sequence(stream, to),
+            (_, Shape::Multicast(Verb::Read)) => CopyKernel::Reduce,
+            (Engine::Tma, _) if transfer.to.place == Place::Multicast => CopyKernel::BulkMulticast,
+            (Engine::Tma, _) => CopyKernel::Bulk,
+            (Engine::Sm, _) if transfer.both_ways => CopyKernel::BothWays,
+            (Engine::Sm, _) if transfer.to.place == Place::Multicast => CopyKernel::Multicast,
+            (Engine::Sm, _) => CopyKernel::Vectors,
         };
-        worker
-            .kernels
-            .copy(&lane.stream, kernel, [from, to], sharers)
-    }
-
-    fn check(&self, case: &Case, trial: &Trial) -> Result<Vec<(usize, Mismatch)>> {
-        let mut mismatches = Vec::new();
-        for (index, pattern, [_, to]) in self.legs(trial) {
-            let Some(worker) = self.keeper(to) else {
-                continue;
-            };
-            let span = self.arenas.span(to)?;
-            if let Some(differences) = worker
-                .payload
-                .verify(&worker.chores, [(span, pattern, 0)])?
-            {
-                let offset = (differences.lowest_address - span.address()) as usize;
-                let device = match (to.place, to.place.end(case)) {
-                    (Place::Host(gpu), _) => format!("the pinned memory of gpu{gpu}"),
-                    (_, End::Rank(rank)) => format!("the GPU of rank {rank}"),
-                    (_, End::Part(name)) => name,
-                };
-                let found = bytemuck::pod_read_unaligned(
-                    &worker.chores.read(span.slice(offset..offset + 8))?,
-                );
-                mismatches.push((
-                    index,
-                    Mismatch {
-                        host: self.host.clone(),
-                        device,
-                        wrong: differences.wrong,
-                        offset,
-                        expected: pattern.element(offset / 8),
-                        found,
-                    },
-                ));
-            }
-        }
-        Ok(mismatches)
-    }
-
-    /// A walk that ends at the right address has read the chain right.
-    fn check_chase(&self, issues: &[Issue]) -> Result<Vec<(usize, Mismatch)>> {
-        let mut mismatches = Vec::new();
-        for issue in issues {
-            let (ring, last) = (
-                self.arenas.span(issue.transfer.from)?,
-                self.arenas.span(issue.transfer.to)?,
-            );
-            let offset = issue.loads() * RING_STRIDE % ring.bytes();
-            let (expected, found) = (
-                ring.address() + offset as u64,
-                bytemuck::pod_read_unaligned(&issue.worker.chores.read(last.slice(0..8))?),
-            );
-            let device = format!("the pointers that gpu{} followed", issue.transfer.by);
-            mismatches.extend((found != expected).then(|| {
-                (
-                    issue.index,
-                    Mismatch {
-                        host: self.host.clone(),
-                        device,
-                        wrong: 1,
-                        offset,
-                        expected,
-                        found,
-                    },
-                )
-            }));
-        }
-        Ok(mismatches)
-    }
-
-    /// Each with its transfer's index, and data that no other has.
-    fn legs(&self, trial: &Trial) -> impl Iterator<Item = (usize, Pattern, [Region; 2])> {
-        let gpus = self.topology.peers.len();
-        trial
-            .transfers
-            .iter()
-            .enumerate()
-            .flat_map(move |(index, transfer)| {
-                let pattern = move |from: Region| {
-                    Pattern::noise(2 * index as u32 + u32::from(from.place != transfer.from.place))
-                };
-                transfer
-                    .legs(gpus)
-                    .into_iter()
-                    .map(move |leg| (index, pattern(leg[0]), leg))
-            })
-    }
-
-    fn keeper(&self, region: Region) -> Option<&Worker> {
-        self.workers.get(&region.place.keeper()?)
+        kernels.copy(stream, kernel, [from, to], sharers)
     }
 
     fn meet(&self) -> Result<()> {
