@@ -27,7 +27,7 @@ LAYERS := $(patsubst %,$(OUT)/nccl-%/libnccl.so.2,$(OLDER) 23207)
 
 all: $(DRIVER) $(OUT)/driver/libnvidia-ml.so.1 $(OUT)/libmpi_faults.so $(OUT)/fabric/libfabric.so.1 \
 	$(OUT)/network/libibverbs.so $(OUT)/network/libnccl-gin.so $(OUT)/libnccl-net.so \
-	$(LAYERS)
+	$(OUT)/libsite-profiler.so $(LAYERS)
 
 $(OUT)/stamps/%:
 	mkdir -p $(@D)
@@ -68,9 +68,15 @@ $(OUT)/driver/libnvidia-ml.so.1: $(OUT)/objects/nvml.o | $(DRIVER)
 # The layer and the real library have one name, so the layer is linked to an empty library whose
 # name is the real one's path.
 $(LAYERS): $(OUT)/nccl-%/libnccl.so.2: $(OUT)/nccl-%/real/libnccl.so.2 $(call stamp_of,nccl) \
-		$(call objects,sim/nccl_*.cpp) | $(DRIVER) sim/nccl.cpp
+		$(filter-out %/nccl_rma.o,$(call objects,sim/nccl_*.cpp)) | $(DRIVER) sim/nccl.cpp
 	$(CXX) -shared -xc /dev/null -Wl,-soname,'$$ORIGIN/real/libnccl.so.2' -o $(@D)/real/empty.so
 	$(LIBRARY) -O1 -DSIM_NCCL_VERSION=$* $(DRIVER) -Wl,--no-as-needed $(@D)/real/empty.so
+
+# The older releases have no one-sided calls.
+$(OUT)/nccl-23207/libnccl.so.2: $(OUT)/objects/nccl_rma.o
+
+$(OUT)/libsite-profiler.so: $(OUT)/objects/plugin_profiler.o
+	$(LIBRARY)
 
 $(OUT)/network/libibverbs.so: $(OUT)/objects/verbs.o
 	mkdir -p $(@D)

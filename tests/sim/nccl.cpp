@@ -282,8 +282,13 @@ ncclResult_t ncclCommDeregister(ncclComm_t comm, void *handle) {
 #if SIM_NCCL_VERSION >= 22703
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void *buff, size_t size, ncclWindow_t *win,
                                     int winFlags) {
-    return count_registration(__func__, comm, reinterpret_cast<void **>(win),
-                              pncclCommWindowRegister(comm, buff, size, win, winFlags));
+    const ncclResult_t status = pncclCommWindowRegister(comm, buff, size, win, winFlags);
+    return sim::when_done(
+        count_registration(__func__, comm, reinterpret_cast<void **>(win), status), [=] {
+            if (sim::Comm *known = sim::comm_of(comm)) {
+                known->windows.push_back(*win);
+            }
+        });
 }
 
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win) {

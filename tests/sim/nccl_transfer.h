@@ -22,6 +22,8 @@ struct Comm {
     int registrations = 0;
     // Messages so far, by the start of their name.
     std::map<std::string, long> sequence{};
+    // In the order of their making, which is the same on every rank.
+    std::vector<ncclWindow_t> windows{};
 };
 
 // Null unless ncclCommInitRankConfig made it. Only such a communicator's bytes are moved.
