@@ -7,11 +7,11 @@ work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 
-# build EXECUTABLE, and put it in PATH.
+# build EXECUTABLE..., and put them in PATH.
 build() {
     require_cargo
     install_packages "${BUILD_PACKAGES[@]}" jq time
-    cargo build --locked --release --bin "$1"
+    cargo build --locked --release "${@/#/--bin=}"
     PATH=$(realpath "${CARGO_TARGET_DIR:-target}")/release:$PATH
 }
 

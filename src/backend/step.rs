@@ -71,6 +71,23 @@ pub struct Message {
     pub count: usize,
 }
 
+/// Each message, and whether it is a send, as nccl-tests posts them: peer by peer where many go
+/// both ways, and otherwise the sends first. Each list keeps its own order.
+pub fn posting_order<'a>(
+    sends: &'a [Message],
+    receives: &'a [Message],
+) -> impl Iterator<Item = (&'a Message, bool)> {
+    let is_by_peer = sends.len() > 1 && receives.len() > 1;
+    let (mut sends, mut receives) = (sends.iter().peekable(), receives.iter().peekable());
+    std::iter::from_fn(move || {
+        let receive = receives.peek().filter(|_| is_by_peer);
+        match sends.next_if(|send| receive.is_none_or(|receive| send.peer <= receive.peer)) {
+            Some(send) => Some((send, true)),
+            None => Some((receives.next()?, false)),
+        }
+    })
+}
+
 /// A write into a peer's buffer, after which the peer gets a signal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Put {

@@ -1,6 +1,7 @@
 //! The executables, run as users run them: under mpirun, on real MPI, the real NCCL and
 //! simulated GPUs. `tests/README.md` describes the simulation.
 
+mod comm_ops;
 mod device;
 mod doctor;
 mod env;

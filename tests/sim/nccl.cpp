@@ -100,6 +100,31 @@ ncclResult_t submit(const char *name, sim::Call call, ncclComm_t handle, cudaStr
     return status;
 }
 
+// All its ranks must give the same prefix, and no other communicator's.
+ncclResult_t adopt(ncclResult_t status, ncclComm_t *made, const std::string &prefix) {
+    return sim::when_done(status, [=] {
+        sim::Comm comm{prefix, 0, 0, 0};
+        if (*made != nullptr) {
+            pncclCommUserRank(*made, &comm.rank);
+            pncclCommCount(*made, &comm.ranks);
+            pncclCommCuDevice(*made, &comm.device);
+            const sim::Lock lock(sim::mutex);
+            comms.insert_or_assign(*made, comm);
+        }
+    });
+}
+
+std::string prefix_of(const ncclUniqueId &id) {
+    const std::string_view bytes(id.internal, sizeof id.internal);
+    return sim::in_folder("nccl-" + to_string(std::hash<std::string_view>()(bytes)));
+}
+
+std::string next_child(ncclComm_t parent, const std::string &kind) {
+    sim::Comm *known = sim::comm_of(parent);
+    require(known != nullptr, "a parent is live");
+    return known->prefix + "-" + kind + to_string(known->sequence[kind]++);
+}
+
 } // namespace
 
 sim::Comm *sim::comm_of(ncclComm_t handle) {
@@ -148,14 +173,52 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *comm, int nranks, ncclUniqueId c
     if (sim::fault("init-error", rank)) {
         return fail(ncclSystemError, "planted init error");
     }
-    const std::string_view id(commId.internal, sizeof commId.internal);
-    const sim::Comm joined{sim::in_folder("nccl-" + to_string(std::hash<std::string_view>()(id))),
-                           rank, nranks, sim::current_device_or_first()};
+    const sim::Comm joined{prefix_of(commId), rank, nranks, sim::current_device_or_first()};
     return sim::when_done(pncclCommInitRankConfig(comm, nranks, commId, rank, config), [=] {
         const sim::Lock lock(sim::mutex);
         comms.insert_or_assign(*comm, joined);
     });
 }
+
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t *newcomm,
+                           ncclConfig_t *config) {
+    return adopt(pncclCommSplit(comm, color, key, newcomm, config), newcomm,
+                 next_child(comm, "split") + "-color" + to_string(color));
+}
+
+#if SIM_NCCL_VERSION >= 22304
+ncclResult_t ncclCommInitRankScalable(ncclComm_t *newcomm, int nranks, int myrank, int nId,
+                                      ncclUniqueId *commIds, ncclConfig_t *config) {
+    sim::trace(__func__ + (" roots " + to_string(nId)) + " share " +
+               to_string(config != nullptr ? config->splitShare : 0));
+    if (sim::fault("init-error", myrank)) {
+        return fail(ncclSystemError, "planted init error");
+    }
+    return adopt(pncclCommInitRankScalable(newcomm, nranks, myrank, nId, commIds, config), newcomm,
+                 prefix_of(*commIds));
+}
+#endif
+
+#if SIM_NCCL_VERSION >= 22703
+ncclResult_t ncclCommShrink(ncclComm_t comm, int *excludeRanksList, int excludeRanksCount,
+                            ncclComm_t *newcomm, ncclConfig_t *config, int shrinkFlags) {
+    sim::trace(__func__ + (" flags " + to_string(shrinkFlags)));
+    return adopt(
+        pncclCommShrink(comm, excludeRanksList, excludeRanksCount, newcomm, config, shrinkFlags),
+        newcomm, next_child(comm, "shrink"));
+}
+#endif
+
+#if SIM_NCCL_VERSION >= 22902
+ncclResult_t ncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId *uniqueId, int rank,
+                          ncclComm_t *newcomm, ncclConfig_t *config) {
+    // Old and new ranks share neither a parent nor an id, so grows to each size are counted.
+    static std::map<int, int> grows;
+    return adopt(
+        pncclCommGrow(comm, nRanks, uniqueId, rank, newcomm, config), newcomm,
+        sim::in_folder("nccl-grown" + to_string(nRanks) + "-" + to_string(grows[nRanks]++)));
+}
+#endif
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
     sim::trace(__func__);

@@ -26,7 +26,7 @@ struct Comm {
     std::vector<ncclWindow_t> windows{};
 };
 
-// Null unless ncclCommInitRankConfig made it. Only such a communicator's bytes are moved.
+// Null unless a call of the layer made it. Only such a communicator's bytes are moved.
 Comm *comm_of(ncclComm_t handle);
 
 // If the real call has succeeded, the action runs when the outermost group has ended.

@@ -12,7 +12,7 @@ use nccl_sys::{
 use super::device::DeviceComm;
 use super::{GpuBuffers, Nccl, UniqueId};
 use crate::backend::cuda::{Context, Span, Stream};
-use crate::backend::step::{Call, Frame, Primitive, Side, Step};
+use crate::backend::step::{Call, Frame, Primitive, Side, Step, posting_order};
 use crate::error::Result;
 use crate::measure::number;
 use crate::record::{DataType, Op, Registration};
@@ -216,20 +216,14 @@ impl Comm {
             }
             Step::Exchange { sends, receives } => {
                 nccl.group_start()?;
-                for (messages, sending) in [(sends, true), (receives, false)] {
-                    for message in messages {
-                        let (count, peer) = (message.count, message.peer as c_int);
-                        let data = pointer(message.place, count);
-                        // SAFETY: as above.
-                        unsafe {
-                            match sending {
-                                true => {
-                                    call!(nccl, ncclSend(data, count, kind, peer, comm, queue))?
-                                }
-                                false => {
-                                    call!(nccl, ncclRecv(data, count, kind, peer, comm, queue))?
-                                }
-                            }
+                for (message, sending) in posting_order(sends, receives) {
+                    let (count, peer) = (message.count, message.peer as c_int);
+                    let data = pointer(message.place, count);
+                    // SAFETY: as above.
+                    unsafe {
+                        match sending {
+                            true => call!(nccl, ncclSend(data, count, kind, peer, comm, queue))?,
+                            false => call!(nccl, ncclRecv(data, count, kind, peer, comm, queue))?,
                         }
                     }
                 }

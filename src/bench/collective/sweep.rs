@@ -175,6 +175,10 @@ impl<E: Engine> Pass<'_, E> {
                 break;
             }
         }
+        if !defined && plan.sweep.check_rounds > 0 {
+            // nccl-tests makes this call and ignores its result, and the next row follows it.
+            self.timer.run_once(&operation)?;
+        }
 
         let sink = self.timer.sink;
         self.timer.member.meet(|| sink.relay_logs())?;
