@@ -1,7 +1,7 @@
 //! `-D` and `-V`: our kernels in the place of NCCL's.
 
 use crate::expert::gpu_nodes;
-use crate::harness::Run;
+use crate::harness::{RELEASES, Run};
 
 /// Shorter than a vector, and ragged at both ends.
 const SIZES: &str = "-b 24 -e 100000 -f 61 -n 1 -w 0 -u 1 -R 2 -V 2";
@@ -56,10 +56,10 @@ fn faults_are_caught_and_what_cannot_run_is_refused() {
         .env("SIM_MULTICAST", "0")
         .exits(6)
         .says_once("needs multimem");
-    one_node("-D 1")
-        .nccl(22105)
-        .exits(6)
-        .says_once("Install NCCL 2.29.2");
+    for &release in RELEASES.iter().filter(|&&release| release < 22902) {
+        let run = one_node("-D 1").nccl(release);
+        run.exits(6).says_once("Install NCCL 2.29.2");
+    }
     one_node("-D 3 -d half")
         .exits(5)
         .says_once("no kernel for half");

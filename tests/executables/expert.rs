@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use serde_json::{Value, json};
 
 use crate::fixtures;
-use crate::harness::{Outcome, Run, assert_close, codes, number, rows};
+use crate::harness::{Outcome, RELEASES, Run, assert_close, codes, number, rows};
 use crate::launchers::in_rig;
 use crate::proof::on_hosts;
 use crate::trees::Tree;
@@ -297,11 +297,14 @@ fn auto_says_why_it_took_a_slower_path_and_a_named_path_never_does() {
         .exits(5)
         .says_once("BUSBW_KERNELS");
 
-    let (old, _) = passes(Run::gpu(2, &command(8, "")).nccl(22105), "alltoall", [1, 2]);
-    assert!(
-        codes(&old).contains("downgrade")
-            && old["findings"].to_string().contains("Install NCCL 2.29.2")
-    );
+    for &release in RELEASES.iter().filter(|&&release| release < 22902) {
+        let run = Run::gpu(2, &command(8, "")).nccl(release);
+        let (old, _) = passes(run, "alltoall", [1, 2]);
+        assert!(
+            codes(&old).contains("downgrade")
+                && old["findings"].to_string().contains("Install NCCL 2.29.2")
+        );
+    }
     let (_, single) = passes(
         no_nvcc(Run::gpu(2, &command(8, "--path gin"))),
         "window",

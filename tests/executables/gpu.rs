@@ -49,6 +49,10 @@ fn every_type_and_op_is_exact() {
 }
 
 #[test]
+#[cfg_attr(
+    not(target_arch = "x86_64"),
+    ignore = "the older releases have no Arm build"
+)]
 fn nccl_2_18_runs_every_collective_without_its_newer_calls() {
     for name in COLLECTIVES {
         let outcome = Run::gpu(2, &format!("{name} {SMALL} -g 2 -r 3"))
@@ -71,6 +75,10 @@ fn nccl_2_18_runs_every_collective_without_its_newer_calls() {
 }
 
 #[test]
+#[cfg_attr(
+    not(target_arch = "x86_64"),
+    ignore = "the older releases have no Arm build"
+)]
 fn what_an_older_nccl_or_gpu_lacks_is_left_out_with_a_word() {
     let run = |flags| Run::gpu(2, &format!("all_reduce -b 8 -e 8 -n 1 {flags}")).traced();
     let oldest = run("-R 1 -x 1 -d all").nccl(21803).passes();

@@ -81,10 +81,11 @@ fn a_required_nvls_is_judged_by_what_nccl_chose() {
 }
 
 #[test]
+#[cfg_attr(
+    not(target_arch = "x86_64"),
+    ignore = "the older releases have no Arm build"
+)]
 fn a_release_that_hides_its_choice_is_inconclusive_only_where_nvls_was_possible() {
-    if !RELEASES.contains(&21803) {
-        return eprintln!("skipped: NCCL 2.18 has no build for this processor");
-    }
     let outcome = all_reduce(21803, "--require nvls").passes();
     outcome.says_once("does not say whether it was used");
     assert_eq!(outcome.record("r.json")["status"], "inconclusive");
