@@ -87,8 +87,8 @@ $(OUT)/network/libnccl-gin.so: $(OUT)/objects/plugin_puts.o
 	$(LIBRARY)
 	ln -sf $(@F) $(@D)/libnccl-rma.so
 
-# Tests install it under the vendors' names.
-$(OUT)/libnccl-net.so: $(OUT)/objects/plugin_net.o
+# Tests install it under the vendors' names. Like AWS's, it carries puts too.
+$(OUT)/libnccl-net.so: $(OUT)/objects/plugin_net.o $(OUT)/objects/plugin_puts.o
 	$(CXX) -shared -o $@ $^
 
 $(OUT)/fabric/libfabric.so.1: $(OUT)/objects/fabric.o | $(DRIVER)

@@ -433,9 +433,9 @@ fn shapes_that_cannot_work_are_refused() {
             .exits(code)
             .says_once(cause);
     }
-    let small = "dispatch_combine --num-tokens 500";
+    let small = "dispatch_combine --num-tokens 50000";
     Run::gpu(1, small)
-        .env("SIM_GPU_MEMORY", "1000000")
+        .env("SIM_GPU_MEMORY", "1000000000")
         .exits(2)
         .says_once("too little GPU memory");
     let meminfo = Run::host(1, small).file("machine/proc/meminfo", "MemAvailable: 1000 kB\n");

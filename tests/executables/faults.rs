@@ -244,7 +244,7 @@ fn the_log_of_a_job_that_hangs_still_comes_out() {
     let logged = || std::fs::read_to_string(running.path("stdout")).unwrap();
     let seen = eventually(|| {
         logged()
-            .contains("[1] NCCL INFO ncclAllReduce")
+            .contains("[1] NCCL INFO AllReduce: opCount")
             .then_some(())
     });
     running.terminate();

@@ -36,7 +36,10 @@ fn an_error_comes_with_the_cause_that_the_hidden_log_shows() {
                 return;
             };
             let outcome = with(run, variables).nccl(release).exits(3);
-            assert!(outcome.stderr.contains(cause), "{release}: {outcome}");
+            assert!(
+                outcome.stderr.contains(cause),
+                "{release} {variables}: {outcome}"
+            );
             assert!(!outcome.stderr.contains("GDRCopy"), "{outcome}");
         }
     }
@@ -59,7 +62,7 @@ fn an_error_comes_with_the_cause_that_the_hidden_log_shows() {
 fn a_small_dev_shm_is_named() {
     let command = "mount -t tmpfs -o size=1m shm /dev/shm; exec all_reduce_perf -g 2 -b 8 -e 8";
     for &release in RELEASES {
-        let Some(run) = on_hosts(&[&Tree::default()], command) else {
+        let Some(run) = on_hosts(&[&Tree::new("server", 2)], command) else {
             return;
         };
         let variables = "SIM_GPUS=2 NCCL_P2P_DISABLE=1 NCCL_CUMEM_HOST_ENABLE=0 OMPI_MCA_btl=self";
@@ -91,7 +94,8 @@ fn a_fall_back_from_nvlink_is_reported_but_gpus_without_nvlink_may_use_host_memo
         (format!("{PCIE} SIM_GPU_NAME=L40S"), None),
     ] {
         for &release in RELEASES {
-            let run = Run::gpu(1, "all_reduce -g 3 -b 8 -e 8 --save r.json").nccl(release);
+            // An all-reduce would go by NVLS, which needs no peer access.
+            let run = Run::gpu(1, "sendrecv -g 3 -b 8 -e 8 --save r.json").nccl(release);
             let outcome = with(run, &variables).passes();
             let expected = route.map_or("", |_| "nvlink_fallback");
             assert_eq!(seen(&outcome).1, expected, "{variables}: {outcome}");

@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::expert::gpu_nodes;
 use crate::harness::{RELEASES, Run, codes};
 use crate::launchers::in_rig;
-use crate::proof::{all_reduce, on_hosts, seen};
+use crate::proof::{all_reduce, no_mnnvl, on_hosts, seen};
 use crate::trees::Tree;
 
 #[test]
@@ -59,7 +59,10 @@ fn efa_is_found_where_another_plugin_has_the_same_name() {
         let outcome = run.nccl(release).passes();
         assert_eq!(
             seen(&outcome),
-            (json!(["efa", "efa", true, true, false]), "".into()),
+            (
+                json!(["efa", "efa", true, true, no_mnnvl(release)]),
+                "".into()
+            ),
             "{outcome}"
         );
     }
@@ -72,8 +75,8 @@ fn collectives_that_go_as_puts_prove_their_network() {
         ("reduce_scatter", "ReduceScatter_RailA2A_LsaLD"),
     ] {
         let command =
-            format!("{name} -b 1M -e 1M -n 1 -w 0 -R 2 --transport infiniband --save r.json");
-        let outcome = gpu_nodes(2, 2, &command)
+            format!("{name} -g 4 -b 1M -e 1M -n 1 -w 0 -R 2 --transport infiniband --save r.json");
+        let outcome = gpu_nodes(2, 1, &command)
             .machine(&Tree::dgx())
             .env("NCCL_SYM_KERNEL", kernel)
             .env("NCCL_DEBUG", "INFO")

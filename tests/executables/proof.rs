@@ -52,6 +52,11 @@ pub fn seen(outcome: &Outcome) -> (Value, String) {
     )
 }
 
+/// The Record's `mnnvl` for a job that has none. NCCL 2.18 does not log it.
+pub fn no_mnnvl(release: u32) -> Option<bool> {
+    (release >= 22100).then_some(false)
+}
+
 #[test]
 fn each_fabric_is_set_up_and_proven() {
     let fabrics = [
@@ -70,7 +75,10 @@ fn each_fabric_is_set_up_and_proven() {
         let outcome = run.passes();
         assert_eq!(
             seen(&outcome),
-            (json!([wire, wire, true, true, false]), "".into()),
+            (
+                json!([wire, wire, true, true, no_mnnvl(release)]),
+                "".into()
+            ),
             "{outcome}"
         );
         assert!(!outcome.says_once("busbw set ").stdout.contains("NCCL INFO"));
@@ -136,7 +144,7 @@ fn what_fails_and_what_only_warns() {
             "",
             "NCCL_IB_HCA=front0",
             7,
-            "variable_conflict wrong_transport",
+            "mixed_link_types variable_conflict wrong_transport",
         ),
         (
             &dgx,

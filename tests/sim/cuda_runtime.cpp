@@ -80,9 +80,11 @@ bool is_on_gpu(const void *address) {
     return sim::place_of(reinterpret_cast<CUdeviceptr>(address)).starts_with("gpu");
 }
 
-// Between GPUs NCCL copies only users' data, which the layer above it moves when it is due.
+// Between GPUs NCCL copies only users' data, which the layer above it moves when it is due. To
+// multicast memory it copies only signals, for which nothing waits here.
 int copy(void *to, const void *from, size_t bytes) {
-    if (!is_on_gpu(to) || !is_on_gpu(from)) {
+    const bool is_signal = sim::place_of(reinterpret_cast<CUdeviceptr>(to)) == "multicast";
+    if (!is_signal && (!is_on_gpu(to) || !is_on_gpu(from))) {
         std::memmove(to, from, bytes);
     }
     return 0;

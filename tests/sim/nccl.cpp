@@ -7,8 +7,8 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <cstring>
-#include <set>
 
 #include "files.h"
 #include "nccl_transfer.h"
@@ -26,7 +26,8 @@ struct Group {
     std::map<std::pair<sim::Comm *, cudaStream_t>, std::vector<sim::Call>> calls;
 };
 thread_local Group group;
-thread_local std::set<ncclComm_t> driven;
+// The GPU of each communicator that this thread has used.
+thread_local std::map<ncclComm_t, int> driven;
 std::map<ncclComm_t, sim::Comm> comms;
 const char *planted_error = nullptr;
 
@@ -62,8 +63,9 @@ ncclResult_t submit(const char *name, sim::Call call, ncclComm_t handle, cudaStr
     if (comm == nullptr) {
         return real();
     }
-    driven.insert(handle);
-    require(group.depth > 0 || driven.size() == 1,
+    driven[handle] = comm->device;
+    const auto is_same_gpu = [&](const auto &other) { return other.second == comm->device; };
+    require(group.depth > 0 || std::ranges::all_of(driven, is_same_gpu),
             "one thread's calls for several GPUs are grouped");
     sim::check_buffers(*comm, call);
     const auto offset =

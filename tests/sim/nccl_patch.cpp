@@ -12,6 +12,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <array>
 #include <cstring>
 #include <map>
 #include <span>
@@ -45,7 +46,12 @@ std::string topology() {
             << vendor << R"(" subsystem_device="0x0001" )" << link << ">\n";
     };
     xml << R"(<system version="1"><cpu numaid="0" affinity="ffffffff" arch="x86_64" )"
-        << R"(vendor="GenuineIntel" familyid="6" modelid="143">)";
+        << R"(vendor="GenuineIntel" familyid="6" modelid="143" )";
+    // For multi-node NVLink, NCCL joins the hosts' topologies. 2.21 does not fill this in.
+    std::array<char, 65> host{};
+    gethostname(host.data(), host.size() - 1);
+    xml << "host_hash=\"0x" << std::hex << std::hash<std::string>()(host.data()) << std::dec
+        << "\">";
     // Early releases take few devices below one switch.
     const long switches = std::max(gpus, long(nics.size()) / 8);
     for (long gpu = 0; gpu < switches; gpu++) {
@@ -82,10 +88,19 @@ const char *nccl_getenv(const char *name) {
     return value;
 }
 
-// The NICs of a machine tree are not in the real sysfs.
+// The NICs of a machine tree are not in the real sysfs. Soft-RoCE's have no PCI device, and 2.21
+// crashes on that, so they get the address that the topology gives them.
 char *nccl_realpath(const char *path, char *resolved) {
-    const bool is_nic = std::string_view(path).starts_with("/sys/class/infiniband/");
-    return realpath(((is_nic ? sim::text("BUSBW_SYSROOT") : "") + path).c_str(), resolved);
+    const std::vector<std::string> nics = sim::nic_names();
+    for (size_t nic = 0; nic < nics.size(); nic++) {
+        if (path == "/sys/class/infiniband/" + nics[nic] + "/device") {
+            std::ostringstream invented;
+            invented << "/sys/devices/0000:" << std::hex << 0x40 + nic << ":00.0";
+            char *found = realpath(sim::in_machine(path).c_str(), resolved);
+            return found != nullptr ? found : strdup(invented.str().c_str());
+        }
+    }
+    return realpath(path, resolved);
 }
 
 // NCCL spins on its sockets, and here many ranks share few cores.

@@ -23,7 +23,8 @@ int init(void **context, int *mask, const char * /*name*/, uint64_t /*id*/, int 
 }
 
 int start_event(Logger log, void **handle, const uint8_t *kind) {
-    *handle = nullptr;
+    // Before 2.28, NCCL reports a collective only if its group has a handle.
+    *handle = handle;
     if (log != nullptr && *kind == COLLECTIVE) {
         log(INFO, INIT, "", 0, "the site's profiler saw a collective");
         log(INFO, TUNING, "", 0, "TUNING was on");

@@ -96,7 +96,7 @@ pub fn facts(message: &str, mut found: impl FnMut(Fact)) {
             several_nodes: nodes > 1,
             mnnvl,
         })
-    } else if after("MNNVL busId").is_some() {
+    } else if after("MNNVL busId").is_some_and(|rest| rest.contains(" UUID ")) {
         let cluster = word_after("UUID ").filter(|uuid| uuid.contains(|c| !"0.".contains(c)));
         cluster
             .zip(word_after("cliqueId "))

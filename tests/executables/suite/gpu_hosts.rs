@@ -108,6 +108,7 @@ fn a_host_whose_nvlink_is_unused_or_degraded_is_left_out() {
     let Some(run) = on_gpus(&hosts, 1, &format!("{NO_PAIRS},copies,collectives")) else {
         return;
     };
+    let run = run.env("SIM_GPU_NAME", "H200");
     let (record, _) = fails(run, "node collectives", "node1 node3");
     assert!(
         codes(&record).contains("nvlink_fallback nvlink_degraded"),
@@ -228,6 +229,7 @@ fn a_large_nvlink_domain_is_sampled() {
     };
     let outcome = run
         .env("SIM_GPUS", "10")
+        .env("SIM_CLIQUE_SIZE", "10")
         .env("SIM_FABRIC_STATE", "3")
         .exits(0);
     let record = outcome.record("r.json");
