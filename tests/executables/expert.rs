@@ -350,10 +350,11 @@ fn efa_gda_is_proven_by_the_device_communicator_and_the_proxy_fails_it() {
     );
     assert!(!codes(&record).contains("downgrade"));
 
-    let proxied = efa(&ready, "--transport efa-gda")
-        .unwrap()
-        .fault("proxy", Some(1))
-        .exits(7);
+    let named = || efa(&ready, "--transport efa-gda").unwrap();
+    // With NCCL_GIN_TYPE=5, NCCL does not fall back to its proxy.
+    let refused = named().fault("proxy", Some(1)).exits(5);
+    refused.says_once("offers no GPU-initiated networking");
+    let proxied = named().env("NCCL_GIN_TYPE", "2").exits(7);
     proxied.says_once("traffic went over efa, though efa-gda was selected");
     let (record, outcome) = passes(
         efa(&ready.without("dev/gdrdrv"), "").unwrap(),

@@ -126,7 +126,9 @@ int nvmlDeviceGetPciInfo_v3(const int *device, PciInfo *pci) {
 int nvmlDeviceGetGpuFabricInfo(const int *device, FabricInfo *info) {
     sim::require(started > 0 && device != nullptr, "the handle is live");
     const long state = sim::number("SIM_FABRIC_STATE", sim::number("SIM_CLIQUES", 0) > 0 ? 3 : 0);
-    *info = {{0xab}, 0, clique_of(device), static_cast<unsigned char>(state)};
+    // A GPU that is in no fabric has a UUID of zeros, and that is all that NCCL 2.21 looks at.
+    const unsigned char cluster = state > 0 ? 0xab : 0;
+    *info = {{cluster}, 0, clique_of(device), static_cast<unsigned char>(state)};
     return 0;
 }
 

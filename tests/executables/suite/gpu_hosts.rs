@@ -101,7 +101,7 @@ fn a_host_that_hangs_or_has_a_slow_gpu_is_left_out() {
 fn a_host_whose_nvlink_is_unused_or_degraded_is_left_out() {
     let tree = infiniband();
     let hosts = [
-        (&tree, "NCCL_P2P_DISABLE=1"),
+        (&tree, "NCCL_P2P_DISABLE=1 NCCL_NVLS_ENABLE=0"),
         (&tree, ""),
         (&tree, "SIM_FABRIC_STATE=3 SIM_FABRIC_HEALTH=1"),
     ];
