@@ -60,7 +60,7 @@ fn an_error_comes_with_the_cause_that_the_hidden_log_shows() {
 
 #[test]
 fn a_small_dev_shm_is_named() {
-    let command = "mount -t tmpfs -o size=1m shm /dev/shm; exec all_reduce_perf -g 2 -b 8 -e 8";
+    let command = "mount -t tmpfs -o size=1m shm /dev/shm; exec sendrecv_perf -g 2 -b 8 -e 8";
     // 2.18 does not reserve the space, and dies of SIGBUS.
     for &release in RELEASES.iter().filter(|&&release| release >= 22100) {
         let Some(run) = on_hosts(&[&Tree::new("server", 2)], command) else {

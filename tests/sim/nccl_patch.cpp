@@ -37,7 +37,10 @@ int no_proxy_work(void * /*comm*/, void * /*operation*/, bool *is_needed) {
 // share of the NICs, and has NVLinks to an NVSwitch.
 std::string topology() {
     const long gpus = sim::number("SIM_GPUS", 8);
-    const std::vector<std::string> nics = sim::nic_names();
+    std::vector<std::string> nics = sim::nic_names();
+    if (nics.empty()) {
+        nics = {"eth1"}; // TCPXO's. NCCL drops a NIC that no network has.
+    }
     const char *link = R"(link_speed="32.0 GT/s PCIe" link_width="16")";
     std::ostringstream xml;
     const auto device = [&](long bus, const char *kind, const char *vendor, const char *model) {

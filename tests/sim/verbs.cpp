@@ -137,6 +137,7 @@ ibv_qp *ibv_create_qp(ibv_pd *pd, ibv_qp_init_attr * /*qp_init_attr*/) {
     static std::atomic<uint32_t> serial = 0;
     auto *pair = new ibv_qp();
     pair->context = pd->context;
+    pair->pd = pd;
     pair->qp_num = ++serial;
     return pair;
 }
