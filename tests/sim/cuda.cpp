@@ -411,7 +411,7 @@ CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode mode) {
     require(stream.capture == nullptr, "captures do not nest");
     captures++;
     static unsigned long long ids = 0;
-    stream.capture = std::make_shared<Capture>(nullptr, ++ids);
+    stream.capture = std::make_shared<Capture>(Capture{nullptr, ++ids});
     return create(&stream.capture->graph, {stream.device, {}});
 }
 

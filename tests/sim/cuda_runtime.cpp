@@ -228,8 +228,8 @@ API(cudaStreamSynchronize, (CUstream stream)) {
     }
     return 0;
 }
-API(cudaEventCreate, (Event **event)) { return give(event, new Event); }
-API(cudaEventCreateWithFlags, (Event **event)) { return give(event, new Event); }
+API(cudaEventCreate, (Event **event)) { return *event = new Event, 0; }
+API(cudaEventCreateWithFlags, (Event **event)) { return *event = new Event, 0; }
 API(cudaEventDestroy, (Event *event)) { return delete event, 0; }
 API(cudaEventRecord, (Event *event, CUstream stream)) {
     const Lock lock(sim::mutex);
@@ -273,7 +273,7 @@ API(cudaGraphAddHostNode, (void **node, CUgraph graph, void *, size_t, const cud
     return give(node, graph);
 }
 API(cudaUserObjectCreate, (std::shared_ptr<void> **object, void *data, void (*destroy)(void *))) {
-    return give(object, new std::shared_ptr<void>(data, destroy));
+    return *object = new std::shared_ptr<void>(data, destroy), 0;
 }
 // NCCL always hands its one reference over.
 API(cudaGraphRetainUserObject, (CUgraph graph, std::shared_ptr<void> *object)) {

@@ -22,6 +22,25 @@ class Fibers {
     // True once the kernel has ended.
     bool operator()() {
         current = this;
+        const bool has_ended = advance();
+        current = nullptr;
+        return has_ended;
+    }
+
+    static void pause(State state) {
+        Fiber &fiber = current->fibers[threadIdx.x];
+        fiber.state = state;
+        swapcontext(&fiber.context, &current->scheduler);
+    }
+
+  private:
+    static constexpr size_t STACK = 32 << 10;
+    struct Fiber {
+        ucontext_t context;
+        State state;
+    };
+
+    bool advance() {
         while (has(State::Running) || release() || next_block()) {
             gridDim.x = launch.blocks;
             blockDim.x = launch.threads;
@@ -37,19 +56,6 @@ class Fibers {
         }
         return true;
     }
-
-    static void pause(State state) {
-        Fiber &fiber = current->fibers[threadIdx.x];
-        fiber.state = state;
-        swapcontext(&fiber.context, &current->scheduler);
-    }
-
-  private:
-    static constexpr size_t STACK = 32 << 10;
-    struct Fiber {
-        ucontext_t context;
-        State state;
-    };
 
     [[nodiscard]] bool has(State state) const {
         return std::ranges::any_of(fibers,
