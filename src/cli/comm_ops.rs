@@ -26,8 +26,8 @@ Examples:
 #[command(version, disable_version_flag = true, after_help = AFTER_HELP)]
 #[command(infer_long_args = true, args_override_self = true)]
 pub struct Flags {
-    /// init, split, shrink or grow
-    #[arg(value_parser = one_of(&CommOperation::ALL))]
+    /// The operation to time
+    #[arg(value_name = "init|split|shrink|grow", value_parser = one_of(&CommOperation::ALL))]
     operation: CommOperation,
     /// The first size of the communicator; 0 is all ranks
     #[arg(short = 'b', long, value_name = "RANKS", default_value = "0", value_parser = at_least(0))]

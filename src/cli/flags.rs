@@ -163,6 +163,9 @@ pub struct Flags {
     /// Print the version
     #[arg(long, action = clap::ArgAction::Version)]
     version: (),
+    /// Scripts may cut `--help` this short, which `--host_rma_implementation` would make ambiguous.
+    #[arg(long, hide = true, action = clap::ArgAction::Help)]
+    h: (),
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]

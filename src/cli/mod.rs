@@ -195,7 +195,7 @@ fn usage_error(error: &clap::Error, program: &str) -> Error {
     let lines = text.lines().map(str::trim).filter(|line| !line.is_empty());
     let lines =
         lines.take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"));
-    let cause = Vec::from_iter(lines).join("; ");
+    let cause = Vec::from_iter(lines).join("; ").replace(":; ", ": ");
     ErrorKind::Usage.error(
         cause.trim_start_matches("error: "),
         format!("See {program} --help."),

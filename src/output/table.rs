@@ -7,8 +7,8 @@ use crate::backend::nccl::HEADER_VERSION;
 use crate::error::ErrorKind;
 use crate::record::{Benchmark, Blocking, GpuMemory, Record, Row, Summary, Sweep, Traffic};
 
-/// The release whose layout this is. In its brackets, nccl-tests names its commit.
-const NCCL_TESTS_VERSION: &str = "2.21.1 (busbw)";
+/// The release whose layout this is.
+const NCCL_TESTS_VERSION: &str = "2.21.1";
 
 pub struct Table {
     style: Style,

@@ -12,6 +12,7 @@ use crate::backend::cuda::Driver;
 use crate::backend::nccl::Nccl;
 use crate::bench::Venue;
 use crate::error::{ErrorKind, Result};
+use crate::job::Job;
 use crate::machine::Counters;
 use crate::record::{Backend, Event, Finding, PortActivity, Severity, Sweep, Transport};
 use crate::transport::log::{Fact, Facts, NVLINK_DEGRADED, Reading};
@@ -54,6 +55,7 @@ struct Outcome {
     host: String,
     facts: Option<Facts>,
     has_nvlink: bool,
+    connects_within_machine: bool,
     /// It uses the network, and has one core.
     shares_core_with_proxy: bool,
     activity: Vec<PortActivity>,
@@ -142,7 +144,9 @@ impl<'a> Proof<'a> {
     /// Whether the work includes a collective that the switches can run.
     pub fn may_use_nvls(mut self, may: bool) -> Self {
         let is_asked = may && self.wish.required.contains(&Feature::Nvls);
-        self.job.hides_nvls = is_asked && Nccl::load().is_ok_and(|nccl| !nccl.logs_algorithm());
+        let is_allowed = std::env::var("NCCL_ALGO").map_or(true, |list| allows_nvls(&list));
+        self.job.hides_nvls =
+            is_asked && is_allowed && Nccl::load().is_ok_and(|nccl| !nccl.logs_algorithm());
         self
     }
 
@@ -168,18 +172,22 @@ impl<'a> Proof<'a> {
             machine.counters().since(&before, &job.host)
         };
         let mut own = sink.log();
+        let connects_within_machine = connects_within_machine(job, &own);
         own.infer_connections();
         let uses_network = own.has(|fact| matches!(fact, Fact::Connection { .. }));
         let outcome = Outcome {
             host: job.host.clone(),
             facts: (own.lines > 0 || self.is_idle).then(|| own.to_facts()),
             has_nvlink: backend == Backend::Nccl && has_nvlink(),
+            connects_within_machine,
             shares_core_with_proxy: uses_network && machine.cores(&affinity::cpus()) == 1,
             activity: self.before.map(since).unwrap_or_default(),
         };
         let (mut reading, mut activity) = (Reading::default(), Vec::new());
         let outcomes = job.gather(&outcome)?.unwrap_or_default();
         self.job.has_nvlink = outcomes.iter().all(|outcome| outcome.has_nvlink);
+        self.job.connects_within_machine = !self.wish.network_only
+            && (outcomes.iter()).any(|outcome| outcome.connects_within_machine);
         let bound = outcomes
             .iter()
             .filter(|outcome| outcome.shares_core_with_proxy);
@@ -266,6 +274,7 @@ pub fn prove_nvlink(venue: Venue) -> Result<()> {
     }
     let circumstances = Circumstances {
         has_nvlink: has_nvlink(),
+        connects_within_machine: connects_within_machine(job, &reading),
         ..Circumstances::default()
     };
     let mut findings = wire::troubles(&reading, false);
@@ -275,6 +284,21 @@ pub fn prove_nvlink(venue: Venue) -> Result<()> {
         sink.send(Event::Finding(finding));
     }
     Ok(())
+}
+
+/// `NCCL_HOSTID` is the usual way to make NCCL treat one machine as several.
+fn connects_within_machine(job: &Job, log: &Reading) -> bool {
+    job.local_size == job.world.size()
+        && std::env::var_os("NCCL_HOSTID").is_none()
+        && log.has(|fact| matches!(fact, Fact::Connection { .. }))
+}
+
+/// Whether a value of `NCCL_ALGO` leaves NCCL an algorithm that runs in the switches.
+fn allows_nvls(algorithms: &str) -> bool {
+    let excluded = algorithms.strip_prefix('^');
+    let listed = excluded.unwrap_or(algorithms).split(',');
+    let is_listed = |name: &str| listed.clone().any(|own| own.eq_ignore_ascii_case(name));
+    (["NVLS", "NVLSTree"].into_iter()).any(|name| is_listed(name) != excluded.is_some())
 }
 
 fn has_nvlink() -> bool {

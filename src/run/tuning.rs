@@ -2,7 +2,7 @@
 
 use super::setup::UserSettings;
 use super::{Request, Work};
-use crate::backend::nccl::{Nccl, SUBSYSTEMS, profiler};
+use crate::backend::nccl::{Nccl, SUBSYSTEMS, dotted, profiler};
 use crate::backend::process;
 use crate::record::{Finding, Severity};
 use crate::transport::Feature;
@@ -30,7 +30,7 @@ pub fn prepare(request: &mut Request, user: &UserSettings) {
             .notices
             .push(Finding::new(severity, code, message, remedy));
     };
-    let version = nccl.version;
+    let version = dotted(nccl.version);
     if has_columns && !nccl.logs_algorithm() {
         let message = format!("-U has nothing to show: NCCL {version} does not say what it chose");
         tell(

@@ -245,7 +245,11 @@ impl Verdict {
             );
         }
         let is_clear = |rate: &Rate| !blamed.iter().any(|(gpu, ..)| rate.ends.contains(gpu));
-        let usual = middle(&is_clear).unwrap_or(0.0);
+        // Most of a small sample may be slow.
+        let usual = match is_sample {
+            true => best(rates.iter().filter(|rate| is_clear(rate))),
+            false => middle(&is_clear).unwrap_or(0.0),
+        };
         let slow = Vec::from_iter(
             rates
                 .iter()
@@ -253,7 +257,16 @@ impl Verdict {
         );
         let involved = BTreeSet::from_iter(slow.iter().flat_map(|rate| rate.ends)).len();
         // In a sample, a few slow GPUs and their partners can look like the design.
-        if is_sample && !(is_exception(involved) && is_exception(blamed.len() + 1)) {
+        // And a slow link cannot be told from a slow GPU that has no other.
+        let has_sound_link = |side: usize, gpu: usize| {
+            best(rates.iter().filter(|rate| rate.ends[side] == gpu)) >= SIBLING_SHARE * usual
+        };
+        let is_located =
+            |rate: &Rate| !is_sample || (0..2).all(|side| has_sound_link(side, rate.ends[side]));
+        let is_told = is_exception(involved)
+            && is_exception(blamed.len() + 1)
+            && slow.iter().all(|rate| is_located(rate));
+        if is_sample && !is_told {
             let message = format!(
                 "some of the {} pairs of {case} are slow, and they are too few to tell which GPUs are at fault",
                 rates.len()
@@ -263,7 +276,7 @@ impl Verdict {
                 .push(Finding::new(Severity::Warning, UNJUDGED, message, remedy));
         }
         if is_exception(involved) {
-            for Rate { ends: [a, b], gb_s } in slow {
+            for Rate { ends: [a, b], gb_s } in slow.into_iter().filter(|rate| is_located(rate)) {
                 self.report(
                     "slow_peer_link",
                     [*a.min(b), *a.max(b)],
@@ -333,6 +346,10 @@ impl Verdict {
             ..Suspect::default()
         }));
     }
+}
+
+fn best<'a>(rates: impl Iterator<Item = &'a Rate>) -> f64 {
+    rates.map(|rate| rate.gb_s).fold(0.0, f64::max)
 }
 
 /// How many GPUs that are not in doubt themselves have a slow link with this one.

@@ -20,6 +20,8 @@ pub struct Circumstances {
     pub unread: Vec<String>,
     /// The GPUs are of a model whose every pair in a host has NVLink.
     pub has_nvlink: bool,
+    /// The job is on one machine, and NCCL logged a connection over the network all the same.
+    pub connects_within_machine: bool,
     /// NVLS was there to be used, and this NCCL does not say whether it was.
     pub hides_nvls: bool,
 }

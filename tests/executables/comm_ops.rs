@@ -147,6 +147,18 @@ fn ranks_beyond_the_sweep_stay_out_and_spoil_no_proof() {
 }
 
 #[test]
+fn a_size_above_the_jobs_is_lowered_with_a_warning() {
+    let outcome = Run::gpu(2, "comm_ops init -b 8 -s fixed -i 1 -w 0").passes();
+    outcome.says_once("no size of 8: the job has only 2 rank(s)");
+}
+
+#[test]
+fn the_operations_are_named_if_none_is_given() {
+    let outcome = Run::shell("comm_ops_perf").exits(1);
+    outcome.says_once("were not provided: <init|split|shrink|grow>");
+}
+
+#[test]
 fn a_sweep_with_nothing_to_do_does_not_pass() {
     let outcome = Run::gpu(1, "comm_ops shrink --save r.json").exits(0);
     outcome.says_once("nothing was measured");

@@ -85,6 +85,10 @@ fn a_fall_back_from_nvlink_is_reported_but_gpus_without_nvlink_may_use_host_memo
     for (variables, findings) in [
         ("NCCL_P2P_DISABLE=1".into(), "nvlink_fallback"),
         (
+            "NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1".into(),
+            "nvlink_fallback",
+        ),
+        (
             format!("{PCIE} SIM_GPU_NAME=A100-SXM4-80GB"),
             "nvlink_fallback",
         ),
@@ -133,6 +137,7 @@ fn a_rank_on_one_core_is_warned_only_if_it_uses_the_network() {
 /// For the lines that nothing here can provoke, the library's own format string is filled in.
 #[test]
 fn the_marks_match_the_strings_of_each_library() {
+    let place = Regex::new("%[sd]").unwrap();
     for &release in RELEASES {
         let library = fixtures::folder().join(format!("nccl-{release}/real/libnccl.so.2"));
         // The host's code and constants come first, and the kernels after them.
@@ -173,7 +178,6 @@ fn the_marks_match_the_strings_of_each_library() {
             for message in found {
                 let message = message.replace("status=%s(", "status=IBV_WC_RETRY_EXC_ERR(");
                 let message = values.split(' ').fold(message, |text, value| {
-                    let place = Regex::new("%[sd]").unwrap();
                     place.replace(&text, value.replace('_', " ")).into()
                 });
                 let outcome = Run::shell("busbw explain log --format json; true")

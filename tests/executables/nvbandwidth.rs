@@ -31,7 +31,7 @@ fn the_text_is_nvbandwidths() {
     )
     .exits(1);
     let (head, body) = outcome.stdout.split_once("Device 0").unwrap();
-    let expected = r"^nvbandwidth Version: v0.8\nBuilt from Git version: \S+\n\nNOTE: .*\nCUDA Runtime Version: 13000\nCUDA Driver Version: 13000\nCUDA Driver Version \(API\): 13.0 \(13000\)\nDriver Version: 0.0-simulated\n\n\S+\n$";
+    let expected = r"^nvbandwidth Version: v0.8\nBuilt from Git version: \S+\n\nNOTE: .*\nCUDA Runtime Version: 13000\nCUDA Driver Version: 13000\nDriver Version: 0.0-simulated\n\n\S+\n$";
     assert!(Regex::new(expected).unwrap().is_match(head), "{head}");
     let part = |part: &str, rate: f64| {
         format!(
@@ -476,7 +476,7 @@ fn flags_that_both_tools_have_serve_the_scripts_of_each() {
     let ours = format!("busbw {}\n", env!("CARGO_PKG_VERSION"));
     assert_eq!(Run::shell("memcpy_perf --version").exits(0).stdout, ours);
     let theirs = as_nvbandwidth("--version").exits(0).stdout;
-    assert!(theirs.starts_with("nvbandwidth Version: v0.11.0\nBuilt from Git version: busbw-"));
+    assert!(theirs.starts_with("nvbandwidth Version: v0.8\nBuilt from Git version: busbw-"));
     let document: Value =
         serde_json::from_str(&as_nvbandwidth("--version -F json").exits(0).stdout).unwrap();
     assert_eq!(document["nvbandwidth"]["version"], "v0.11.0");

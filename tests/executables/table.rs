@@ -22,7 +22,7 @@ fn the_whole_output_is_that_of_nccl_tests() {
         Regex::new(r"Pid +\d+ on +\S+|(?m)(^# Avg bus bandwidth    : )[0-9.e-]+").unwrap();
     let found = varying.replace_all(&outcome.stdout, "${1}X");
     let expected = "\
-# nccl-tests version 2.21.1 (busbw) nccl-headers=23207 nccl-library=23207
+# nccl-tests version 2.21.1 nccl-headers=23207 nccl-library=23207
 # Collective test starting: reduce_perf
 # nThread 1 nGpus 1 minBytes 8 maxBytes 1024 step: 128(factor) warmup iters: 1 iters: 20 agg iters: 1 validation: 1 graph: 0 unalign: 0
 #
@@ -146,4 +146,10 @@ fn an_alias_shows_under_its_own_name() {
     run.passes()
         .says_once("starting: gather_perf_mpi\n")
         .says_once("concluded: gather_perf_mpi\n");
+}
+
+#[test]
+fn help_may_be_cut_to_one_letter() {
+    let outcome = Run::shell("all_reduce_perf --h").exits(0);
+    assert!(outcome.stdout.contains("--minbytes"), "{outcome}");
 }

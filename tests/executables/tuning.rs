@@ -89,7 +89,12 @@ fn a_release_that_hides_its_choice_is_inconclusive_only_where_nvls_was_possible(
     let outcome = all_reduce(21803, "--require nvls").passes();
     outcome.says_once("does not say whether it was used");
     assert_eq!(outcome.record("r.json")["status"], "inconclusive");
-    for (name, value) in [("SIM_MULTICAST", "0"), ("NCCL_NVLS_ENABLE", "0")] {
+    for (name, value) in [
+        ("SIM_MULTICAST", "0"),
+        ("NCCL_NVLS_ENABLE", "0"),
+        ("NCCL_ALGO", "Ring"),
+        ("NCCL_ALGO", "^nvls,nvlstree"),
+    ] {
         let run = all_reduce(21803, "--require nvls").env(name, value);
         run.exits(7).says_once("NVLS is required, but");
     }

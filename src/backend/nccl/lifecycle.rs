@@ -31,7 +31,7 @@ impl Nccl {
         if is_present {
             return Ok(());
         }
-        let (version, operation) = (self.version, spelling(operation));
+        let (version, operation) = (super::dotted(self.version), spelling(operation));
         Err(ErrorKind::Unsupported.error(
             format!("NCCL {version} has no {function}, which {operation} needs"),
             format!("Install NCCL {release} or later."),

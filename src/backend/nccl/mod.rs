@@ -53,6 +53,11 @@ pub struct Nccl {
 /// What the ranks of a communicator must share before they can create it.
 pub type UniqueId = Vec<u8>;
 
+/// 22105 as 2.21.5.
+pub fn dotted(code: u32) -> String {
+    format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100)
+}
+
 impl Nccl {
     pub fn load() -> Result<Self> {
         // Never unloaded: it has threads of its own.

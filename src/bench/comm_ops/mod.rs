@@ -79,6 +79,9 @@ pub fn run(plan: &Plan, venue: Venue) -> Result<()> {
         share: settings.share,
     };
     let sizes = sizes(settings, job.world.size());
+    if let Some(finding) = size_lowered(settings, job.world.size()) {
+        sink.send(Event::Finding(finding));
+    }
     for &size in &sizes {
         pulse::step(format!("{name} with {} ranks", size.ranks));
         let is_member = job.rank() < size.ranks;
@@ -142,6 +145,15 @@ fn wrong_data(size: Size, rank: &Rank, count: u64) -> Finding {
     );
     let remedy = "Run all_reduce_perf over the same ranks, which names the first wrong element.";
     Finding::new(Severity::Error, "wrong_data", message, remedy).at(&rank.host)
+}
+
+fn size_lowered(settings: &CommOps, ranks: usize) -> Option<Finding> {
+    let asked = settings.last_ranks.max(settings.first_ranks.unwrap_or(0));
+    (asked > ranks).then(|| {
+        let message = format!("the sweep has no size of {asked}: the job has only {ranks} rank(s)");
+        let remedy = "Start more ranks, or lower -b and -e.";
+        Finding::new(Severity::Warning, "flag_ignored", message, remedy)
+    })
 }
 
 fn nothing_measured(settings: &CommOps, job: &Job) -> Finding {

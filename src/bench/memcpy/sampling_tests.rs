@@ -81,6 +81,20 @@ proptest! {
     }
 
     #[test]
+    fn a_sample_with_fast_and_slow_pairs_never_passes_or_blames_a_link_for_its_gpu(
+        slow in prop::collection::btree_set(0..16usize, 1..=8),
+        pairs in 8..40usize,
+    ) {
+        let is_slow = |a, b| slow.contains(&a) || slow.contains(&b);
+        let measured = Topology::sampled(16, pairs).measured_pairs();
+        prop_assume!(measured.iter().any(|&(a, b)| !is_slow(a, b)));
+        let (suspects, is_unjudged) = judged(16, pairs, is_slow);
+        prop_assert!(is_unjudged || !suspects.is_empty());
+        prop_assert!(suspects.iter().all(|suspect| suspect.path.is_none()));
+        prop_assert!(named(&suspects).is_subset(&slow));
+    }
+
+    #[test]
     fn no_sample_that_covers_a_slow_gpu_passes_it_or_blames_another(gpus in 5..40usize, at: usize, more in 0..80usize) {
         let (slow, pairs) = (at % gpus, gpus.div_ceil(2) + more);
         let (suspects, is_unjudged) = judged(gpus, pairs, |a, b| a == slow || b == slow);

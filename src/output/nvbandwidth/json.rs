@@ -52,9 +52,9 @@ impl View for Document {
     }
 }
 
-pub fn version() -> String {
+pub fn version(release: Release) -> String {
     let mut document = json!({});
-    add_version(&mut document, Release::V0_11);
+    add_version(&mut document, release);
     wrapped(document)
 }
 

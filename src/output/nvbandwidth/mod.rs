@@ -55,11 +55,11 @@ impl Style {
         matches!(self.format, Format::Json | Format::JsonInRecord)
     }
 
-    /// For `--version`.
+    /// For `--version`: the release whose layout the same flags would print.
     pub fn version(self) -> String {
         match self.format {
-            Format::Json | Format::JsonInRecord => json::version(),
-            Format::Text | Format::Perf => Release::V0_11.version_lines(),
+            Format::Json | Format::JsonInRecord => json::version(self.release),
+            Format::Text | Format::Perf => self.release.version_lines(),
         }
     }
 
@@ -94,13 +94,11 @@ impl Release {
     fn driver_lines(self, record: &Record) -> String {
         let (code, driver) = driver(record);
         let cuda = format!("{}.{} ({code})", code / 1000, code % 1000 / 10);
-        let runtime = match self {
+        let versions = match self {
             Self::V0_8 => format!("{code}\nCUDA Driver Version: {code}"),
-            Self::V0_11 => cuda.clone(),
+            Self::V0_11 => format!("{cuda}\nCUDA Driver Version (API): {cuda}"),
         };
-        format!(
-            "CUDA Runtime Version: {runtime}\nCUDA Driver Version (API): {cuda}\nDriver Version: {driver}\n"
-        )
+        format!("CUDA Runtime Version: {versions}\nDriver Version: {driver}\n")
     }
 
     /// From the Record's rate to the one that is printed.

@@ -20,7 +20,11 @@ pub struct Difference {
 type Facts = BTreeMap<String, String>;
 
 pub fn of_records(old: &Record, new: &Record) -> Vec<Difference> {
-    between(&record_facts(old), &record_facts(new))
+    let mut differences = between(&record_facts(old), &record_facts(new));
+    // Whether NCCL tells of NVLS depends on its release and the flags.
+    differences
+        .retain(|own| own.what != "transport nvls" || (own.old.is_some() && own.new.is_some()));
+    differences
 }
 
 /// A log states only some settings, and its silence on the rest is no difference.
