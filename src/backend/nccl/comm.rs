@@ -190,6 +190,8 @@ impl Comm {
                 // are closed after the communicator.
                 unsafe {
                     match call.primitive {
+                        // nccl-tests leaves out these two, and no others.
+                        Gather | Scatter if count == 0 => Ok(()),
                         AllReduce => {
                             call!(nccl, ncclAllReduce(from, to, count, kind, op, comm, queue))
                         }
