@@ -105,6 +105,8 @@ pub enum Kernel {
 /// when the stores outnumber the loads.
 const AHEAD: u64 = 2048;
 const ROWS_AHEAD: u32 = 8;
+/// Rows are summed this many bytes at a time.
+const BLOCK: usize = 16 * LINE;
 
 type Words = [u32; LINE / 4];
 
@@ -294,6 +296,7 @@ unsafe fn fold_wide(job: &Fold, streams: bool) {
 #[inline(always)]
 unsafe fn fold(job: &Fold, store: impl Fn(*mut Words, Words)) {
     let (rows, mut terms) = (&job.rows, Vec::with_capacity(MAX_BIASES + MAX_TOPK));
+    let mut sums = [0; BLOCK / 4];
     // SAFETY: each region has a target, and these are lines of whole rows.
     unsafe {
         for (region, slot, places) in rows.each() {
@@ -302,12 +305,25 @@ unsafe fn fold(job: &Fold, store: impl Fn(*mut Words, Words)) {
             terms.extend((0..job.biases.into()).map(bias));
             job.buckets.find(rows, places, &mut terms);
             let to = target(job.targets, region)[0] + rows.offset(slot);
-            for offset in (0..u64::from(rows.row_bytes)).step_by(LINE) {
-                let lines = terms.iter().map(|term| *((term + offset) as *const Words));
-                let sum = match terms[..] {
-                    [only] => *((only + offset) as *const Words),
-                    _ if offset < job.value_bytes.into() => sum_values(lines),
-                    _ => sum_weights(lines),
+            let summed = match terms.len() {
+                1 => 0,
+                _ => u64::from(job.value_bytes).next_multiple_of(LINE as u64),
+            };
+            for start in (0..summed).step_by(BLOCK) {
+                let words = BLOCK.min((summed - start) as usize) / 4;
+                let block =
+                    |term: &u64| std::slice::from_raw_parts((term + start) as *const u32, words);
+                let sums = &mut sums[..words];
+                sum_values(terms.iter().map(block), sums);
+                for (index, &line) in sums.as_chunks().0.iter().enumerate() {
+                    store(((to + start) as *mut Words).add(index), line);
+                }
+            }
+            for offset in (summed..u64::from(rows.row_bytes)).step_by(LINE) {
+                let line = |term: &u64| *((term + offset) as *const Words);
+                let sum = match &terms[..] {
+                    [only] => line(only),
+                    _ => sum_weights(terms.iter().map(line)),
                 };
                 store((to + offset) as *mut Words, sum);
             }
@@ -316,25 +332,24 @@ unsafe fn fold(job: &Fold, store: impl Fn(*mut Words, Words)) {
 }
 
 /// A word is two BF16 values. They are added as f32, and rounded once: to the nearest, ties to even.
+/// The compiler makes vectors of loops over a block, but takes the sums of a single line apart.
 #[inline(always)]
-fn sum_values(lines: impl Iterator<Item = Words>) -> Words {
+fn sum_values<'a>(blocks: impl Iterator<Item = &'a [u32]>, sums: &mut [u32]) {
     const HIGH: u32 = 0xffff_0000;
-    let (mut low, mut high) = ([0f32; LINE / 4], [0f32; LINE / 4]);
-    for words in lines {
-        for lane in 0..words.len() {
-            low[lane] += f32::from_bits(words[lane] << 16);
-            high[lane] += f32::from_bits(words[lane] & HIGH);
+    let (mut low, mut high) = ([0f32; BLOCK / 4], [0f32; BLOCK / 4]);
+    for block in blocks {
+        for ((low, high), word) in low.iter_mut().zip(&mut high).zip(block) {
+            *low += f32::from_bits(word << 16);
+            *high += f32::from_bits(word & HIGH);
         }
     }
-    let rounded = |sum: f32| {
+    let rounded = |sum: &f32| {
         sum.to_bits()
             .wrapping_add(0x7fff + (sum.to_bits() >> 16 & 1))
     };
-    let mut words = [0; LINE / 4];
-    for lane in 0..words.len() {
-        words[lane] = rounded(high[lane]) & HIGH | rounded(low[lane]) >> 16;
+    for ((sum, low), high) in sums.iter_mut().zip(&low).zip(&high) {
+        *sum = rounded(high) & HIGH | rounded(low) >> 16;
     }
-    words
 }
 
 #[inline(always)]
