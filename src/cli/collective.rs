@@ -7,7 +7,7 @@ use super::{transport, values};
 use crate::bench::collective::{Collective, Flows, Matrix, OpColumn, Plan, Recipe};
 use crate::error::{ErrorKind, Result};
 use crate::output::Style;
-use crate::record::{Blocking, DeviceKernel, Finding, Op, Registration, Severity, Sweep, Wire};
+use crate::record::{Blocking, Code, DeviceKernel, Finding, Op, Registration, Sweep, Wire};
 use crate::run::{FileFormat, Outputs, Request, Work};
 use crate::transport::{Ask, Feature, Wish};
 
@@ -247,10 +247,5 @@ fn outputs(program: &str, flags: Flags, notices: &mut Vec<Finding>) -> Result<Ou
 }
 
 fn ignored(message: &str) -> Finding {
-    Finding::new(
-        Severity::Warning,
-        "flag_ignored",
-        message,
-        "The run continues without it.",
-    )
+    Finding::new(Code::FlagIgnored, message, "The run continues without it.")
 }

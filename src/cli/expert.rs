@@ -14,7 +14,7 @@ use crate::bench::expert::{Gating, Plan, Shape};
 use crate::error::{ErrorKind, Result};
 use crate::measure::tokens::MAX_BIASES;
 use crate::output::expert::Style;
-use crate::record::{DataType, ExpertPath, Finding, Severity, Wire};
+use crate::record::{Code, DataType, ExpertPath, Finding, Wire};
 use crate::run::{Outputs, Request, Work};
 use crate::transport::{Ask, Wish};
 
@@ -343,14 +343,8 @@ impl ForeignFlags {
         ];
         let notice = |(is_given, flag, reason): (bool, &str, &str)| {
             let message = format!("{flag} is ignored: {reason}");
-            is_given.then(|| {
-                Finding::new(
-                    Severity::Warning,
-                    "flag_ignored",
-                    message,
-                    "The run continues without it.",
-                )
-            })
+            is_given
+                .then(|| Finding::new(Code::FlagIgnored, message, "The run continues without it."))
         };
         Ok(flags.into_iter().filter_map(notice).collect())
     }

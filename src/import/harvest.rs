@@ -8,11 +8,13 @@ use memchr::memmem::Finder;
 
 use super::{COLLECTIVES, FORMATS, too_large, unreadable};
 use crate::error::Result;
-use crate::record::{Benchmark, Finding, Rank, Record, SCHEMA, Scope, ScopeKind, Severity, Status};
+use crate::record::{
+    Benchmark, Code, Finding, Rank, Record, SCHEMA, SavedCode, Scope, ScopeKind, Status,
+};
 use crate::transport::Wish;
 use crate::transport::log::Reading;
 use crate::verdict::wire::{self, Circumstances};
-use crate::verdict::{self, UNJUDGED};
+use crate::verdict::{self};
 
 /// Rows, ranks and runs together.
 const MAX_ITEMS: usize = 2_000_000;
@@ -54,7 +56,7 @@ pub struct Harvest {
     library: Reading,
     /// Where each distinct list of ranks starts in the Record's.
     placements: HashMap<Vec<(String, String, usize)>, usize>,
-    counts: HashMap<String, usize>,
+    counts: HashMap<SavedCode, usize>,
     is_cut_short: bool,
 }
 
@@ -93,13 +95,13 @@ impl Harvest {
     pub fn failed(&mut self, line: u64, text: &str) {
         let message = format!("line {line} tells of a failure: {}", excerpt(text));
         let remedy = "The lines around it say more; busbw explain reads NCCL's.";
-        self.add(Finding::new(Severity::Error, "run_failed", message, remedy));
+        self.add(Finding::new(Code::RunFailed, message, remedy));
     }
 
     pub fn wrong_data(&mut self, line: u64) {
         let message = format!("the run that starts at line {line} had wrong data");
         let remedy = "Halve the job to find the rank or link that it comes from.";
-        self.add(Finding::new(Severity::Error, "wrong_data", message, remedy));
+        self.add(Finding::new(Code::WrongData, message, remedy));
     }
 
     /// Scripts often print the command that they are about to run.
@@ -115,7 +117,7 @@ impl Harvest {
     /// A figure may have been lost, so the result cannot pass.
     pub fn damaged(&mut self, message: String, text: Option<&str>) {
         let remedy = "The result is not whole. Save the output with nothing else mixed into it.";
-        let finding = Finding::new(Severity::Warning, UNJUDGED, message, remedy);
+        let finding = Finding::new(Code::Unjudged, message, remedy);
         self.add(finding.with_evidence(text.map(excerpt)));
     }
 
@@ -128,14 +130,14 @@ impl Harvest {
         self.is_cut_short = true;
         let message = format!("the run that starts at line {line} does not reach its end");
         self.warn(
-            "cut_short",
+            Code::CutShort,
             message,
             "It was stopped, or the log is not whole.",
         );
     }
 
-    pub fn warn(&mut self, code: &str, message: String, remedy: &str) {
-        self.add(Finding::new(Severity::Warning, code, message, remedy));
+    pub fn warn(&mut self, code: Code, message: String, remedy: &str) {
+        self.add(Finding::new(code, message, remedy));
     }
 
     pub fn add(&mut self, finding: Finding) {
@@ -182,7 +184,7 @@ impl Harvest {
         let has_failed = verdict::status_of_findings(&self.record.findings) == Status::Failed;
         if self.record.benchmarks.is_empty() && !has_failed {
             let mut findings = self.record.findings.iter();
-            let cause = match (self.line, findings.find(|own| own.code == UNJUDGED)) {
+            let cause = match (self.line, findings.find(|own| own.code == Code::Unjudged)) {
                 (0, _) => "it is empty".into(),
                 (_, Some(own)) => format!("no result was found in it: {}", own.message),
                 _ => "no result was found in it".into(),
@@ -200,11 +202,11 @@ impl Harvest {
                 .for_each(|own| own.scope = None);
         }
         record.schema = SCHEMA;
-        let has = |code| self.counts.contains_key(code);
+        let has = |code| self.counts.contains_key(&SavedCode::Known(code));
         let has_rows = record.benchmarks.iter().any(|own| !own.rows.is_empty());
         record.status = match verdict::status_of_findings(&record.findings) {
             _ if self.is_cut_short || record.benchmarks.is_empty() => Status::Aborted,
-            Status::Passed if has(UNJUDGED) || !has_rows => Status::Inconclusive,
+            Status::Passed if has(Code::Unjudged) || !has_rows => Status::Inconclusive,
             status => status,
         };
         Ok(record)

@@ -48,8 +48,12 @@ fn figures(record: &Record) -> Value {
     json!([record.status, record.ranks, benchmarks])
 }
 
-fn codes(record: &Record) -> Vec<&str> {
-    record.findings.iter().map(|own| &own.code[..]).collect()
+fn codes(record: &Record) -> Vec<String> {
+    record
+        .findings
+        .iter()
+        .map(|finding| finding.code.to_string())
+        .collect()
 }
 
 #[test]
@@ -130,7 +134,7 @@ fn a_table_with_no_name_is_known_by_its_columns_or_says_that_it_is_not() {
     assert_eq!(imported(&unnamed).benchmarks[0].name, "all_reduce");
     let heading = "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong";
     let alike = format!("{heading}\n1024 128 float none -1 2 0.51 0.26 N/A 2 0.51 0.26 N/A\n");
-    assert!(codes(&imported(&alike)).contains(&"unnamed"));
+    assert!(codes(&imported(&alike)).contains(&"unnamed".into()));
     let named = read(alike.as_bytes(), Some("alltoall")).unwrap();
     assert_eq!(named.benchmarks[0].name, "alltoall");
 }
@@ -141,7 +145,7 @@ fn wrong_data_fails_whether_a_row_or_the_footer_tells_of_it() {
         let record = imported(&TABLE.replace(from, to));
         assert_eq!(
             (record.status, codes(&record)),
-            (Status::Failed, vec!["wrong_data"])
+            (Status::Failed, vec!["wrong_data".into()])
         );
     }
 }

@@ -1,6 +1,6 @@
 //! The transport, in words and as shell exports.
 
-use crate::record::{Finding, Severity, Transport};
+use crate::record::{Code, Finding, Transport};
 use crate::transport::Variables;
 use crate::transport::choice::Choice;
 
@@ -31,7 +31,7 @@ pub fn variables_note(transport: &Transport) -> Option<Finding> {
     );
     let message = format!("for {}, busbw set {}", transport.selected?, pairs.join(" "));
     let remedy = "Other jobs will not have these: busbw env prints what they need.";
-    (!pairs.is_empty()).then(|| Finding::new(Severity::Info, "variables_set", message, remedy))
+    (!pairs.is_empty()).then(|| Finding::new(Code::VariablesSet, message, remedy))
 }
 
 /// For `eval`.

@@ -5,6 +5,7 @@ mod copies;
 mod element;
 mod event;
 mod expert;
+mod finding;
 mod host;
 mod judgement;
 mod pairs;
@@ -25,6 +26,7 @@ pub use copies::{Cell, CopyCase, CopySettings, GpuHealth, GpuState, Matrix, Pcie
 pub use element::{DataType, Op};
 pub use event::Event;
 pub use expert::*;
+pub use finding::{Code, Finding, InSuite, Requirement, SavedCode, Severity};
 pub use host::*;
 pub use judgement::{Expected, Ideal, Judgement, Outcome};
 pub use pairs::*;
@@ -272,63 +274,6 @@ pub struct GpuMemory {
     pub initialization_bytes: i64,
     pub buffer_bytes: i64,
     pub collective_bytes: i64,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Finding {
-    pub severity: Severity,
-    /// A stable name for this kind of finding.
-    pub code: String,
-    pub host: Option<String>,
-    pub message: String,
-    /// The file's value or the log's line that shows it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub evidence: Option<String>,
-    pub remedy: String,
-}
-
-impl Finding {
-    pub fn new(
-        severity: Severity,
-        code: &str,
-        message: impl Into<String>,
-        remedy: impl Into<String>,
-    ) -> Self {
-        Self {
-            severity,
-            code: code.into(),
-            host: None,
-            message: message.into(),
-            evidence: None,
-            remedy: remedy.into(),
-        }
-    }
-
-    pub fn at(self, host: &str) -> Self {
-        Self {
-            host: Some(host.into()),
-            ..self
-        }
-    }
-
-    pub fn with_evidence(self, evidence: Option<String>) -> Self {
-        Self { evidence, ..self }
-    }
-
-    /// Keep it from failing the run.
-    pub fn soften(&mut self) {
-        if self.severity == Severity::Error {
-            self.severity = Severity::Warning;
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Severity {
-    Info,
-    Warning,
-    Error,
 }
 
 /// A part that the evidence blames: a host, a device of one, a path, or a switch.

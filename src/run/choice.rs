@@ -5,7 +5,7 @@ use crate::backend::cuda::Driver;
 use crate::error::{ErrorKind, Result};
 use crate::job::Job;
 use crate::machine::Machine;
-use crate::record::{Backend, Finding, Severity};
+use crate::record::{Backend, Code, Finding};
 
 /// For a run that measures host memory. `how` ends the sentence.
 pub fn note(request: &Request, has_gpus: bool, how: &str) -> Option<Finding> {
@@ -17,8 +17,7 @@ pub fn note(request: &Request, has_gpus: bool, how: &str) -> Option<Finding> {
     let message = format!("{reason}, so this run measures host memory{how}");
     (!has_gpus).then(|| {
         Finding::new(
-            Severity::Info,
-            "host_memory",
+            Code::HostMemory,
             message,
             "Set BUSBW_REQUIRE_GPU=1 to make that an error.",
         )

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::backend::process;
 use crate::error::{Error, ErrorKind, Origin};
 use crate::output::{comm_ops, notice, nvbandwidth, table};
-use crate::record::{Finding, Severity};
+use crate::record::{Code, Finding};
 
 /// Whose exit codes and marks of failure an executable has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,10 +113,18 @@ pub fn finding(error: &Error, origin: Option<&Origin>) -> Finding {
         0 => format!("MPI rank {rank} (host {host}): "),
         _ => format!("MPI rank {rank} (host {host}) and {others} more: "),
     });
-    let code = format!("{}_error", crate::record::spelling(error.kind));
+    let code = match error.kind {
+        ErrorKind::Internal => Code::InternalError,
+        ErrorKind::Cuda => Code::CudaError,
+        ErrorKind::Nccl => Code::NcclError,
+        ErrorKind::Timeout => Code::TimeoutError,
+        ErrorKind::Unsupported => Code::UnsupportedError,
+        ErrorKind::Usage => Code::UsageError,
+        ErrorKind::Argument => Code::ArgumentError,
+    };
     let message = format!("{}{}", place.unwrap_or_default(), error.cause);
     Finding {
         host: origin.map(|origin| origin.host.clone()),
-        ..Finding::new(Severity::Error, &code, message, &error.remedy)
+        ..Finding::new(code, message, &error.remedy)
     }
 }

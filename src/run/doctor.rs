@@ -14,7 +14,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::job::Job;
 use crate::machine::{self, Machine};
 use crate::measure::pulse;
-use crate::record::{Finding, Host, Rank, Record, Severity};
+use crate::record::{Code, Finding, Host, Rank, Record};
 use crate::transport::Wish;
 use crate::transport::settings::{self, Mover};
 use crate::verdict::{self, fleet};
@@ -142,8 +142,7 @@ pub fn examine(
             findings.extend(setup.settings.conflicts);
         }
         Err(error) => findings.push(Finding::new(
-            Severity::Error,
-            "transport_unavailable",
+            Code::TransportUnavailable,
             error.cause,
             "The findings below say why.",
         )),

@@ -14,8 +14,8 @@ use crate::bench::Venue;
 use crate::error::{ErrorKind, Result};
 use crate::job::Job;
 use crate::machine::Counters;
-use crate::record::{Backend, Event, Finding, PortActivity, Severity, Sweep, Transport};
-use crate::transport::log::{Fact, Facts, NVLINK_DEGRADED, Reading};
+use crate::record::{Backend, Code, Event, Finding, PortActivity, Severity, Sweep, Transport};
+use crate::transport::log::{Fact, Facts, Reading};
 use crate::transport::{Feature, Wish};
 use crate::verdict::fleet::Census;
 use crate::verdict::wire::{self, Circumstances, Witnessed};
@@ -249,12 +249,7 @@ impl<'a> Proof<'a> {
             let summary = output::transport::summary(&self.transport);
             findings.insert(
                 0,
-                Finding::new(
-                    Severity::Info,
-                    "transport",
-                    summary,
-                    "The Record has the evidence.",
-                ),
+                Finding::new(Code::Transport, summary, "The Record has the evidence."),
             );
         }
         sink.send(Event::Transport(Box::new(self.transport), activity));
@@ -278,7 +273,7 @@ pub fn prove_nvlink(venue: Venue) -> Result<()> {
         ..Circumstances::default()
     };
     let mut findings = wire::troubles(&reading, false);
-    findings.retain(|finding| finding.code == NVLINK_DEGRADED);
+    findings.retain(|finding| finding.code == Code::NvlinkDegraded);
     findings.extend(nvlink::fallback(&reading, &circumstances));
     for finding in findings {
         sink.send(Event::Finding(finding));

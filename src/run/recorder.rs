@@ -12,7 +12,7 @@ use super::{FileFormat, Outputs, provenance};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::watch::Verdict;
 use crate::output::{self, View, csv, file, nccl_json};
-use crate::record::{Benchmark, Event, Finding, Record, Row, Severity, Status, Summary};
+use crate::record::{Benchmark, Code, Event, Finding, Record, Row, Status, Summary};
 use crate::verdict;
 
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
@@ -257,12 +257,7 @@ impl Recorder {
             && self.record.status != Status::Aborted
         {
             // No output may say `passed` of a run that ends with an error.
-            let finding = Finding::new(
-                Severity::Error,
-                "internal_error",
-                &error.cause,
-                &error.remedy,
-            );
+            let finding = Finding::new(Code::InternalError, &error.cause, &error.remedy);
             return self
                 .finish(Some(finding))
                 .and(saved)

@@ -21,7 +21,7 @@ use crate::bench::Sink;
 use crate::error::{Error, ErrorKind, Origin, Result};
 use crate::job::{DEFER, Job};
 use crate::measure::pulse;
-use crate::record::{Event, Finding, GinBackend, Record, Severity, Status, Tuning};
+use crate::record::{Code, Event, Finding, GinBackend, Record, Status, Tuning};
 use crate::transport::log::Reading;
 use crate::transport::logging::LogWish;
 use crate::verdict::wire;
@@ -261,8 +261,7 @@ fn save_on_signal(mut signals: Signals, recorder: &Line, vigil: &Vigil) {
     for signal in signals.forever() {
         vigil.watch.read_post();
         let finding = Finding::new(
-            Severity::Error,
-            "interrupted",
+            Code::Interrupted,
             format!(
                 "the run was stopped by {}",
                 signal_name(signal).unwrap_or("a signal")

@@ -15,7 +15,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::job::Launch;
 use crate::machine::Machine;
 use crate::output;
-use crate::record::{Record, Severity, Status};
+use crate::record::{Code, Record, Severity, Status};
 use crate::transport::log::{Fact, Reading};
 use crate::transport::settings::Mover;
 use crate::transport::{Ask, Wish};
@@ -167,7 +167,7 @@ fn explain(log: &Path, wish: &Wish, mut record: Record) -> Result<Record> {
             if record
                 .findings
                 .iter()
-                .any(|finding| finding.code == "unproven") =>
+                .any(|finding| finding.code == Code::Unproven) =>
         {
             Status::Inconclusive
         }

@@ -4,7 +4,7 @@ use super::setup::UserSettings;
 use super::{Request, Work};
 use crate::backend::nccl::{Nccl, SUBSYSTEMS, dotted, profiler};
 use crate::backend::process;
-use crate::record::{Finding, Severity};
+use crate::record::{Code, Finding};
 use crate::transport::Feature;
 
 /// Only while the process has one thread, after the other variables have been set.
@@ -25,34 +25,27 @@ pub fn prepare(request: &mut Request, user: &UserSettings) {
     let is_needed = has_columns || request.wish.required.contains(&Feature::Nvls);
     nccl.prepare_tuning_log(setting(SUBSYSTEMS).as_deref(), is_needed);
 
-    let mut tell = |severity, code, message: String, remedy| {
-        request
-            .notices
-            .push(Finding::new(severity, code, message, remedy));
+    let mut tell = |code, message: String, remedy| {
+        request.notices.push(Finding::new(code, message, remedy));
     };
     let version = dotted(nccl.version);
     if has_columns && !nccl.logs_algorithm() {
         let message = format!("-U has nothing to show: NCCL {version} does not say what it chose");
-        tell(
-            Severity::Warning,
-            "flag_ignored",
-            message,
-            "Install NCCL 2.24 or later.",
-        );
+        tell(Code::FlagIgnored, message, "Install NCCL 2.24 or later.");
     } else if is_needed && nccl.logs_algorithm() && !nccl.can_switch_log() {
         let message = format!(
             "to name the algorithm, NCCL {version} logs every operation, which slows the smallest sizes"
         );
         let remedy =
             "Leave out -U and --require nvls to measure latency, or use NCCL 2.24 or later.";
-        tell(Severity::Info, "tuning_log", message, remedy);
+        tell(Code::TuningLog, message, remedy);
     }
     if has_columns && nccl.can_profile() {
         let is_another = |name: &String| !["", "none", profiler::BUILT_IN].contains(&name.as_str());
         if let Some(name) = setting(profiler::VARIABLE).filter(is_another) {
             let message = format!("-U takes the place of {}={name}", profiler::VARIABLE);
             let remedy = "Without -U that profiler runs, and the Record still has the algorithm.";
-            tell(Severity::Warning, "profiler_replaced", message, remedy);
+            tell(Code::ProfilerReplaced, message, remedy);
         }
         process::set_variables([(&profiler::VARIABLE.into(), &profiler::BUILT_IN.into())]);
     }

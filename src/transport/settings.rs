@@ -8,7 +8,7 @@ use super::choice::{self, Choice};
 use super::{Ask, Variables, Wish};
 use crate::error::{ErrorKind, Result};
 use crate::machine::Machine;
-use crate::record::{Finding, Host, Plugin, PluginKind, Port, Severity, Wire};
+use crate::record::{Code, Finding, Host, Plugin, PluginKind, Port, Wire};
 
 pub const LOADER_PATH: &str = "LD_LIBRARY_PATH";
 
@@ -135,12 +135,7 @@ impl Draft<'_> {
             );
             let remedy =
                 "Your value is kept: unset it, in the environment or nccl.conf, to get busbw's.";
-            conflicts.push(Finding::new(
-                Severity::Warning,
-                "variable_conflict",
-                message,
-                remedy,
-            ));
+            conflicts.push(Finding::new(Code::VariableConflict, message, remedy));
         }
     }
 

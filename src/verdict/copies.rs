@@ -2,11 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::UNJUDGED;
 use crate::measure::stats::median;
-use crate::record::{
-    Backend, Benchmark, End, Endpoint, Finding, GpuState, Record, Severity, Suspect,
-};
+use crate::record::{Backend, Benchmark, Code, End, Endpoint, Finding, GpuState, Record, Suspect};
 
 /// Smaller copies mostly measure the cost of starting one.
 pub(super) const LEAST_BYTES: usize = 16 << 20;
@@ -32,7 +29,7 @@ struct Verdict {
     findings: Vec<Finding>,
     suspects: Vec<Suspect>,
     /// A fault shows in many cases, and is reported for the first.
-    reported: BTreeSet<(&'static str, [usize; 2])>,
+    reported: BTreeSet<(Code, [usize; 2])>,
 }
 
 pub fn judge(record: &Record) -> (Vec<Finding>, Vec<Suspect>) {
@@ -95,7 +92,7 @@ pub fn judge(record: &Record) -> (Vec<Finding>, Vec<Suspect>) {
         {
             let remedy = "A few are corrected at no cost. If they go with a low figure, have the links checked.";
             verdict.report(
-                "nvlink_errors",
+                Code::NvlinkErrors,
                 [at, at],
                 format!("had {errors} NVLink errors during the run"),
                 remedy,
@@ -128,17 +125,17 @@ impl Verdict {
             let state = &gpus[rate.ends[0]];
             let (code, remedy, is_to_blame) = match case.contains("local") {
                 true => (
-                    "slow_gpu_memory",
+                    Code::SlowGpuMemory,
                     "Look for throttling, remapped rows and other users with nvidia-smi -q.",
                     true,
                 ),
                 false if state.is_pinned_far && !is_degraded(state) => (
-                    "slow_host_link",
+                    Code::SlowHostLink,
                     "Its memory may have been pinned far from it: give the job all CPUs, and leave -d out.",
                     false,
                 ),
                 false => (
-                    "slow_host_link",
+                    Code::SlowHostLink,
                     "Check its PCIe link with lspci -vv, and reseat it.",
                     true,
                 ),
@@ -175,7 +172,7 @@ impl Verdict {
                     }
                 };
                 self.report(
-                    "slow_host_link",
+                    Code::SlowHostLink,
                     rate.ends,
                     shortfall(case, rate.gb_s, limit, &format!("PCIe {best}'s")),
                     remedy,
@@ -236,7 +233,7 @@ impl Verdict {
                     && are_alike(&gpus[rate.ends[0]], &gpus[rate.ends[1]])
             };
             self.report(
-                "slow_peer_links",
+                Code::SlowPeerLinks,
                 [gpu, gpu],
                 shortfall(case, own, usual, "the other GPUs'"),
                 remedy,
@@ -273,12 +270,12 @@ impl Verdict {
             );
             let remedy = format!("Measure all pairs: run memcpy_perf -t {case} without -P.");
             self.findings
-                .push(Finding::new(Severity::Warning, UNJUDGED, message, remedy));
+                .push(Finding::new(Code::Unjudged, message, remedy));
         }
         if is_exception(involved) {
             for Rate { ends: [a, b], gb_s } in slow.into_iter().filter(|rate| is_located(rate)) {
                 self.report(
-                    "slow_peer_link",
+                    Code::SlowPeerLink,
                     [*a.min(b), *a.max(b)],
                     shortfall(case, *gb_s, usual, "the other links'"),
                     remedy,
@@ -291,7 +288,7 @@ impl Verdict {
 
     fn report(
         &mut self,
-        code: &'static str,
+        code: Code,
         ends: [usize; 2],
         what: String,
         remedy: &str,
@@ -330,7 +327,7 @@ impl Verdict {
                 .unwrap_or_default()
         );
         self.findings.push(
-            Finding::new(Severity::Warning, code, &reason, remedy)
+            Finding::new(code, &reason, remedy)
                 .at(&a.host)
                 .with_evidence(evidence),
         );

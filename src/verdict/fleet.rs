@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::record::{Finding, Host, Severity, Suspect, spelling};
+use crate::record::{Code, Finding, Host, Severity, Suspect, spelling};
 use crate::transport::{choice, fabric};
 
 type Trait = (&'static str, Severity, fn(&Host) -> Option<String>);
@@ -108,11 +108,11 @@ pub fn compare(hosts: &[Host], blames_all: bool) -> (Vec<Finding>, Vec<Suspect>)
                 .filter(|_| odd.len() == 1)
                 .map(|&(host, _)| host.into()),
             ..Finding::new(
-                severity,
-                "odd_one_out",
+                Code::OddOneOut,
                 format!("the {name} differs: {disagreement}"),
                 "Make the hosts alike, or leave the odd ones out.",
             )
+            .with_severity(severity)
         });
         let odd = odd
             .into_iter()
@@ -131,8 +131,7 @@ pub fn compare(hosts: &[Host], blames_all: bool) -> (Vec<Finding>, Vec<Suspect>)
     findings.extend(cliques.disagreement().map(|cliques| {
         let message = format!("the hosts are in different NVLink cliques: {cliques}");
         Finding::new(
-            Severity::Warning,
-            "split_clique",
+            Code::SplitClique,
             message,
             "Place the job in one NVLink domain, unless it is meant to span racks.",
         )

@@ -15,14 +15,11 @@ pub mod suite;
 pub mod wire;
 
 use crate::record::{
-    Benchmark, Finding, Judgement, Outcome, Record, Row, Severity, Status, Summary,
+    Benchmark, Code, Finding, Judgement, Outcome, Record, Row, Severity, Status, Summary,
 };
 
 /// nccl-tests lets the average fall this far short of `NCCL_TESTS_MIN_BW`.
 const FLOOR_SHARE: f64 = 0.9;
-
-/// The code of a finding that makes a run inconclusive.
-pub const UNJUDGED: &str = "unjudged";
 
 pub fn summarise(rows: &[Row], min_busbw_gb_s: Option<f64>) -> Summary {
     let rates: Vec<f64> = rows.iter().filter_map(|row| row.busbw_gb_s).collect();
@@ -43,8 +40,7 @@ pub fn below_floor(summary: &Summary) -> Option<Finding> {
         .filter(|_| summary.reached_min_busbw == Some(false))?;
     let average = summary.average_busbw_gb_s.unwrap_or(0.0);
     Some(Finding::new(
-        Severity::Error,
-        "below_floor",
+        Code::BelowFloor,
         format!("the average busbw, {average:.3} GB/s, is below 90% of NCCL_TESTS_MIN_BW={floor}"),
         "Small sizes lower the average: check the largest ones before blaming the hardware.",
     ))
@@ -101,7 +97,7 @@ pub fn status(record: &Record) -> Status {
         || record
             .findings
             .iter()
-            .any(|finding| finding.code == UNJUDGED)
+            .any(|finding| finding.code == Code::Unjudged)
     {
         Status::Inconclusive
     } else {

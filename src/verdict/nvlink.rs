@@ -1,10 +1,8 @@
 //! Whether GPUs that have NVLink used it.
 
 use super::wire::{Circumstances, sighted};
-use crate::record::{Finding, Severity};
+use crate::record::{Code, Finding};
 use crate::transport::log::{Fact, Reading};
-
-pub const FALLBACK: &str = "nvlink_fallback";
 
 /// NCCL takes shared memory, or else the network, without a word. On GPUs with only PCIe that is
 /// normal, so it takes evidence that every pair has NVLink: the model, or an NVSwitch.
@@ -19,8 +17,7 @@ pub fn fallback(reading: &Reading, job: &Circumstances) -> Option<Finding> {
     let (route, seen) = (through_memory.map(|seen| ("host memory", seen)))
         .or(through_network.map(|seen| ("the network", seen)))?;
     Some(sighted(
-        Severity::Warning,
-        FALLBACK,
+        Code::NvlinkFallback,
         &format!("the GPUs have NVLink, but traffic between them went through {route}"),
         "Unset NCCL_P2P_DISABLE and NCCL_P2P_LEVEL, and check nvidia-smi nvlink -s and Fabric Manager.",
         &seen,

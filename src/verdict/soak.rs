@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use hdrhistogram::Histogram;
 
-use super::UNJUDGED;
-use crate::record::{Finding, Severity, Soak};
+use crate::record::{Code, Finding, Severity, Soak};
 
 const WINDOWS: usize = 10;
 /// At each end of the soak, for its quartiles to mean something.
@@ -96,18 +95,18 @@ pub fn judge(all: &[Soak], tolerance: f64, has_gpus: bool) -> (String, Vec<Findi
     findings.extend(drifted.map(|own| {
         let percent = 100.0 * own.drift.unwrap_or_default();
         Finding::new(
-            if has_gpus {
-                Severity::Error
-            } else {
-                Severity::Warning
-            },
-            "drift",
+            Code::Drift,
             format!(
                 "{} took {percent:.0}% longer at the end than at the start",
                 own.name
             ),
             "Look for heat and power limits with nvidia-smi -q, and for other jobs in the fabric.",
         )
+        .with_severity(if has_gpus {
+            Severity::Error
+        } else {
+            Severity::Warning
+        })
     }));
     let most = all.iter().max_by_key(|own| own.outliers);
     findings.extend(most.filter(|own| own.outliers > 0).map(|own| {
@@ -116,17 +115,16 @@ pub fn judge(all: &[Soak], tolerance: f64, has_gpus: bool) -> (String, Vec<Findi
             own.outliers, own.repeats, own.name, own.median_time_us, own.worst_time_us, own.worst_at_s
         );
         let remedy = "Look for a link that flaps in the Record's counters, and for other work at the hosts.";
-        Finding::new(Severity::Warning, "outliers", message, remedy)
+        Finding::new(Code::Outliers, message, remedy)
     }));
     if drift.is_none() {
-        let code = if has_gpus { UNJUDGED } else { "drift_unknown" };
+        let code = if has_gpus {
+            Code::Unjudged
+        } else {
+            Code::DriftUnknown
+        };
         let message = "the soak had too few repeats to show a drift";
-        findings.push(Finding::new(
-            Severity::Warning,
-            code,
-            message,
-            "Give --soak more time.",
-        ));
+        findings.push(Finding::new(code, message, "Give --soak more time."));
     }
     (line, findings)
 }
@@ -146,7 +144,9 @@ mod tests {
 
     fn said(soak: Soak, has_gpus: bool) -> Vec<(String, Severity)> {
         let findings = judge(&[soak], 0.1, has_gpus).1.into_iter();
-        findings.map(|own| (own.code, own.severity)).collect()
+        findings
+            .map(|own| (own.code.to_string(), own.severity))
+            .collect()
     }
 
     #[test]
@@ -170,7 +170,7 @@ mod tests {
         );
         assert_eq!(
             said(soak(15, |_| 100.0), true),
-            [(UNJUDGED.into(), Severity::Warning)]
+            [("unjudged".into(), Severity::Warning)]
         );
     }
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::copies::{LEAST_BYTES, SIBLING_SHARE};
 use super::expected::{self, Ruling};
 use super::figures::{self, number};
-use crate::record::{Backend, Benchmark, Finding, Host, Outcome, Record, ScopeKind, Severity};
+use crate::record::{Backend, Benchmark, Code, Finding, Host, Outcome, Record, ScopeKind};
 use crate::transport::choice;
 
 /// `--expect`. GPUs and NICs are those of each host.
@@ -47,8 +47,7 @@ impl Inventory {
 fn miscount(subject: &str, found: usize, what: &str, expected: Option<usize>) -> Option<Finding> {
     let expected = expected.filter(|&expected| expected != found)?;
     Some(Finding::new(
-        Severity::Error,
-        "inventory",
+        Code::Inventory,
         format!("{subject} has {found} {what}, where --expect says {expected}"),
         "Check what the job was given, and what busbw doctor shows.",
     ))
@@ -102,7 +101,7 @@ impl Standard {
             findings.extend(floor.map(|floor| {
                 let message = format!("{name}: {} GB/s is below --min-busbw {floor}", number(rate));
                 let remedy = "p2p_perf --pattern scan and memcpy_perf name a slow part.";
-                Finding::new(Severity::Error, "below_floor", message, remedy)
+                Finding::new(Code::BelowFloor, message, remedy)
             }));
             let share = benchmark.expected.as_ref().and_then(|own| own.share);
             let label = if rulings.len() > 1 {
@@ -150,7 +149,7 @@ fn laggards(record: &Record, rulings: &[Ruling]) -> Vec<Finding> {
                 number(usual)
             );
             let remedy = "Run memcpy_perf there, and check nvidia-smi topo -m.";
-            findings.push(Finding::new(Severity::Error, "slow_host", message, remedy).at(host));
+            findings.push(Finding::new(Code::SlowHost, message, remedy).at(host));
         }
     }
     findings

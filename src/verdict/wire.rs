@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{UNJUDGED, nvlink};
-use crate::record::{Finding, PortActivity, Severity, Transport, Wire};
+use super::nvlink;
+use crate::record::{Code, Finding, PortActivity, Severity, Transport, Wire};
 use crate::transport::log::{Fact, MAX_HOSTS, Reading, Sighting, TROUBLES, is_kin};
 use crate::transport::{Ask, Feature, Wish};
 
@@ -79,7 +79,7 @@ pub fn of_nccl(
             format!("the fabric of {host} cannot be used, and traffic went over a lesser network");
         let remedy =
             "Run busbw doctor there, or name that network with --transport if it is meant.";
-        findings.push(Finding::new(Severity::Error, "fabric_unused", message, remedy).at(host));
+        findings.push(Finding::new(Code::FabricUnused, message, remedy).at(host));
     }
     // With ports of both kinds, either may have carried the traffic.
     let is_mixed = transport.observed == Some(Wire::Verbs)
@@ -91,7 +91,11 @@ pub fn of_nccl(
             job.unread.len()
         );
         let remedy = "The wire is not proven. Look for a wrapper or plugin that redirects the log.";
-        findings.push(Finding::new(if_named, "log_unreadable", message, remedy).at(host));
+        findings.push(
+            Finding::new(Code::LogUnreadable, message, remedy)
+                .with_severity(if_named)
+                .at(host),
+        );
     } else if job.needs_network
         && !over_nvlink
         && (!transport.proven || transport.observed.is_none() || is_mixed)
@@ -102,12 +106,14 @@ pub fn of_nccl(
             }
             _ => "NCCL's log shows no connection between hosts".into(),
         };
-        findings.push(Finding::new(
-            if_named,
-            "unproven",
-            message,
-            "The wire is not proven; NCCL_DEBUG=INFO shows more.",
-        ));
+        findings.push(
+            Finding::new(
+                Code::Unproven,
+                message,
+                "The wire is not proven; NCCL_DEBUG=INFO shows more.",
+            )
+            .with_severity(if_named),
+        );
     }
 
     let staged = |fact: &Fact| matches!(fact, Fact::Connection { network, gpudirect: false } if reading.wire(network) != Some(Wire::Socket));
@@ -118,7 +124,7 @@ pub fn of_nccl(
         );
         let remedy =
             "Load nvidia-peermem or use NVIDIA's open module; busbw doctor shows what is missing.";
-        sighted(Severity::Warning, "no_gpudirect", &message, remedy, &seen)
+        sighted(Code::NoGpudirect, &message, remedy, &seen)
     }));
     let cliques = reading
         .facts()
@@ -140,7 +146,7 @@ pub fn of_nccl(
     findings.extend(split.iter().map(|seen| {
         let message = "the GPUs have multi-node NVLink, but NCCL does not see them as one clique";
         let remedy = "Place the job in one NVLink domain, give it an IMEX channel, and leave NCCL_CUMEM_ENABLE and NCCL_MNNVL_ENABLE unset.";
-        sighted(Severity::Warning, "split_clique", message, remedy, seen)
+        sighted(Code::SplitClique, message, remedy, seen)
     }));
     findings.extend(nvlink::fallback(reading, job));
     findings.extend(unmet(transport, wish, job, split.is_some()));
@@ -157,16 +163,10 @@ pub fn troubles(reading: &Reading, may_need_gin: bool) -> Vec<Finding> {
         let trouble = TROUBLES.get(index)?;
         let severity = match trouble.code {
             _ if trouble.is_fatal => Severity::Error,
-            "gdrdrv" => may_need_gin.then_some(Severity::Info)?,
+            Code::Gdrdrv => may_need_gin.then_some(Severity::Info)?,
             _ => Severity::Warning,
         };
-        Some(sighted(
-            severity,
-            trouble.code,
-            trouble.meaning,
-            trouble.remedy,
-            seen,
-        ))
+        Some(sighted(trouble.code, trouble.meaning, trouble.remedy, seen).with_severity(severity))
     };
     let mut findings = Vec::from_iter(reading.facts().filter_map(finding));
     let layers = [Wire::Infiniband, Wire::Roce]
@@ -174,8 +174,7 @@ pub fn troubles(reading: &Reading, may_need_gin: bool) -> Vec<Finding> {
     if let [Some(_), Some(roce)] = &layers {
         let remedy = "Name the fabric's ports in NCCL_IB_HCA: busbw env prints it.";
         findings.push(sighted(
-            Severity::Warning,
-            "mixed_link_types",
+            Code::MixedLinkTypes,
             "NCCL took both InfiniBand and RoCE ports",
             remedy,
             roce,
@@ -225,8 +224,7 @@ fn wrong_wire(
             .seen(|fact| wire_of(fact) == Some(Wire::Socket))
             .filter(|_| unasked)?;
         return Some(sighted(
-            Severity::Warning,
-            "sockets",
+            Code::Sockets,
             "traffic between hosts went over sockets",
             DOCTOR,
             &seen,
@@ -235,19 +233,19 @@ fn wrong_wire(
     let seen = reading.seen(|fact| wire_of(fact) == Some(found))?;
     let (code, message) = match expected {
         Some(expected) if found == Wire::Socket => (
-            "socket_fallback",
+            Code::SocketFallback,
             format!("traffic fell back to sockets, though {expected} was selected"),
         ),
         Some(expected) => (
-            "wrong_transport",
+            Code::WrongTransport,
             format!("traffic went over {found}, though {expected} was selected"),
         ),
         None => (
-            "socket_fallback",
+            Code::SocketFallback,
             "traffic fell back to sockets between hosts whose fabric is there but unusable".into(),
         ),
     };
-    Some(sighted(Severity::Error, code, &message, DOCTOR, &seen))
+    Some(sighted(code, &message, DOCTOR, &seen))
 }
 
 /// `--require`. What was not seen is not met.
@@ -266,8 +264,7 @@ fn unmet(transport: &Transport, wish: &Wish, job: &Circumstances, is_split: bool
             ),
             Feature::Nvls if job.hides_nvls && transport.nvls.is_none() => {
                 return Some(Finding::new(
-                    Severity::Warning,
-                    UNJUDGED,
+                    Code::Unjudged,
                     "NVLS is required and available, but NCCL before 2.20 does not say whether it was used, so the run is inconclusive",
                     "Install NCCL 2.24 or later, or leave out --require nvls.",
                 ));
@@ -285,8 +282,7 @@ fn unmet(transport: &Transport, wish: &Wish, job: &Circumstances, is_split: bool
         };
         let remedy = "busbw doctor shows what the hosts lack.";
         Some(Finding::new(
-            Severity::Error,
-            "requirement_unmet",
+            Code::RequirementUnmet,
             format!("{name} is required, but {outcome}"),
             remedy,
         ))
@@ -326,13 +322,12 @@ pub fn of_mpi(
             );
             let remedy =
                 "Configure MPI for the fabric, or pass --transport socket if sockets are meant.";
-            Finding::new(Severity::Error, "socket_fallback", message, remedy)
+            Finding::new(Code::SocketFallback, message, remedy)
         } else {
             let message =
                 format!("{selected} was selected, but MPI does not say which wire it took");
             Finding::new(
-                Severity::Warning,
-                "unproven",
+                Code::Unproven,
                 message,
                 "The Record has each port's counters.",
             )
@@ -366,21 +361,19 @@ pub fn of_pairs(
                 .or(witnessed.provider.clone())
                 .unwrap_or_default();
             Some((
-                "wrong_transport",
+                Code::WrongTransport,
                 format!("traffic went over {used}, though {named} was asked for"),
             ))
         }
         Ask::Named(_) => None,
         _ => (is_lesser && job.needs_network && !witnessed.was_chosen).then(|| {
             (
-                "fabric_unused",
+                Code::FabricUnused,
                 "the fabric cannot be used, and traffic went over a lesser network".into(),
             )
         }),
     };
-    findings.extend(
-        message.map(|(code, message)| Finding::new(Severity::Error, code, message, DOCTOR)),
-    );
+    findings.extend(message.map(|(code, message)| Finding::new(code, message, DOCTOR)));
     findings
 }
 
@@ -392,7 +385,7 @@ pub fn of_binding(hosts: &[String]) -> Option<Finding> {
         hosts.first()?
     );
     let remedy = "Give each rank more cores: mpirun --bind-to none, or srun --cpus-per-task 4.";
-    Some(Finding::new(Severity::Warning, "one_core", message, remedy))
+    Some(Finding::new(Code::OneCore, message, remedy))
 }
 
 pub fn of_counters(activity: &[PortActivity]) -> Vec<Finding> {
@@ -400,11 +393,11 @@ pub fn of_counters(activity: &[PortActivity]) -> Vec<Finding> {
         let errors = port.errors.filter(|&errors| errors > 0 && port.is_rdma())?;
         let (code, remedy) = match port.counters.contains_key("unresponsive_remote_events") {
             true => (
-                "efa_security_group",
+                Code::EfaSecurityGroup,
                 "Check that the security group allows all traffic within itself, and that every peer is up.",
             ),
             false => (
-                "port_errors",
+                Code::PortErrors,
                 "Check its cable and switch port; the Record names the counters.",
             ),
         };
@@ -412,18 +405,12 @@ pub fn of_counters(activity: &[PortActivity]) -> Vec<Finding> {
             "{} of {} counted {errors} error(s) during the run",
             port.port, port.host
         );
-        Some(Finding::new(Severity::Warning, code, message, remedy).at(&port.host))
+        Some(Finding::new(code, message, remedy).at(&port.host))
     };
     activity.iter().filter_map(finding).collect()
 }
 
-pub(super) fn sighted(
-    severity: Severity,
-    code: &str,
-    message: &str,
-    remedy: &str,
-    seen: &Sighting,
-) -> Finding {
+pub(super) fn sighted(code: Code, message: &str, remedy: &str, seen: &Sighting) -> Finding {
     let hosts = Vec::from_iter(seen.hosts.iter().map(String::as_str));
     let place = match hosts.len() {
         0 => String::new(),
@@ -441,6 +428,6 @@ pub(super) fn sighted(
             .filter(|_| hosts.len() == 1)
             .map(|&host| host.into()),
         evidence: Some(seen.first_line.clone()),
-        ..Finding::new(severity, code, format!("{message}{place}"), remedy)
+        ..Finding::new(code, format!("{message}{place}"), remedy)
     }
 }

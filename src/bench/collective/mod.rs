@@ -24,9 +24,7 @@ use super::Venue;
 use crate::backend::mpi::Comm;
 use crate::error::{Error, ErrorKind, Result};
 use crate::measure::pulse;
-use crate::record::{
-    Backend, Benchmark, DataType, Event, Finding, GpuVersions, Rank, Severity, Sweep,
-};
+use crate::record::{Backend, Benchmark, Code, DataType, Event, Finding, GpuVersions, Rank, Sweep};
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -115,7 +113,7 @@ impl<'a> Course<'a> {
         if group_sizes.len() > 1 {
             warn(
                 venue,
-                "uneven_groups",
+                Code::UnevenGroups,
                 format!("the groups differ in size, {group_sizes:?}; rates assume {ranks} ranks"),
                 "Choose a split that divides the job evenly.",
             );
@@ -125,7 +123,7 @@ impl<'a> Course<'a> {
         if let Some(ranks) = unfit {
             warn(
                 venue,
-                "skipped",
+                Code::Skipped,
                 format!("nRanks {ranks} is not a power of 2, skipping"),
                 "Nothing is measured: run it with 2, 4, 8 or more ranks.",
             );
@@ -170,8 +168,8 @@ fn check(plan: &Plan, ranks: usize, max_bytes: usize) -> Result<()> {
         .map_or(Ok(()), |flows| flows.check(ranks, max_bytes))
 }
 
-fn warn(venue: Venue, code: &str, message: impl Into<String>, remedy: &str) {
-    let finding = Finding::new(Severity::Warning, code, message, remedy);
+fn warn(venue: Venue, code: Code, message: impl Into<String>, remedy: &str) {
+    let finding = Finding::new(code, message, remedy);
     venue.sink.send(Event::Finding(finding));
 }
 

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::Course;
 use super::timing::Timing;
 use crate::measure::{number, stats};
-use crate::record::{Average, Finding, Row, Severity, spelling};
+use crate::record::{Average, Code, Finding, Row, spelling};
 
 /// The first of `count` wrong elements in one rank's receive buffer.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -146,6 +146,6 @@ fn wrong_data(
     let remedy = "Any rank or link before this one may be the source: halve the job to find it.";
     Some(Finding {
         host: Some(host.into()),
-        ..Finding::new(Severity::Error, "wrong_data", message, remedy)
+        ..Finding::new(Code::WrongData, message, remedy)
     })
 }

@@ -13,7 +13,7 @@ use crate::job::Member;
 use crate::measure::payload::Payload;
 use crate::measure::pulse;
 use crate::measure::sizes;
-use crate::record::{Event, Finding, Op, Row, Severity, spelling};
+use crate::record::{Code, Event, Finding, Op, Row, spelling};
 
 pub fn run<E: Engine>(
     course: &Course,
@@ -39,12 +39,7 @@ pub fn run<E: Engine>(
                 let (datatype, op) = (spelling(datatype), spelling(op));
                 let message =
                     format!("{op} of {datatype} is left out: NCCL refuses it for a single rank");
-                let note = Finding::new(
-                    Severity::Info,
-                    "left_out",
-                    message,
-                    "Run on two GPUs or more.",
-                );
+                let note = Finding::new(Code::LeftOut, message, "Run on two GPUs or more.");
                 member.meet(|| {
                     sink.send(Event::Finding(note.clone()));
                     Ok(())

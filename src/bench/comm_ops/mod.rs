@@ -19,9 +19,8 @@ use crate::error::Result;
 use crate::job::Job;
 use crate::measure::pulse;
 use crate::record::{
-    Backend, Benchmark, CommOps, Event, Finding, Rank, Row, Severity, Timer, spelling,
+    Backend, Benchmark, Code, CommOps, Event, Finding, Rank, Row, Timer, spelling,
 };
-use crate::verdict::UNJUDGED;
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -144,7 +143,7 @@ fn wrong_data(size: Size, rank: &Rank, count: u64) -> Finding {
         size.ranks, rank.rank, rank.host
     );
     let remedy = "Run all_reduce_perf over the same ranks, which names the first wrong element.";
-    Finding::new(Severity::Error, "wrong_data", message, remedy).at(&rank.host)
+    Finding::new(Code::WrongData, message, remedy).at(&rank.host)
 }
 
 fn size_lowered(settings: &CommOps, ranks: usize) -> Option<Finding> {
@@ -152,7 +151,7 @@ fn size_lowered(settings: &CommOps, ranks: usize) -> Option<Finding> {
     (asked > ranks).then(|| {
         let message = format!("the sweep has no size of {asked}: the job has only {ranks} rank(s)");
         let remedy = "Start more ranks, or lower -b and -e.";
-        Finding::new(Severity::Warning, "flag_ignored", message, remedy)
+        Finding::new(Code::FlagIgnored, message, remedy)
     })
 }
 
@@ -163,5 +162,5 @@ fn nothing_measured(settings: &CommOps, job: &Job) -> Finding {
         spelling(settings.operation),
     );
     let remedy = "Start two ranks or more, and choose -b, -e and -r so that each part has a rank.";
-    Finding::new(Severity::Warning, UNJUDGED, message, remedy)
+    Finding::new(Code::Unjudged, message, remedy)
 }

@@ -2,10 +2,8 @@
 
 use super::shape::Topology;
 use crate::error::{Error, ErrorKind, Result};
-use crate::record::{ExpertPath, Finding, GinBackend, Host, Severity, Wire};
+use crate::record::{Code, ExpertPath, Finding, GinBackend, Host, Wire};
 use crate::transport::gda;
-
-pub const DOWNGRADE: &str = "downgrade";
 
 pub struct Choice {
     pub path: ExpertPath,
@@ -63,7 +61,7 @@ impl Choice {
     pub fn downgrade(&self) -> Option<Finding> {
         let Error { cause, remedy, .. } = self.obstacle.as_ref()?;
         let message = format!("the slower alltoall path is taken: {cause}");
-        Some(Finding::new(Severity::Warning, DOWNGRADE, message, remedy))
+        Some(Finding::new(Code::Downgrade, message, remedy))
     }
 }
 
@@ -75,5 +73,5 @@ pub fn proxied(backend: GinBackend, host: &Host) -> Option<Finding> {
         );
     let message = "puts go through NCCL's CPU proxy, though this hardware lets the GPU post them";
     (backend == GinBackend::Proxy && could)
-        .then(|| Finding::new(Severity::Warning, DOWNGRADE, message, gda::remedy(host)))
+        .then(|| Finding::new(Code::Downgrade, message, gda::remedy(host)))
 }

@@ -40,7 +40,7 @@ use super::Venue;
 use crate::error::Result;
 use crate::measure::pulse;
 use crate::record::{
-    Backend, Benchmark, DataType, Event, Expert, ExpertPath, ExpertRun, Finding, Severity,
+    Backend, Benchmark, Code, DataType, Event, Expert, ExpertPath, ExpertRun, Finding,
 };
 
 /// A stage of fewer tokens would spend more on launches than it hides of the network.
@@ -262,8 +262,7 @@ impl<'a> Course<'a> {
             .map(|reached| {
                 let message = format!("--unbalanced-ratio {asked} came out as {reached:.2}");
                 Finding::new(
-                    Severity::Warning,
-                    "imbalance",
+                    Code::Imbalance,
                     message,
                     "Use more tokens or ranks, or a lower --num-topk.",
                 )
@@ -272,7 +271,7 @@ impl<'a> Course<'a> {
             self.plan.is_hybrid && topology.groups() == 1 && topology.is_remote.contains(&true);
         let uneven = is_flat.then(|| {
             let message = "the hosts do not hold equal runs of ranks, so each token goes to each rank by itself";
-            Finding::new(Severity::Warning, "uneven_groups", message, "Start as many ranks at every host, numbered host by host.")
+            Finding::new(Code::UnevenGroups, message, "Start as many ranks at every host, numbered host by host.")
         });
         missed.into_iter().chain(uneven)
     }

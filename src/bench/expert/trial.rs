@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::measure::pulse;
 use crate::measure::stats;
 use crate::record::{
-    DataType, Event, Exchange, Finding, Phase, RankExchange, Row, Severity, Variant, operation_name,
+    Code, DataType, Event, Exchange, Finding, Phase, RankExchange, Row, Variant, operation_name,
 };
 
 pub struct Trials<'a> {
@@ -224,6 +224,6 @@ fn wrong_data(
         let name = operation_name(phase, variant);
         let message = format!("wrong data at rank {rank} (host {host}) after {name}: {}; {count} wrong there", first.as_ref()?);
         let remedy = "Any rank or link before this one may be the source: try another --path, and halve the job.";
-        Some(Finding::new(Severity::Error, "wrong_data", message, remedy).at(host))
+        Some(Finding::new(Code::WrongData, message, remedy).at(host))
     })
 }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::catalogue::Case;
 use super::trial::{Reading, Trial};
 use crate::measure::stats;
-use crate::record::{CopySettings, End, Finding, Row, Severity};
+use crate::record::{Code, CopySettings, End, Finding, Row};
 
 /// What one process saw of a trial.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -63,7 +63,7 @@ impl Mismatch {
             case.name
         );
         let remedy = "Look for Xid and ECC errors in the kernel's log, and for the IOMMU or ACS between peers.";
-        Finding::new(Severity::Error, "wrong_data", message, remedy).at(host)
+        Finding::new(Code::WrongData, message, remedy).at(host)
     }
 }
 

@@ -18,7 +18,7 @@ use crate::measure::pattern::{Pattern, mix};
 use crate::measure::pulse;
 use crate::measure::simd;
 use crate::measure::streaming::{self, STRIDE, Stores};
-use crate::record::{Cell, CopySettings, End, Finding, Row, Severity};
+use crate::record::{Cell, Code, CopySettings, End, Finding, Row};
 
 /// In each sample of the latency.
 const LOADS: usize = 1_000_000;
@@ -94,8 +94,7 @@ impl HostRig {
                 );
                 note(Note::Finding(
                     Finding::new(
-                        Severity::Warning,
-                        "numa_placement",
+                        Code::NumaPlacement,
                         message,
                         "Free some of that node's memory, or lower -b.",
                     )
@@ -115,8 +114,7 @@ impl HostRig {
             );
             note(Note::Finding(
                 Finding::new(
-                    Severity::Info,
-                    "cached",
+                    Code::Cached,
                     message,
                     format!("For the memory's own, run memcpy_perf -b {}.", cache >> 18),
                 )

@@ -7,7 +7,7 @@ use super::{CASES, Case, NO_GPU, Plan};
 use crate::backend::nvml;
 use crate::bench::Venue;
 use crate::error::Result;
-use crate::record::{Event, Finding, GpuState, GpuVersions, Rank, Severity};
+use crate::record::{Code, Event, Finding, GpuState, GpuVersions, Rank};
 
 /// A single process has a rank for each GPU.
 pub fn ranks(gpus: Option<&Gpus>, venue: Venue) -> Result<()> {
@@ -53,7 +53,7 @@ pub fn ranks(gpus: Option<&Gpus>, venue: Venue) -> Result<()> {
         );
         let remedy = "Let every rank see all of its host's GPUs: with Slurm, use --gpus-per-node.";
         venue.sink.send(Event::Finding(
-            Finding::new(Severity::Warning, "gpus_hidden", message, remedy).at(host),
+            Finding::new(Code::GpusHidden, message, remedy).at(host),
         ));
     }
     let versions = GpuVersions {
@@ -75,20 +75,18 @@ pub fn flags(plan: &Plan, cases: &[&Case], venue: Venue) -> Result<()> {
     let Some(hosts) = job.gather(&is_refused.then_some(&job.host).cloned())? else {
         return Ok(());
     };
-    let warning = |code, message: String, remedy: &str| {
-        Finding::new(Severity::Warning, code, message, remedy)
-    };
+    let warning = |code, message: String, remedy: &str| Finding::new(code, message, remedy);
     let mut findings = Vec::from_iter(hosts.into_iter().flatten().map(|host| {
         let message =
             format!("host {host} has transparent huge pages switched off, so -H gets small ones");
         let remedy = "Write madvise to /sys/kernel/mm/transparent_hugepage/enabled.";
-        warning("no_huge_pages", message, remedy).at(&host)
+        warning(Code::NoHugePages, message, remedy).at(&host)
     }));
     let mut pairwise = cases.iter().filter(|case| case.is_pairwise());
     if plan.pair.is_some() && pairwise.clone().next().is_none() {
         let message = "--pair has no effect, since none of these cases takes two GPUs at a time";
         findings.push(warning(
-            "pair_unused",
+            Code::PairUnused,
             message.into(),
             "Add -p device_to_device.",
         ));
@@ -101,7 +99,7 @@ pub fn flags(plan: &Plan, cases: &[&Case], venue: Venue) -> Result<()> {
     {
         let message = format!("-P {pairs} measures only {} of the {ranks} GPUs", 2 * pairs);
         let remedy = format!("-P {} takes in all of them.", ranks.div_ceil(2));
-        findings.push(warning("gpus_left_out", message, &remedy));
+        findings.push(warning(Code::GpusLeftOut, message, &remedy));
     }
     findings
         .into_iter()
@@ -168,8 +166,7 @@ pub fn waivers(
                     format!("host {host} cannot run {cases}, though others can: {reason}");
                 send(
                     Finding::new(
-                        Severity::Warning,
-                        "waived_at_host",
+                        Code::WaivedAtHost,
                         message,
                         "Compare the hosts with busbw doctor.",
                     )
@@ -182,8 +179,7 @@ pub fn waivers(
 
     for (reason, cases) in by_reason(&known, waivers.iter().map(Option::as_ref)) {
         send(Finding::new(
-            Severity::Info,
-            "waived",
+            Code::Waived,
             format!("waived {cases}: {reason}"),
             "--list describes each case.",
         ));
@@ -195,16 +191,14 @@ pub fn waivers(
     {
         let message = format!("every case that was asked for needs a GPU, and {NO_GPU}");
         send(Finding::new(
-            Severity::Error,
-            "no_gpu",
+            Code::NoGpu,
             message,
             "Give the job GPUs, or ask for host memory with -p host_to_host host_memory.",
         ));
     }
     for word in asked.iter().filter_map(|asked| asked.as_ref().err()) {
         send(Finding::new(
-            Severity::Error,
-            "unknown_case",
+            Code::UnknownCase,
             format!("there is no test case '{word}'"),
             "See --list for their names and indices.",
         ));

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 
 use super::Topology;
-use crate::record::{Backend, Benchmark, End, Gpu, GpuState, Rank, Record, Row, Suspect};
-use crate::verdict::{UNJUDGED, copies};
+use crate::record::{Backend, Benchmark, Code, End, Gpu, GpuState, Rank, Record, Row, Suspect};
+use crate::verdict::copies;
 
 /// Each GPU is a host, named by its rank. Returns the suspects, and whether anything is unjudged.
 fn judged(
@@ -48,7 +48,9 @@ fn judged(
     let (findings, suspects) = copies::judge(&record);
     (
         suspects,
-        findings.iter().any(|finding| finding.code == UNJUDGED),
+        findings
+            .iter()
+            .any(|finding| finding.code == Code::Unjudged),
     )
 }
 

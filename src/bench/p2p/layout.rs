@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
 
-use crate::record::{Finding, PairPort, Severity, Suspect};
+use crate::record::{Code, Finding, PairPort, Severity, Suspect};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Offer {
@@ -161,7 +161,7 @@ impl Layout {
         let loops = machines
             .iter()
             .find(|((_, nics), sharers)| **sharers > nics.len() && !nics.is_empty());
-        remarks.findings.extend(loops.map(|_| Finding::new(Severity::Info, "loopback", "more ranks or hosts share a machine than it has NICs, so some flows never leave one", "Place one in each machine to measure the wire.")));
+        remarks.findings.extend(loops.map(|_| Finding::new(Code::Loopback, "more ranks or hosts share a machine than it has NICs, so some flows never leave one", "Place one in each machine to measure the wire.")));
         if nodes_are_ranks && !shape.is_pair {
             let is_idle = |nic: &&NicOffer| {
                 nic.fault.is_none()
@@ -177,11 +177,11 @@ impl Layout {
                 );
                 remarks.findings.push(
                     Finding::new(
-                        Severity::Warning,
-                        "port_untested",
+                        Code::PortUntested,
                         message,
                         "With one host, start a rank for each NIC.",
                     )
+                    .with_severity(Severity::Warning)
                     .at(&offers[0].host),
                 );
             }
@@ -271,8 +271,7 @@ fn far_gpu(host: &str, device: &str) -> Finding {
         "no rank of host {host} sees the GPU that is nearest to {device}, so a farther one has its buffers"
     );
     Finding::new(
-        Severity::Warning,
-        "far_gpu",
+        Code::FarGpu,
         message,
         "Let the ranks see all of their host's GPUs.",
     )
@@ -285,15 +284,8 @@ impl Remarks {
             "{} of host {host} is untested: {fault}",
             device.map_or("a port", String::as_str)
         );
-        self.findings.push(
-            Finding::new(
-                Severity::Error,
-                "port_untested",
-                &reason,
-                "Run busbw doctor there.",
-            )
-            .at(host),
-        );
+        self.findings
+            .push(Finding::new(Code::PortUntested, &reason, "Run busbw doctor there.").at(host));
         self.suspects.push(Suspect {
             host: Some(host.into()),
             device: device.cloned(),
@@ -331,11 +323,11 @@ impl Remarks {
             );
             self.findings.push(
                 Finding::new(
-                    Severity::Warning,
-                    "port_untested",
+                    Code::PortUntested,
                     message,
                     "Add a host that is built like it.",
                 )
+                .with_severity(Severity::Warning)
                 .at(host),
             );
         }

@@ -4,8 +4,7 @@ use super::conductor::Conductor;
 use super::report::{self, Reporter};
 use super::station::Flow;
 use crate::error::Result;
-use crate::record::{Backend, Event, PairTotals, Pairing, Severity, Stage};
-use crate::verdict::UNJUDGED;
+use crate::record::{Backend, Code, Event, PairTotals, Pairing, Stage};
 use crate::verdict::culprit::quantile;
 
 /// Into one port. Each has an endpoint there, and EFA has 256.
@@ -65,8 +64,7 @@ pub fn incast(conductor: &mut Conductor, reporter: &Reporter) -> Result<()> {
     );
     if senders.len() < others {
         reporter.finding(
-            Severity::Info,
-            "incast_sampled",
+            Code::IncastSampled,
             format!("{MAX_SENDERS} of the {others} other hosts send"),
             "They are spread evenly over the job.",
         );
@@ -96,8 +94,7 @@ fn load(
     if crosses_rails && live().next().is_none() {
         let remedy = "Some fabrics are built so. NCCL then needs NCCL_CROSS_NIC=0.";
         reporter.finding(
-            Severity::Warning,
-            "rails_apart",
+            Code::RailsApart,
             "no port can reach another rail".into(),
             remedy,
         );
@@ -106,8 +103,7 @@ fn load(
     if reporter.means.backend == Backend::Nccl {
         let message = "under NCCL the flows of a rank advance together, so each shows the rate of the slowest";
         reporter.finding(
-            Severity::Info,
-            "flows_coupled",
+            Code::FlowsCoupled,
             message.into(),
             "--backend verbs or fabric tells them apart.",
         );
@@ -127,8 +123,7 @@ fn load(
         let message =
             format!("the worst flow of {name} reaches {worst:.3} GB/s, and the median {usual:.3}");
         reporter.finding(
-            Severity::Warning,
-            UNJUDGED,
+            Code::Unjudged,
             message,
             "--pattern scan tells a slow part from congestion.",
         );

@@ -8,9 +8,7 @@ use super::memory::Mismatch;
 use super::station::Flow;
 use super::{Means, Plan};
 use crate::error::Error;
-use crate::record::{
-    self, Benchmark, End, Event, Finding, PairTotals, Pairs, Row, Severity, Stage,
-};
+use crate::record::{self, Benchmark, Code, End, Event, Finding, PairTotals, Pairs, Row, Stage};
 
 pub struct Reporter<'a> {
     pub plan: &'a Plan,
@@ -63,10 +61,8 @@ impl Reporter<'_> {
         });
     }
 
-    pub fn finding(&self, severity: Severity, code: &str, message: String, remedy: &str) {
-        (self.send)(Event::Finding(Finding::new(
-            severity, code, message, remedy,
-        )));
+    pub fn finding(&self, code: Code, message: String, remedy: &str) {
+        (self.send)(Event::Finding(Finding::new(code, message, remedy)));
     }
 
     /// The time of one message.
@@ -116,8 +112,7 @@ impl Reporter<'_> {
     pub fn trouble(&self, flow: Flow, bytes: usize, reading: &Reading) {
         if let Some(error) = &reading.failure {
             self.finding(
-                Severity::Error,
-                "dead_flow",
+                Code::DeadFlow,
                 between(self.layout, flow, error).cause,
                 &error.remedy,
             );
@@ -133,8 +128,7 @@ impl Reporter<'_> {
                 describe(self.layout, flow)
             );
             self.finding(
-                Severity::Error,
-                "wrong_data",
+                Code::WrongData,
                 message,
                 "Try --buffers host to tell the GPUs' side from the network's.",
             );

@@ -13,7 +13,7 @@ use crate::bench::{Venue, host_rank};
 use crate::error::{ErrorKind, Result};
 use crate::machine::Switches;
 use crate::record::{
-    Backend, Buffers, Event, Finding, GpuVersions, Host, Pairing, Port, Rank, Severity,
+    Backend, Buffers, Code, Event, Finding, GpuVersions, Host, Pairing, Port, Rank,
 };
 use crate::transport::{choice, fabric};
 use crate::verdict::culprit::Switch;
@@ -96,8 +96,7 @@ pub fn take(
             layout.nodes[node]
         );
         sink.send(Event::Finding(Finding::new(
-            Severity::Warning,
-            "topology_incomplete",
+            Code::TopologyIncomplete,
             message,
             "No switch can be blamed for them.",
         )));

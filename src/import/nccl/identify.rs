@@ -3,7 +3,7 @@
 use super::Run;
 use crate::bench::collective::{Collective, OpColumn};
 use crate::import::harvest::Harvest;
-use crate::record::Row;
+use crate::record::{Code, Row};
 
 pub const NAMES: [&str; 11] = [
     "all_reduce",
@@ -45,7 +45,7 @@ pub fn name(run: &Run, ranks: usize, harvest: &mut Harvest) -> String {
             if (1..=3).contains(&fitting.len()) {
                 message += &format!(": it may be {}", fitting.join(" or "));
             }
-            harvest.warn("unnamed", message, "Name it with --collective.");
+            harvest.warn(Code::Unnamed, message, "Name it with --collective.");
             "unknown".into()
         }
     }

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use super::rows::{spread, type_and_op};
 use super::{Run, device_at, tuning};
 use crate::import::harvest::Harvest;
-use crate::record::{Rank, Row};
+use crate::record::{Code, Rank, Row};
 
 /// No host has more, and each is made up from one entry of the document.
 const MAX_GPUS_PER_PROCESS: usize = 64;
@@ -138,7 +138,7 @@ pub fn read(document: Document, line: u64, harvest: &mut Harvest) {
             None => harvest.failed(line, error),
             Some(_) => {
                 let message = format!("NCCL's last warning was: {error}");
-                harvest.warn("library_warning", message, "The run got past it.");
+                harvest.warn(Code::LibraryWarning, message, "The run got past it.");
             }
         }
     }

@@ -11,7 +11,7 @@ pub use self::identify::NAMES;
 use self::rows::{Columns, Lead};
 use super::harvest::Harvest;
 use super::prefix::Source;
-use crate::record::{Backend, Benchmark, Finding, Gpu, Imported, Rank, Row, Severity, Summary};
+use crate::record::{Backend, Benchmark, Code, Finding, Gpu, Imported, Rank, Row, Summary};
 use crate::verdict;
 
 /// The settings line's words, and what a `Sweep` calls them.
@@ -245,7 +245,7 @@ impl Run {
             let message =
                 format!("{run} states a mean busbw of {stated}, and its rows have {found:.3}");
             harvest.warn(
-                "rows_missing",
+                Code::RowsMissing,
                 message,
                 "Rows were taken out of the log, or changed.",
             );
@@ -253,12 +253,7 @@ impl Run {
         if reached == Some(false) {
             let message = format!("{run} was below its NCCL_TESTS_MIN_BW");
             let remedy = "Small sizes lower that average: look at the largest.";
-            harvest.add(Finding::new(
-                Severity::Error,
-                "below_floor",
-                message,
-                remedy,
-            ));
+            harvest.add(Finding::new(Code::BelowFloor, message, remedy));
         }
         Some(Summary {
             failed_checks: failed_checks.max(own.failed_checks),

@@ -6,7 +6,7 @@ use serde::de::value::{Error, StrDeserializer};
 use super::{Part, Run, tuning};
 use crate::import::figure;
 use crate::import::harvest::Harvest;
-use crate::record::{DataType, Op, Rank, Row, Spread};
+use crate::record::{Code, DataType, Op, Rank, Row, Spread};
 
 /// Fewer numbers than this may be any program's message.
 const LEAST_FIGURES: usize = 3;
@@ -168,7 +168,7 @@ pub fn type_and_op(
         if !is_known && !matches!(word, "" | "none") {
             let message = format!("line {} has the type or op '{word}'", harvest.line);
             harvest.warn(
-                "unknown_type",
+                Code::UnknownType,
                 message,
                 "Its figures are kept, without that name.",
             );

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use super::{Case, Grid, Run, WAIVED, gpu_at};
 use crate::import::figure;
 use crate::import::harvest::Harvest;
-use crate::record::Rank;
+use crate::record::{Code, Rank};
 
 #[derive(Deserialize)]
 pub struct Document {
@@ -58,7 +58,7 @@ pub fn read(document: Document, line: u64, harvest: &mut Harvest) {
     }
     if let Some(warning) = contents.warning {
         harvest.warn(
-            "tool_warning",
+            Code::ToolWarning,
             warning,
             "nvbandwidth said so of its own run.",
         );

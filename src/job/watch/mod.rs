@@ -25,7 +25,7 @@ use crate::backend::process::exit_now;
 use crate::error::{Error, Result};
 use crate::machine::host_name;
 use crate::measure::pulse;
-use crate::record::{Finding, Severity};
+use crate::record::{Code, Finding};
 
 /// For saving and printing, which may be what is stuck.
 const LAST_WORDS: Duration = Duration::from_secs(4);
@@ -118,12 +118,7 @@ impl Watch {
         self.listen(post);
         let unreached = roster.map(|roster| self.shared.roster.set(roster)).err();
         Ok(unreached.map(|rank| {
-            Finding::new(
-                Severity::Warning,
-                "watchdog_alone",
-                format!("the watchdog cannot reach {rank}, so after a stall it will not know who stopped"),
-                "Allow UDP between the job's hosts.",
-            )
+            Finding::new(Code::WatchdogAlone, format!("the watchdog cannot reach {rank}, so after a stall it will not know who stopped"), "Allow UDP between the job's hosts.")
         }))
     }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::sentry::Vitals;
-use crate::record::{Finding, Record, Severity, Status, Suspect};
+use crate::record::{Code, Finding, Record, Status, Suspect};
 
 /// Of hosts, runs of ranks and places of waiting, so many are named.
 const NAMED: usize = 6;
@@ -31,7 +31,7 @@ pub struct Verdict {
 impl Verdict {
     fn blameless(message: String, remedy: &str) -> Self {
         Self {
-            finding: Finding::new(Severity::Error, "stalled", message, remedy),
+            finding: Finding::new(Code::Stalled, message, remedy),
             suspects: Vec::new(),
             is_alone: false,
         }
@@ -107,7 +107,7 @@ impl Stall {
         let remedy = "Check that the host is up and on the network, and that nothing has stopped the process.";
         let message = format!("{cause} {seconds} s: {places}");
         Verdict {
-            finding: Finding::new(Severity::Error, "rank_stopped", message, remedy).at(blamed[0].0),
+            finding: Finding::new(Code::RankStopped, message, remedy).at(blamed[0].0),
             suspects: blamed.into_iter().take(MAX_SUSPECTS).map(suspect).collect(),
             is_alone: false,
         }

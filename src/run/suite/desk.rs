@@ -9,11 +9,10 @@ use super::lock;
 use super::soak::Ledger;
 use crate::bench::Sink;
 use crate::record::{
-    End, Event, Finding, GpuVersions, Outcome, PortActivity, Rank, Record, Row, Scope, ScopeKind,
-    Severity, Suspect, Transport,
+    Code, End, Event, Finding, GpuVersions, InSuite, Outcome, PortActivity, Rank, Record,
+    Requirement, Row, Scope, ScopeKind, Severity, Suspect, Transport,
 };
 use crate::run::session::Session;
-use crate::verdict::UNJUDGED;
 
 /// What a team's benchmarks get for their scope.
 #[derive(Clone, Copy, Debug)]
@@ -51,8 +50,7 @@ struct State {
     roster: HashMap<String, Vec<Rank>>,
     /// For each rank of the latest benchmark, its number in the job.
     places: Vec<usize>,
-    /// Codes that only warn in a single benchmark.
-    fatal: HashSet<&'static str>,
+    required: HashSet<Requirement>,
     /// Many stages meet the same fault.
     told: HashSet<(Option<String>, String)>,
     stage: Stage,
@@ -78,8 +76,9 @@ impl<'a> Desk<'a> {
         }
     }
 
-    pub fn make_fatal(&self, code: &'static str) {
-        lock(&self.state).fatal.insert(code);
+    /// From now on, a warning that this is not met fails the stage.
+    pub fn require(&self, requirement: Requirement) {
+        lock(&self.state).required.insert(requirement);
     }
 
     pub fn enrol(&self, mut ranks: Vec<Rank>, versions: GpuVersions) {
@@ -191,7 +190,12 @@ impl State {
     /// Returns whether it is news.
     fn weigh(&mut self, finding: &mut Finding) -> bool {
         let stage = &mut self.stage;
-        if finding.severity == Severity::Warning && self.fatal.contains(&*finding.code) {
+        let fails = match finding.code.in_suite() {
+            InSuite::Unchanged => false,
+            InSuite::Fails => true,
+            InSuite::FailsIfRequired(requirement) => self.required.contains(&requirement),
+        };
+        if finding.severity == Severity::Warning && fails {
             finding.severity = Severity::Error;
         }
         if let Some(host) = finding
@@ -205,12 +209,12 @@ impl State {
             stage
                 .first_fault
                 .get_or_insert_with(|| finding.message.clone());
-            stage.has_dead_flow |= finding.code == "dead_flow";
+            stage.has_dead_flow |= finding.code == Code::DeadFlow;
             if let Some(host) = finding.host.clone().filter(|_| stage.blames) {
                 let reason = format!("{}: {}", stage.name, finding.message);
                 stage.culprits.entry(host).or_insert(Some(reason));
             }
-        } else if finding.code == UNJUDGED {
+        } else if finding.code == Code::Unjudged {
             // Every host or rail would have the same doubt.
             if stage.first_doubt.is_some() {
                 return false;
@@ -218,7 +222,7 @@ impl State {
             stage.first_doubt = Some(finding.message.clone());
         }
         // A soak can bring wrong data without end, and the Record keeps only the first few.
-        finding.code == "wrong_data"
+        finding.code == Code::WrongData
             || self
                 .told
                 .insert((finding.host.clone(), finding.message.clone()))

@@ -8,7 +8,9 @@ use crate::backend::cuda::Driver;
 use crate::bench::{Venue, collective, gpus, host_rank, memcpy};
 use crate::error::{ErrorKind, Result};
 use crate::output;
-use crate::record::{Access, Benchmark, Event, GpuVersions, Host, Outcome, Rank, Record, Status};
+use crate::record::{
+    Access, Benchmark, Code, Event, GpuVersions, Host, Outcome, Rank, Record, Status,
+};
 use crate::run::setup::UserSettings;
 use crate::run::{choice, console, doctor};
 use crate::verdict::suite::Inventory;
@@ -65,7 +67,7 @@ impl Suite<'_> {
                 doctor::examine(machine, Some(&job.host), &request.wish, user);
             let is_known = findings
                 .iter()
-                .any(|own| own.code == "transport_unavailable");
+                .any(|own| own.code == Code::TransportUnavailable);
             let error = setup.as_ref().err().filter(|_| !is_known);
             findings.extend(error.map(|error| console::finding(error, None).at(&job.host)));
             let node = Node {

@@ -27,7 +27,7 @@ use crate::error::Result;
 use crate::job::Job;
 use crate::machine::Machine;
 use crate::measure::pulse;
-use crate::record::{Backend, Host, Outcome, Wire};
+use crate::record::{Backend, Host, Outcome, Requirement, Wire};
 use crate::transport::logging::LogWish;
 use crate::transport::settings::{self, Mover};
 use crate::transport::{Ask, Wish};
@@ -123,14 +123,11 @@ pub(super) fn run(
     let (setup, desk, unknown) = (setup.map(|own| own.0), Desk::new(session), Host::default());
     let needs_gpus = !matches!(choice::choose(request, machine), Ok(Backend::Mpi));
     let has_gpus = job.world.max(f64::from(needs_gpus))? > 0.0;
-    desk.make_fatal("waived_at_host");
-    desk.make_fatal(crate::verdict::nvlink::FALLBACK);
-    desk.make_fatal(crate::transport::log::NVLINK_DEGRADED);
     if has_gpus && request.wish.ask != Ask::Named(Wire::Socket) {
-        desk.make_fatal("no_gpudirect");
+        desk.require(Requirement::Gpudirect);
     }
     if has_gpus && plan.inventory.cliques <= Some(1) {
-        desk.make_fatal("split_clique");
+        desk.require(Requirement::OneClique);
     }
     let ground = Ground {
         plan,

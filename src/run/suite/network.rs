@@ -7,7 +7,7 @@ use crate::bench::{Venue, collective, expert, p2p};
 use crate::error::Result;
 use crate::output;
 use crate::record::{
-    Backend, Benchmark, ExpertPath, Outcome, Phase, Record, ScopeKind, Wire, spelling,
+    Backend, Benchmark, ExpertPath, Outcome, Phase, Record, Requirement, ScopeKind, Wire, spelling,
 };
 use crate::run::proof::Proof;
 use crate::transport::{Ask, Feature, Wish, gda};
@@ -260,7 +260,7 @@ impl Suite<'_> {
             && is_wanted
             && session.edit(could) == Some(true)
         {
-            desk.make_fatal("downgrade");
+            desk.require(Requirement::EfaGda);
         }
         self.dispatch_and_combine()?;
         Ok(self.describe(first, |benchmark| {

@@ -9,7 +9,7 @@ use std::io::{self, BufRead, Read};
 
 use serde::{Deserialize, Serialize};
 
-pub use self::trouble::{NVLINK_DEGRADED, TROUBLES};
+pub use self::trouble::TROUBLES;
 use crate::record::{GinBackend, Transport, Wire, spelling};
 
 /// The rest of a longer line is read as further lines.

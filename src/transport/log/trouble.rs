@@ -4,9 +4,11 @@ use std::sync::LazyLock;
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
 
+use crate::record::Code;
+
 pub struct Trouble {
     marks: &'static [&'static str],
-    pub code: &'static str,
+    pub code: Code,
     pub meaning: &'static str,
     pub remedy: &'static str,
     /// It shows that the host has a fabric which NCCL could not use.
@@ -17,7 +19,7 @@ pub struct Trouble {
 
 const fn fatal(
     marks: &'static [&'static str],
-    code: &'static str,
+    code: Code,
     meaning: &'static str,
     remedy: &'static str,
 ) -> Trouble {
@@ -39,8 +41,6 @@ const fn survived(trouble: Trouble, loses_fabric: bool) -> Trouble {
     }
 }
 
-pub const NVLINK_DEGRADED: &str = "nvlink_degraded";
-
 pub static TROUBLES: &[Trouble] = &[
     survived(
         fatal(
@@ -48,7 +48,7 @@ pub static TROUBLES: &[Trouble] = &[
                 "aws-ofi-nccl initialization failed",
                 "fi_getinfo() call failed",
             ],
-            "plugin_failed",
+            Code::PluginFailed,
             "the EFA plugin was loaded but found no device to use",
             "Give the job its EFA devices. With another fabric, set NCCL_NET_PLUGIN=none.",
         ),
@@ -57,7 +57,7 @@ pub static TROUBLES: &[Trouble] = &[
     survived(
         fatal(
             &["couldn't open config directory"],
-            "plugin_failed",
+            Code::PluginFailed,
             "the gIB plugin cannot find its files",
             "Mount it at /usr/local/gib.",
         ),
@@ -66,7 +66,7 @@ pub static TROUBLES: &[Trouble] = &[
     survived(
         fatal(
             &["Loaded net plugin FastSocket"],
-            "fast_socket",
+            Code::FastSocket,
             "the Fast Socket plugin, which is TCP, was loaded",
             "Remove it from hosts that have RDMA, or set NCCL_NET_PLUGIN=none.",
         ),
@@ -75,7 +75,7 @@ pub static TROUBLES: &[Trouble] = &[
     survived(
         fatal(
             &["disabling GDR"],
-            "no_gpudirect",
+            Code::NoGpudirect,
             "the EFA plugin switched GPUDirect off",
             "Install a libfabric that was built with CUDA support.",
         ),
@@ -84,7 +84,7 @@ pub static TROUBLES: &[Trouble] = &[
     survived(
         fatal(
             &["dma-buf attach failed"],
-            "pci_topology_check",
+            Code::PciTopologyCheck,
             "the GPU driver refused to share memory with the NIC",
             "With GB200 or GB300, set NVreg_GrdmaPciTopoCheckOverride=1 and stay with driver R580.",
         ),
@@ -99,7 +99,7 @@ pub static TROUBLES: &[Trouble] = &[
                 "GIN: DevComm setup failed on all",
                 "not supported on all ranks, removing from active backends",
             ],
-            "gdrdrv",
+            Code::Gdrdrv,
             "GPU-initiated networking did not start; ordinary collectives do not need it",
             "For EFA-GDA, busbw doctor lists what is missing.",
         ),
@@ -108,7 +108,7 @@ pub static TROUBLES: &[Trouble] = &[
     survived(
         fatal(
             &["Detected mixed local Net device counts"],
-            "port_down",
+            Code::PortDown,
             "hosts have different numbers of working NICs",
             "Run busbw doctor over the job to find the host with fewer.",
         ),
@@ -117,7 +117,7 @@ pub static TROUBLES: &[Trouble] = &[
     survived(
         fatal(
             &["security group"],
-            "efa_security_group",
+            Code::EfaSecurityGroup,
             "EFA's packets do not reach their peer",
             "Allow all traffic, in and out, within the security group.",
         ),
@@ -126,7 +126,7 @@ pub static TROUBLES: &[Trouble] = &[
     survived(
         fatal(
             &["fabric health reports DEGRADED_BANDWIDTH"],
-            NVLINK_DEGRADED,
+            Code::NvlinkDegraded,
             "a GPU's NVLink runs below its full bandwidth",
             "nvidia-smi -q shows the fabric's health, and nvidia-smi nvlink -s the links that are down.",
         ),
@@ -135,7 +135,7 @@ pub static TROUBLES: &[Trouble] = &[
     survived(
         fatal(
             &["External network plugin "],
-            "plugin_failed",
+            Code::PluginFailed,
             "the network plugin has no interface that this NCCL takes",
             "Install a release of the plugin that is made for this NCCL.",
         ),
@@ -144,7 +144,7 @@ pub static TROUBLES: &[Trouble] = &[
     survived(
         fatal(
             &["Mismatched NCCL git versions"],
-            "odd_one_out",
+            Code::OddOneOut,
             "ranks have different builds of NCCL",
             "Give every host the same libnccl.so.2.",
         ),
@@ -152,13 +152,13 @@ pub static TROUBLES: &[Trouble] = &[
     ),
     fatal(
         &["P2P is disabled between NVLINK connected GPUs"],
-        "nvlink_down",
+        Code::NvlinkDown,
         "two GPUs that NVLink joins cannot reach each other",
         "Check nvidia-smi topo -p2p r and Fabric Manager, and reset the GPUs.",
     ),
     fatal(
         &["GDR disabled on GDR-supported instance type"],
-        "no_gpudirect",
+        Code::NoGpudirect,
         "the EFA plugin needs GPUDirect here, and does not have it",
         "Install a libfabric that was built with CUDA support, and NVIDIA's open module.",
     ),
@@ -170,7 +170,7 @@ pub static TROUBLES: &[Trouble] = &[
             "ibv_create_qp failed",
             "ibv_create_cq failed",
         ],
-        "memlock",
+        Code::Memlock,
         "memory could not be locked for the NIC",
         "Set ulimit -l unlimited for the ranks, or give the container IPC_LOCK.",
     ),
@@ -181,7 +181,7 @@ pub static TROUBLES: &[Trouble] = &[
             "status=IBV_WC_RETRY_EXC_ERR",
             "with error 12",
         ],
-        "wrong_gid",
+        Code::WrongGid,
         "a NIC cannot reach its peer",
         "Unset NCCL_IB_GID_INDEX, and check the GID tables and routes with busbw doctor.",
     ),
@@ -190,7 +190,7 @@ pub static TROUBLES: &[Trouble] = &[
             "failed to extend /dev/shm/nccl-",
             "Error while creating shared memory segment",
         ],
-        "small_shm",
+        Code::SmallShm,
         "/dev/shm is too small",
         "Give the container at least 1 GiB there.",
     ),
@@ -199,25 +199,25 @@ pub static TROUBLES: &[Trouble] = &[
             "is available but not working on this system",
             "is available but not supported on this system",
         ],
-        "imex",
+        Code::Imex,
         "multi-node NVLink is there, but its memory cannot be shared",
         "Give the job an IMEX channel and check nvidia-imex-ctl -N, or set NCCL_MNNVL_ENABLE=0.",
     ),
     fatal(
         &["Failed to bind NVLink SHARP (NVLS) Multicast memory"],
-        "fabric_manager",
+        Code::FabricManager,
         "the NVSwitches refused a multicast group",
         "Restart Fabric Manager and reset the GPUs, or set NCCL_NVLS_ENABLE=0.",
     ),
     fatal(
         &["(shim) mismatch enforced"],
-        "variable_conflict",
+        Code::VariableConflict,
         "Google's plugin refuses one of the job's variables",
         "Take the variables from its script: busbw env prints them.",
     ),
     fatal(
         &["Failed to initialize any NET plugin", "Error: network "],
-        "network_not_found",
+        Code::NetworkNotFound,
         "the network that NCCL_NET names did not start",
         "Put its plugin in LD_LIBRARY_PATH, or unset NCCL_NET.",
     ),
@@ -226,7 +226,7 @@ pub static TROUBLES: &[Trouble] = &[
             "Duplicate GPU detected",
             "Multiple Ranks are using the same GPU",
         ],
-        "duplicate_gpu",
+        Code::DuplicateGpu,
         "two ranks took the same GPU",
         "Start one rank for each GPU.",
     ),

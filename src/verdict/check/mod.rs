@@ -8,11 +8,11 @@ use std::collections::{BTreeSet, HashSet};
 use super::expected::{self, Ruling, TOLERANCE};
 use super::figures::{self, number, size};
 use super::platforms::Platform;
-use super::{UNJUDGED, status_of_judgements};
+use super::status_of_judgements;
 use crate::record::Outcome::{self, Failed, Inconclusive, NotTested, Passed};
 use crate::record::{
-    Backend, Benchmark, Finding, Judgement, Record, ScopeKind, Severity, Status, Transport, Wire,
-    spelling,
+    Backend, Benchmark, Code, Finding, Judgement, Record, ScopeKind, Severity, Status, Transport,
+    Wire, spelling,
 };
 
 /// The stages list every failure, and the remedies repeat.
@@ -116,19 +116,19 @@ pub fn soundness(record: &Record) -> Judgement {
     let summaries = || record.benchmarks.iter().flat_map(|own| &own.summary);
     let is_wrong = rows().any(|row| row.wrong.unwrap_or(0) > 0 || row.failed_checks > 0)
         || summaries().any(|summary| summary.failed_checks > 0);
-    let said = |is_it: &dyn Fn(Severity, &str) -> bool| {
+    let said = |is_it: &dyn Fn(&Finding) -> bool| {
         let mut findings = record.findings.iter();
-        let found = findings.find(|finding| is_it(finding.severity, &finding.code));
+        let found = findings.find(|finding| is_it(finding));
         found.map(|finding| finding.message.clone())
     };
     let stage = |outcome| {
         let stage = record.stages.iter().find(|own| own.outcome == outcome)?;
         Some(format!("{}: {}", stage.name, stage.detail))
     };
-    let error = said(&|severity, _| severity == Severity::Error).or(stage(Failed));
+    let error = said(&|finding| finding.severity == Severity::Error).or(stage(Failed));
     let suspect = record.suspects.first();
     let suspect = suspect.map(|own| format!("{} is suspect: {}", own.part(), own.reason));
-    let doubt = said(&|_, code| code == UNJUDGED)
+    let doubt = said(&|finding| finding.code == Code::Unjudged)
         .or(suspect)
         .or(stage(Inconclusive));
     let (outcome, detail): (Outcome, String) = match (record.status, error, doubt) {

@@ -58,10 +58,7 @@ fn no_figure_makes_up_for_an_unsound_run() {
             Status::Failed,
         ),
         (
-            |own| {
-                own.findings
-                    .push(Finding::new(Severity::Error, "x", "", ""))
-            },
+            |own| own.findings.push(Finding::new(Code::WrongData, "", "")),
             Status::Failed,
         ),
         (|own| own.status = Status::Failed, Status::Failed),

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use crate::record::{Backend, Benchmark, Host, Links, Rank, Record, ScopeKind};
+use crate::record::{Backend, Benchmark, Code, Host, Links, Rank, Record, ScopeKind};
 use crate::verdict::platforms::{self, Platform};
 
 /// With fewer GPUs, a board may have no switch, and a pair then has only some of the links.
@@ -129,7 +129,10 @@ impl<'a> Fleet<'a> {
             return Ok(self.cliques.get(host).map_or(host, String::as_str));
         }
         let rack = self.platform.and_then(|platform| platform.clique_hosts);
-        let is_split = record.findings.iter().any(|own| own.code == "split_clique");
+        let is_split = record
+            .findings
+            .iter()
+            .any(|own| own.code == Code::SplitClique);
         match rack {
             None if record.transport.mnnvl != Some(true) => Ok(host),
             _ if is_split || rack.is_some_and(|rack| hosts > rack) => {

@@ -6,11 +6,10 @@ mod tests;
 
 use self::layout::{Fleet, Layout};
 pub use self::layout::{is_network_only, is_ring_forced};
-use super::UNJUDGED;
 use super::figures::{self, number, size};
 use super::platforms::Platform;
 use crate::record::{
-    Benchmark, Expected, Finding, Ideal, Judgement, Outcome, Record, ScopeKind, Severity,
+    Benchmark, Code, Expected, Finding, Ideal, Judgement, Outcome, Record, ScopeKind,
 };
 
 /// How far a result may fall below that of sound hardware.
@@ -184,25 +183,22 @@ impl Ruling {
     pub fn finding(&self, record: &Record) -> Option<Finding> {
         let Judgement { name, detail, .. } = &self.judgement;
         let benchmark = record.benchmarks.get(self.benchmark)?;
-        let (severity, code, remedy) = match (self.judgement.outcome, benchmark.scope_kind()) {
+        let (code, remedy) = match (self.judgement.outcome, benchmark.scope_kind()) {
             (Outcome::Passed | Outcome::NotTested, _) => return None,
             (Outcome::Inconclusive, _) => (
-                Severity::Warning,
-                UNJUDGED,
+                Code::Unjudged,
                 "busbw check takes a floor of your own with --min-busbw.",
             ),
             (Outcome::Failed, ScopeKind::Node) => (
-                Severity::Error,
-                "below_expected",
+                Code::BelowExpected,
                 "Run memcpy_perf there, and check nvidia-smi nvlink -s.",
             ),
             (Outcome::Failed, _) => (
-                Severity::Error,
-                "below_expected",
+                Code::BelowExpected,
                 "p2p_perf --pattern scan names a slow part. If the network is built narrower than its NICs, pass --oversubscription.",
             ),
         };
-        let finding = Finding::new(severity, code, format!("{name}: {detail}"), remedy);
+        let finding = Finding::new(code, format!("{name}: {detail}"), remedy);
         Some(match record.members(benchmark).first() {
             Some(rank) if benchmark.scope_kind() == ScopeKind::Node => finding.at(&rank.host),
             _ => finding,

@@ -1,8 +1,8 @@
 //! What stands between a host's GPUs and the fabric, or each other.
 
 use super::Exam;
-use crate::record::Severity::{Error, Info, Warning};
-use crate::record::{Access, Wire};
+use crate::record::Severity::Warning;
+use crate::record::{Access, Code, Wire};
 use crate::transport::{gda, is_at_least};
 
 /// Virtual machines need access control and an IOMMU, and cannot change either.
@@ -21,8 +21,7 @@ impl Exam<'_> {
         {
             let evidence = "no nvidia_peermem module, and no DMA-BUF, which needs Linux 5.12 and NVIDIA's open module";
             self.report(
-                Warning,
-                "no_gpudirect",
+                Code::NoGpudirect,
                 "there is no GPUDirect RDMA, so data will go through host memory",
                 evidence,
                 "Load nvidia-peermem, or use NVIDIA's open module.",
@@ -42,8 +41,7 @@ impl Exam<'_> {
             .filter(|_| is_metal)
         {
             self.report(
-                Warning,
-                "acs",
+                Code::Acs,
                 "PCIe access control sends GPUDirect traffic through the CPU",
                 format!("ACS is enabled at bridge {bridge}"),
                 "With bare metal, switch ACS off. A virtual machine needs it: enable ATS.",
@@ -62,8 +60,7 @@ impl Exam<'_> {
         });
         if let Some(pci) = translated.filter(|_| is_metal && !is_grace) {
             self.report(
-                Warning,
-                "iommu",
+                Code::Iommu,
                 "the IOMMU translates the GPUs' traffic, which can halve its rate",
                 format!("the group of {} is not of type identity", pci.address),
                 "With bare metal and x86, boot with iommu=pt.",
@@ -86,8 +83,7 @@ impl Exam<'_> {
                 "Set the module option NVreg_GrdmaPciTopoCheckOverride=1."
             };
             self.report(
-                Error,
-                "pci_topology_check",
+                Code::PciTopologyCheck,
                 "the GPU driver will refuse to share memory with EFA",
                 "no GrdmaPciTopoCheckOverride: 1 in /proc/driver/nvidia/params",
                 remedy,
@@ -118,7 +114,7 @@ impl Exam<'_> {
             _ => None,
         };
         if let Some((severity, evidence, remedy)) = problem {
-            self.report(severity, "gdrdrv", "without /dev/gdrdrv there is no GPU-initiated networking; collectives do not need it", evidence, remedy);
+            self.report_as(severity, Code::Gdrdrv, "without /dev/gdrdrv there is no GPU-initiated networking; collectives do not need it", evidence, remedy);
         }
         let missing = gda::missing(host);
         if could && !missing.is_empty() {
@@ -127,8 +123,7 @@ impl Exam<'_> {
                 missing.join("; ")
             );
             self.report(
-                Info,
-                "efa_gda",
+                Code::EfaGda,
                 message,
                 host.product.clone().unwrap_or_default(),
                 "Until then, GPU-initiated work goes through a CPU proxy.",
@@ -145,8 +140,7 @@ impl Exam<'_> {
         };
         if let Some((address, _)) = fabrics().find(|(_, fabric)| !fabric.ready) {
             self.report(
-                Error,
-                "fabric_manager",
+                Code::FabricManager,
                 "a GPU has not joined its NVLink fabric",
                 format!("NVML's fabric state of {address} is not a completed one"),
                 "Start or restart Fabric Manager.",
@@ -157,8 +151,7 @@ impl Exam<'_> {
         cliques.dedup();
         if cliques.len() > 1 {
             self.report(
-                Warning,
-                "split_clique",
+                Code::SplitClique,
                 "this host's GPUs are in different NVLink cliques",
                 cliques.join(", "),
                 "Check the NVLink partition.",
@@ -169,7 +162,7 @@ impl Exam<'_> {
             || host.imex_channel != Access::Unknown)
             && host.imex_channel != Access::Open
         {
-            self.report(Warning, "imex", "multi-node NVLink has no IMEX channel", "no channel in /dev/nvidia-caps-imex-channels opens", "Provide one (in Kubernetes, a ComputeDomain) and check nvidia-imex-ctl -N, or set NCCL_MNNVL_ENABLE=0.");
+            self.report(Code::Imex, "multi-node NVLink has no IMEX channel", "no channel in /dev/nvidia-caps-imex-channels opens", "Provide one (in Kubernetes, a ComputeDomain) and check nvidia-imex-ctl -N, or set NCCL_MNNVL_ENABLE=0.");
         }
     }
 }

@@ -4,7 +4,7 @@
 mod gpus;
 
 use crate::record::Severity::{self, Error, Warning};
-use crate::record::{Access, Finding, Host, Pci, PluginKind, Port, Wire};
+use crate::record::{Access, Code, Finding, Host, Pci, PluginKind, Port, Wire};
 use crate::transport::choice::{self, missing_library};
 
 /// The fabric ports of a whole instance, as its vendor states them.
@@ -45,13 +45,25 @@ struct Exam<'a> {
 impl Exam<'_> {
     fn report(
         &mut self,
-        severity: Severity,
-        code: &str,
+        code: Code,
         message: impl Into<String>,
         evidence: impl Into<String>,
         remedy: &str,
     ) {
-        let finding = Finding::new(severity, code, message, remedy).at(&self.host.name);
+        self.report_as(code.severity(), code, message, evidence, remedy);
+    }
+
+    fn report_as(
+        &mut self,
+        severity: Severity,
+        code: Code,
+        message: impl Into<String>,
+        evidence: impl Into<String>,
+        remedy: &str,
+    ) {
+        let finding = Finding::new(code, message, remedy)
+            .with_severity(severity)
+            .at(&self.host.name);
         self.findings.push(Finding {
             evidence: Some(evidence.into()),
             ..finding
@@ -61,7 +73,7 @@ impl Exam<'_> {
     /// One finding for the fabric's ports that have the fault, and one for the others.
     fn report_ports(
         &mut self,
-        code: &str,
+        code: Code,
         fault: &str,
         evidence: impl Fn(&Port) -> Option<String>,
         remedy: &str,
@@ -81,7 +93,7 @@ impl Exam<'_> {
                     names.len(),
                     names.join(", ")
                 );
-                self.report(
+                self.report_as(
                     severity,
                     code,
                     message,
@@ -95,7 +107,7 @@ impl Exam<'_> {
     fn ports(&mut self) {
         let host = self.host;
         self.report_ports(
-            "port_down",
+            Code::PortDown,
             "are down, and NCCL will skip them without a word",
             |port| {
                 port.state
@@ -105,24 +117,19 @@ impl Exam<'_> {
             },
             "Check the cable and the switch port. INIT means that no subnet manager has answered.",
         );
-        self.report_ports(
-            "device_unusable",
-            "are visible, but cannot be opened",
-            |port| match port.access {
+        self.report_ports(Code::DeviceUnusable, "are visible, but cannot be opened", |port| match port.access {
                 Access::Missing => Some("no node in /dev/infiniband".into()),
                 Access::Denied => Some("its node in /dev/infiniband refuses to open".into()),
                 Access::Open | Access::Unknown => None,
-            },
-            "Load ib_uverbs. In a container, request the RDMA devices: mounting /dev is not enough.",
-        );
+            }, "Load ib_uverbs. In a container, request the RDMA devices: mounting /dev is not enough.");
         self.report_ports(
-            "library_missing",
+            Code::LibraryMissing,
             "have no driver library",
             |port| missing_library(host, port).map(|library| format!("no {library}.so.1")),
             "Install rdma-core, which Debian has as libibverbs1 and ibverbs-providers.",
         );
         self.report_ports(
-            "wrong_gid",
+            Code::WrongGid,
             "have no routable RoCE v2 address",
             |port| {
                 port.gids
@@ -133,7 +140,7 @@ impl Exam<'_> {
             "Give the port's interface an IP address, in this network namespace.",
         );
         self.report_ports(
-            "port_unknown",
+            Code::PortUnknown,
             "are of a kind that busbw cannot use",
             |port| {
                 port.kind
@@ -143,7 +150,7 @@ impl Exam<'_> {
             "Use --transport inherit with the vendor's NCCL plugin.",
         );
         self.report_ports(
-            "pcie_width",
+            Code::PcieWidth,
             "have a narrowed PCIe link",
             |port| port.pci.as_ref().and_then(narrowed),
             "Reseat the card, or try another slot.",
@@ -151,9 +158,9 @@ impl Exam<'_> {
         for gpu in &host.gpus {
             if let Some(evidence) = narrowed(&gpu.pci) {
                 let message = format!("GPU {} has a narrowed PCIe link", gpu.pci.address);
-                self.report(
+                self.report_as(
                     Warning,
-                    "pcie_width",
+                    Code::PcieWidth,
                     message,
                     evidence,
                     "Reseat the card, or try another slot.",
@@ -171,7 +178,7 @@ impl Exam<'_> {
                 .filter(|&rate| port.in_fabric && port.is_up() && rate < best)
         };
         self.report_ports(
-            "port_slow",
+            Code::PortSlow,
             "run slower than their siblings",
             |port| slow(port).map(|rate| format!("{rate} Gb/s against {best}")),
             "Check the cable and the switch port.",
@@ -183,8 +190,7 @@ impl Exam<'_> {
         {
             let message = "the fabric's MTU is uneven, or too small for RoCE's 4096-byte packets";
             self.report(
-                Warning,
-                "mtu",
+                Code::Mtu,
                 message,
                 format!("MTU from {least} to {most}"),
                 "Use the same jumbo MTU throughout.",
@@ -199,8 +205,7 @@ impl Exam<'_> {
         if has_usable(Wire::Infiniband) && has_usable(Wire::Roce) {
             let message = "there are both InfiniBand and RoCE ports, and NCCL would take them all";
             self.report(
-                Warning,
-                "mixed_link_types",
+                Code::MixedLinkTypes,
                 message,
                 "link_layer differs between ports",
                 "Give other jobs the NCCL_IB_HCA that busbw env prints.",
@@ -221,8 +226,7 @@ impl Exam<'_> {
                 host.fabric().count()
             );
             self.report(
-                Error,
-                "too_few_nics",
+                Code::TooFewNics,
                 message,
                 "/sys/class/infiniband",
                 "Attach them all to the instance, and request them all for the job.",
@@ -247,9 +251,9 @@ impl Exam<'_> {
         };
         if let Some((severity, name, folder)) = missing {
             let message = format!("the fabric needs NCCL's {name} plugin, which was not found");
-            self.report(
+            self.report_as(
                 severity,
-                "plugin_missing",
+                Code::PluginMissing,
                 message,
                 format!("nothing in {folder} or LD_LIBRARY_PATH"),
                 "Install it, or mount it into the container.",
@@ -262,9 +266,9 @@ impl Exam<'_> {
                 "{} interfaces, {} entries in /dev/aperture_devices",
                 host.gpu_interfaces, host.aperture_devices
             );
-            self.report(
+            self.report_as(
                 Warning,
-                "too_few_nics",
+                Code::TooFewNics,
                 "TCPXO needs eight interfaces and their apertures",
                 evidence,
                 "Attach all eight GPU networks, and mount /dev/aperture_devices.",
@@ -278,8 +282,7 @@ impl Exam<'_> {
         {
             let message = "a plugin that may be Fast Socket or TCPXO would take NCCL off RDMA";
             self.report(
-                Warning,
-                "fast_socket",
+                Code::FastSocket,
                 message,
                 format!("{}/{}", plugin.folder, plugin.file),
                 "Remove it, or set NCCL_NET_PLUGIN=none.",
@@ -292,8 +295,7 @@ impl Exam<'_> {
         if let Some(bytes) = host.limits.locked_bytes.filter(|_| !host.ports.is_empty()) {
             let evidence = format!("Max locked memory is {bytes} bytes, without CAP_IPC_LOCK");
             self.report(
-                Warning,
-                "memlock",
+                Code::Memlock,
                 "locked memory is limited, so registering buffers with a NIC can fail",
                 evidence,
                 "Set ulimit -l unlimited for the ranks, or give the container IPC_LOCK.",
@@ -301,8 +303,7 @@ impl Exam<'_> {
         }
         if let Some(bytes) = host.limits.shm_bytes.filter(|&bytes| bytes < 1 << 30) {
             self.report(
-                Warning,
-                "small_shm",
+                Code::SmallShm,
                 "/dev/shm is too small for NCCL",
                 format!("{} MiB", bytes >> 20),
                 "Give it at least 1 GiB: --shm-size, or an emptyDir in memory.",

@@ -8,7 +8,7 @@ use crate::bench::collective::{Group, Offer, Plan, warn};
 use crate::bench::gpus::{self, Claimed};
 use crate::error::{ErrorKind, Result};
 use crate::measure::sizes;
-use crate::record::{Backend, DataType, Registration, spelling};
+use crate::record::{Backend, Code, DataType, Registration, spelling};
 
 pub struct Survey {
     pub nccl: Nccl,
@@ -124,7 +124,7 @@ fn cta_policy(asked: Option<i32>, nccl: Nccl, venue: Venue) -> Option<i32> {
             "-x {policy} is ignored: NCCL {} lacks that policy",
             nccl.version
         );
-        warn(venue, "flag_ignored", message, NEWER_NCCL);
+        warn(venue, Code::FlagIgnored, message, NEWER_NCCL);
         return None;
     }
     asked
@@ -140,6 +140,6 @@ fn registration(asked: Registration, nccl: Nccl, venue: Venue) -> Registration {
         ),
         _ => return asked,
     };
-    warn(venue, "flag_ignored", message, NEWER_NCCL);
+    warn(venue, Code::FlagIgnored, message, NEWER_NCCL);
     granted
 }

@@ -7,8 +7,7 @@ use crate::bench::p2p::report::Reporter;
 use crate::error::Result;
 use crate::machine::hostlist;
 use crate::measure::stats::median;
-use crate::record::{Buffers, Endpoint, Event, Finding, Severity, Suspect};
-use crate::verdict;
+use crate::record::{Buffers, Code, Endpoint, Event, Finding, Suspect};
 use crate::verdict::culprit::{Case, Inquiry, Outcome, Part, Switch};
 
 /// A sound port reaches 90 to 97% of its link's rate.
@@ -35,11 +34,11 @@ pub fn all(inquiry: &Inquiry, switches: &[Switch], reporter: &Reporter) {
         // Noise seldom halves a median, so a scan with such a part has not passed.
         let unblamed = |rate: f64, usual: f64, message: String, remedy| {
             let code = if rate <= usual / 2.0 {
-                verdict::UNJUDGED
+                Code::Unjudged
             } else {
-                "unconfirmed"
+                Code::Unconfirmed
             };
-            reporter.finding(Severity::Warning, code, message, remedy);
+            reporter.finding(code, message, remedy);
         };
         match case.outcome {
             Outcome::Slow(rate, usual) if rate > 0.0 && is_cpu_copy(reporter) => {
@@ -65,12 +64,7 @@ pub fn all(inquiry: &Inquiry, switches: &[Switch], reporter: &Reporter) {
                 };
                 (reporter.send)(Event::Finding(Finding {
                     host: suspect.host.clone(),
-                    ..Finding::new(
-                        Severity::Error,
-                        code,
-                        reason,
-                        format!("To see it again: {command}"),
-                    )
+                    ..Finding::new(code, reason, format!("To see it again: {command}"))
                 }));
                 (reporter.send)(Event::Suspect(suspect));
             }
@@ -95,7 +89,7 @@ pub fn all(inquiry: &Inquiry, switches: &[Switch], reporter: &Reporter) {
                     >= MANY_NODES;
                 if is_only_case && had_many_peers && !matches!(case.part, Part::Path(..)) {
                     let message = format!("{name} is slow only while all pairs run at once");
-                    reporter.finding(Severity::Warning, "slow_under_load", message, "Look for a lost uplink or congestion; --pattern bisection shows the total.");
+                    reporter.finding(Code::SlowUnderLoad, message, "Look for a lost uplink or congestion; --pattern bisection shows the total.");
                     cleared.push(&case.part);
                 }
             }
@@ -104,23 +98,20 @@ pub fn all(inquiry: &Inquiry, switches: &[Switch], reporter: &Reporter) {
     if inquiry.left_over > 0 {
         let message = format!("{} more slow flows were not retested", inquiry.left_over);
         reporter.finding(
-            Severity::Warning,
-            "not_retested",
+            Code::NotRetested,
             message,
             "So many point to congestion or a switch: give --topology, and see the heatmap.",
         );
     }
     if layout.nodes_are_ranks {
         reporter.finding(
-            Severity::Info,
-            "one_host",
+            Code::OneHost,
             "the job has one host, so its ranks stand in for hosts".into(),
             "To scan a fabric, start ranks at each of its hosts.",
         );
     } else if layout.nodes.len() == 2 {
         reporter.finding(
-            Severity::Info,
-            "two_hosts",
+            Code::TwoHosts,
             "with two hosts, a scan cannot tell which of them is slow".into(),
             "Add a third.",
         );
@@ -153,8 +144,7 @@ pub fn against_link(
         };
         let message = format!("{reason}, so a fleet that is slow as a whole would pass");
         reporter.finding(
-            Severity::Info,
-            "link_not_compared",
+            Code::LinkNotCompared,
             message,
             "Verbs and EFA have one, with messages of 64K and 4M under way.",
         );
@@ -172,11 +162,10 @@ pub fn against_link(
     );
     if best < LINK_SHARE * link {
         let remedy = "The hosts have it in common: look at PCIe links, ACS and the MTU with busbw doctor, and try --buffers host or more --queue-pairs.";
-        reporter.finding(Severity::Error, "uniformly_slow", message, remedy);
+        reporter.finding(Code::UniformlySlow, message, remedy);
     } else {
         reporter.finding(
-            Severity::Warning,
-            "slow_under_load",
+            Code::SlowUnderLoad,
             message,
             "The fabric is oversubscribed or congested, or NICs share their way to memory.",
         );
@@ -190,13 +179,13 @@ fn is_cpu_copy(reporter: &Reporter) -> bool {
     layout.nodes_are_ranks && means.buffers == Buffers::Host && !means.has_ports()
 }
 
-fn code(case: &Case) -> &'static str {
+fn code(case: &Case) -> Code {
     match case.part {
-        Part::Rail => "slow_rail",
-        Part::Switch(..) => "slow_switch",
-        Part::Node(_) if case.is_whole => "slow_host",
-        Part::Node(_) => "slow_nic",
-        Part::Path(..) => "slow_path",
+        Part::Rail => Code::SlowRail,
+        Part::Switch(..) => Code::SlowSwitch,
+        Part::Node(_) if case.is_whole => Code::SlowHost,
+        Part::Node(_) => Code::SlowNic,
+        Part::Path(..) => Code::SlowPath,
     }
 }
 

@@ -11,7 +11,7 @@ use super::conductor::Reading;
 use super::report::Reporter;
 use super::station::Flow;
 use crate::error::Result;
-use crate::record::{Event, Severity, Stage};
+use crate::record::{Code, Event, Stage};
 use crate::verdict::culprit::{self, Grid, Path, SLOW, Switch};
 
 /// Up to this many flows all have rows. Beyond, only outliers and retests do, up to the second limit.
@@ -95,8 +95,7 @@ pub fn run(measure: &mut Measure, switches: &[Switch], reporter: &Reporter) -> R
             rounds(nodes)
         );
         reporter.finding(
-            Severity::Info,
-            "scan_sampled",
+            Code::ScanSampled,
             message,
             "Leave --rounds out for all of them.",
         );

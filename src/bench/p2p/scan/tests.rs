@@ -183,7 +183,10 @@ fn suspects(record: &Record) -> String {
 
 fn codes(record: &Record) -> String {
     Vec::from_iter(BTreeSet::from_iter(
-        record.findings.iter().map(|finding| &*finding.code),
+        record
+            .findings
+            .iter()
+            .map(|finding| finding.code.to_string()),
     ))
     .join(" ")
 }
