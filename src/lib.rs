@@ -89,7 +89,7 @@ pub mod internals {
         pub use crate::machine::{Machine, Switches, hostlist};
         pub use crate::output::report::{Kind, Run};
         pub use crate::serve::fuzz as serve;
-        pub use crate::transport::log::Reading;
+        pub use crate::transport::log::ParsedLog;
         pub use crate::verdict::{check, compare, host, platforms, wire};
     }
 }

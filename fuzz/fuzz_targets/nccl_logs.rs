@@ -1,9 +1,9 @@
 #![no_main]
 
-use busbw::internals::parsers::{Reading, wire};
+use busbw::internals::parsers::{ParsedLog, wire};
 
 libfuzzer_sys::fuzz_target!(|log: &[u8]| {
-    let (reading, mut transport) = (Reading::of(log).unwrap(), Default::default());
+    let (reading, mut transport) = (ParsedLog::of(log).unwrap(), Default::default());
     reading.describe(&mut transport);
     wire::troubles(&reading, true);
     wire::of_nccl(

@@ -128,7 +128,7 @@ pub enum Step {
 
 /// How the libraries differ in the steps that they take.
 #[derive(Clone, Copy, Debug)]
-pub struct Dialect {
+pub struct Capabilities {
     /// It has calls for all-to-all, gather and scatter.
     pub has_exchange_calls: bool,
     /// The most elements in one call or message.
@@ -139,7 +139,7 @@ pub struct Dialect {
     pub scatters_to_start: bool,
 }
 
-impl Dialect {
+impl Capabilities {
     pub const MPI: Self = Self {
         has_exchange_calls: true,
         // Counts are C ints. A round limit keeps the pieces aligned.

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::job::Job;
 use crate::machine::Machine;
 use crate::record::{Event, GinBackend, Host, Rank, Tuning};
-use crate::transport::log::Reading;
+use crate::transport::log::ParsedLog;
 
 pub trait Sink: Sync {
     /// Only rank 0's events count. It returns once the event has been printed, so that output
@@ -23,7 +23,7 @@ pub trait Sink: Sync {
     fn relay_logs(&self) -> Result<()>;
 
     /// What this process's NCCL has logged so far.
-    fn log(&self) -> Reading;
+    fn log(&self) -> ParsedLog;
 
     /// Count a line that another process has logged as one of ours.
     fn add_to_log(&self, line: &str);
@@ -43,7 +43,7 @@ pub trait Sink: Sync {
 
 /// Where a benchmark runs.
 #[derive(Clone, Copy)]
-pub struct Venue<'a> {
+pub struct BenchContext<'a> {
     pub job: &'a Job,
     pub machine: &'a Machine,
     /// This host's evidence.

@@ -9,7 +9,7 @@ use crate::error::{ErrorKind, Result};
 use crate::output::Style;
 use crate::record::{Blocking, Code, DeviceKernel, Finding, Op, Registration, Sweep, Wire};
 use crate::run::{FileFormat, Outputs, Request, Work};
-use crate::transport::{Ask, Feature, Wish};
+use crate::transport::{TransportMode, Feature, TransportRequest};
 
 const DEFAULT_ITERATIONS: usize = 20;
 const DEVICE_BLOCKS: std::ops::RangeInclusive<usize> = 1..=128;
@@ -107,7 +107,7 @@ pub fn request(
         })),
         backend: flags.backend.backend(),
         require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
-        wish: wish(
+        transport_request: transport_request(
             &flags,
             recipe.is_some_and(|recipe| recipe.has_puts),
             variables,
@@ -120,19 +120,19 @@ pub fn request(
     })
 }
 
-fn wish(flags: &Flags, gpu_initiated: bool, variables: Variables) -> Result<Wish> {
-    let wish = Wish {
+fn transport_request(flags: &Flags, gpu_initiated: bool, variables: Variables) -> Result<TransportRequest> {
+    let transport_request = TransportRequest {
         required: flags.require.require.clone(),
         gpu_initiated,
-        ..flags.transport.wish(variables)?
+        ..flags.transport.transport_request(variables)?
     };
-    if wish.ask == Ask::Named(Wire::EfaGda) && !gpu_initiated {
+    if transport_request.mode == TransportMode::Named(Wire::EfaGda) && !gpu_initiated {
         return Err(ErrorKind::Usage.error(
             "efa-gda is for work that GPUs start themselves, and NCCL's own collectives cannot use it",
             "Use --transport efa, or alltoall_perf -R 2 -D 4.",
         ));
     }
-    Ok(wish)
+    Ok(transport_request)
 }
 
 fn size(name: &str, text: &str) -> Result<usize> {

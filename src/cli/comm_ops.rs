@@ -11,7 +11,7 @@ use crate::error::{ErrorKind, Result};
 use crate::output::comm_ops::Table;
 use crate::record::{Backend, CommOperation, CommOps, RankStep};
 use crate::run::{Outputs, Request, Work};
-use crate::transport::{Feature, Wish};
+use crate::transport::{Feature, TransportRequest};
 
 const AFTER_HELP: &str = "\
 Variables:
@@ -121,9 +121,9 @@ impl Flags {
             }),
             backend: Some(Backend::Nccl),
             require_gpu: true,
-            wish: Wish {
+            transport_request: TransportRequest {
                 required: self.require.require,
-                ..self.transport.wish(variables)?
+                ..self.transport.transport_request(variables)?
             },
             sysroot: transport::sysroot(None, variables)?,
             min_busbw_gb_s: None,

@@ -16,7 +16,7 @@ use crate::measure::tokens::MAX_BIASES;
 use crate::output::expert::Style;
 use crate::record::{Code, DataType, ExpertPath, Finding, Wire};
 use crate::run::{Outputs, Request, Work};
-use crate::transport::{Ask, Wish};
+use crate::transport::{TransportMode, TransportRequest};
 
 const SHAPE: &str = "Shape";
 const PATH: &str = "Path";
@@ -194,20 +194,20 @@ fn ratio(least: f64, most: f64) -> impl Fn(&str) -> std::result::Result<f64, Str
 
 impl Flags {
     pub fn request(self, variables: Variables) -> Result<Request> {
-        let wish = Wish {
+        let transport_request = TransportRequest {
             required: self.require.require.clone(),
             gpu_initiated: matches!(self.path, None | Some(ExpertPath::Gin)),
-            ..self.transport.wish(variables)?
+            ..self.transport.transport_request(variables)?
         };
         let style = Style {
             per_rank: self.per_rank,
             percentiles: self.preset == Some(Preset::Decode),
         };
         Ok(Request {
-            work: Work::Experts(Box::new(self.plan(&wish)?)),
+            work: Work::Experts(Box::new(self.plan(&transport_request)?)),
             backend: self.backend.backend(),
             require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
-            wish,
+            transport_request,
             sysroot: transport::sysroot(None, variables)?,
             min_busbw_gb_s: None,
             stall_timeout: self.stall.stall_timeout,
@@ -219,7 +219,7 @@ impl Flags {
         })
     }
 
-    fn plan(&self, wish: &Wish) -> Result<Plan> {
+    fn plan(&self, transport_request: &TransportRequest) -> Result<Plan> {
         let usual = match self.preset {
             None => Plan::default(),
             Some(Preset::Training) => Plan::training(),
@@ -232,7 +232,7 @@ impl Flags {
             Some(Payload::All) => Plan::default().datatypes,
         };
         datatypes.truncate(if self.test_first_only { 1 } else { 2 });
-        let path = match (wish.ask == Ask::Named(Wire::EfaGda), self.path) {
+        let path = match (transport_request.mode == TransportMode::Named(Wire::EfaGda), self.path) {
             (true, None) => Some(ExpertPath::Gin),
             (true, Some(ExpertPath::Alltoall)) => {
                 let cause = "efa-gda is for puts that GPUs start themselves, and the alltoall path has none";
@@ -261,7 +261,7 @@ impl Flags {
             path,
             is_hybrid: self.allow_hybrid_mode,
             ignores_local: self.ignore_local_traffic,
-            network_only: wish.network_only,
+            network_only: transport_request.network_only,
             iterations: if self.skip_perf_test {
                 0
             } else {

@@ -182,7 +182,7 @@ impl Flags {
             format,
             save: self.save,
         };
-        let (mut outputs, wish) = (output.outputs()?, self.transport.wish(variables)?);
+        let (mut outputs, transport_request) = (output.outputs()?, self.transport.transport_request(variables)?);
         outputs.copy_style = style;
         if self.json && self.format == LongFormat::Json {
             return Err(ErrorKind::Usage.error(
@@ -202,7 +202,7 @@ impl Flags {
                 "Leave it out: the bulk copies then go through plain pointers.",
             ));
         }
-        if wish.network_only {
+        if transport_request.network_only {
             return Err(ErrorKind::Usage.error(
                 "--network-only has no meaning here: no copy goes through a NIC",
                 "Use p2p_perf to measure the NICs.",
@@ -234,7 +234,7 @@ impl Flags {
             }),
             backend: None,
             require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
-            wish,
+            transport_request,
             sysroot: transport::sysroot(None, variables)?,
             min_busbw_gb_s: None,
             stall_timeout: self.stall.stall_timeout,

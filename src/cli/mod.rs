@@ -25,10 +25,10 @@ use self::flags::Flags;
 #[cfg(feature = "internals")]
 pub use self::values::size as parse_size;
 use self::variables::Variables;
-use crate::bench::collective::{Collective, apart};
+use crate::bench::collective::{Collective, child_process};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::Launch;
-use crate::run::{self, Dialect};
+use crate::run::{self, Convention};
 
 pub fn collective_main(name: &str) -> u8 {
     if let Some(code) = serve_parent() {
@@ -46,7 +46,7 @@ pub fn collective_main(name: &str) -> u8 {
     });
     run::benchmark(
         &program,
-        Dialect::NcclTests,
+        Convention::NcclTests,
         Launch::detect(variable),
         request,
     )
@@ -64,7 +64,7 @@ pub fn memcpy_main() -> u8 {
         Some(flags) => {
             let request =
                 flags.and_then(|flags| flags.request(&program, launch, Variables(&variable)));
-            run::benchmark(&program, Dialect::Nvbandwidth, launch, request)
+            run::benchmark(&program, Convention::Nvbandwidth, launch, request)
         }
     }
 }
@@ -77,7 +77,7 @@ pub fn p2p_main() -> u8 {
     let request = flags.and_then(|flags| flags.request(Variables(&variable)));
     run::benchmark(
         &program,
-        Dialect::NcclTests,
+        Convention::NcclTests,
         Launch::detect(variable),
         request,
     )
@@ -98,7 +98,7 @@ pub fn dispatch_combine_main() -> u8 {
     let request = flags.and_then(|flags| flags.request(Variables(&variable)));
     run::benchmark(
         &program,
-        Dialect::NcclTests,
+        Convention::NcclTests,
         Launch::detect(variable),
         request,
     )
@@ -120,7 +120,7 @@ pub fn comm_ops_main() -> u8 {
     let request = flags.and_then(|flags| flags.request(Variables(&variable)));
     run::benchmark(
         &program,
-        Dialect::CommOps,
+        Convention::CommOps,
         Launch::detect(variable),
         request,
     )
@@ -138,7 +138,7 @@ pub fn main() -> u8 {
         Ok(tools::Command::Results(command)) => return command.run(),
         Ok(tools::Command::Suite(flags)) => {
             let request = flags.request(Variables(&variable));
-            return run::benchmark("busbw", Dialect::Busbw, Launch::detect(variable), request);
+            return run::benchmark("busbw", Convention::Busbw, Launch::detect(variable), request);
         }
         Ok(tools::Command::Serve(flags)) => return flags.run(),
         Err(error) => Err(error),
@@ -152,7 +152,7 @@ fn serve_parent() -> Option<u8> {
         eprintln!("{}", error.cause);
         error.kind.exit_code()
     };
-    let outcome = apart::serve(&variable(apart::TASK)?);
+    let outcome = child_process::serve(&variable(child_process::TASK)?);
     Some(outcome.map_or_else(report, |()| 0))
 }
 

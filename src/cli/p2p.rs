@@ -15,7 +15,7 @@ use crate::error::{ErrorKind, Result};
 use crate::measure::sizes;
 use crate::record::{Backend, Buffers, Mode, Pairing, Queueing, Verb, Wire};
 use crate::run::{Request, Work};
-use crate::transport::{Ask, Wish};
+use crate::transport::{TransportMode, TransportRequest};
 
 const WHAT: &str = "What is measured";
 const SIZES: &str = "Sizes and timing";
@@ -130,11 +130,11 @@ fn backend(name: &str) -> std::result::Result<Option<Backend>, String> {
 
 impl Flags {
     pub fn request(self, variables: Variables) -> Result<Request> {
-        let wish = Wish {
+        let transport_request = TransportRequest {
             required: self.require.require.clone(),
-            ..self.transport.wish(variables)?
+            ..self.transport.transport_request(variables)?
         };
-        self.check(&wish)?;
+        self.check(&transport_request)?;
         let byte = |name| {
             Result::Ok(
                 variables
@@ -188,7 +188,7 @@ impl Flags {
             },
             work: Work::Pairs(Box::new(plan)),
             require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
-            wish,
+            transport_request,
             sysroot: transport::sysroot(None, variables)?,
             min_busbw_gb_s: None,
             stall_timeout: self.stall.stall_timeout,
@@ -197,7 +197,7 @@ impl Flags {
         })
     }
 
-    fn check(&self, wish: &Wish) -> Result<()> {
+    fn check(&self, transport_request: &TransportRequest) -> Result<()> {
         let is = |backend| self.backend == Some(backend);
         let chooses_itself = is(Backend::Mpi) || is(Backend::Nccl);
         let (cause, remedy) = if self.mode != Mode::Bandwidth && self.pattern != Pairing::Pair {
@@ -241,7 +241,7 @@ impl Flags {
                 "--duration must be above 0, and at most an hour",
                 "Give it a number of seconds.",
             )
-        } else if wish.ask == Ask::Named(Wire::EfaGda) {
+        } else if transport_request.mode == TransportMode::Named(Wire::EfaGda) {
             (
                 "efa-gda is for work that GPUs start themselves, and here the processor does",
                 "Use --transport efa.",

@@ -18,7 +18,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::record::{Sweep, Wire};
 use crate::run::suite::{Level, Part, Plan};
 use crate::run::{Request, Work};
-use crate::transport::{Ask, Wish};
+use crate::transport::{TransportMode, TransportRequest};
 use crate::verdict::expected::TOLERANCE;
 use crate::verdict::suite::{Inventory, Standard};
 
@@ -82,12 +82,12 @@ pub struct Flags {
 
 impl Flags {
     pub fn request(self, variables: Variables) -> Result<Request> {
-        let wish = Wish {
+        let transport_request = TransportRequest {
             required: self.require.require.clone(),
             gpu_initiated: true,
-            ..self.transport.wish(variables)?
+            ..self.transport.transport_request(variables)?
         };
-        if wish.network_only {
+        if transport_request.network_only {
             return Err(ErrorKind::Usage.error(
                 "--network-only would leave NVLink untested",
                 "Leave it out: the suite measures the NICs as well.",
@@ -112,9 +112,9 @@ impl Flags {
             scan: Pairs {
                 rounds: self.level.pick(Some(QUICK_ROUNDS), None),
                 topology: self.topology.clone(),
-                ..self.pairs("scan", &wish, variables)?
+                ..self.pairs("scan", &transport_request, variables)?
             },
-            bisection: self.pairs("bisection", &wish, variables)?,
+            bisection: self.pairs("bisection", &transport_request, variables)?,
             patience: self.stall.stall_timeout,
             skipped: self.skip,
         };
@@ -122,7 +122,7 @@ impl Flags {
             work: Work::Suite(Box::new(plan)),
             backend: self.backend.backend(),
             require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
-            wish,
+            transport_request,
             sysroot: transport::sysroot(None, variables)?,
             min_busbw_gb_s: None,
             stall_timeout: self.stall.stall_timeout,
@@ -132,7 +132,7 @@ impl Flags {
     }
 
     /// As `p2p_perf` would run it, so that a suspect comes with a command that shows it again.
-    fn pairs(&self, pattern: &str, wish: &Wish, variables: Variables) -> Result<Pairs> {
+    fn pairs(&self, pattern: &str, transport_request: &TransportRequest, variables: Variables) -> Result<Pairs> {
         let program = std::env::current_exe()
             .unwrap_or_default()
             .with_file_name("p2p_perf");
@@ -141,12 +141,12 @@ impl Flags {
             "--pattern".into(),
             pattern.to_owned(),
         ];
-        let ask = if wish.ask == Ask::Named(Wire::EfaGda) {
-            Ask::Named(Wire::Efa)
+        let mode = if transport_request.mode == TransportMode::Named(Wire::EfaGda) {
+            TransportMode::Named(Wire::Efa)
         } else {
-            wish.ask
+            transport_request.mode
         };
-        command.extend(["--transport".into(), ask.to_string()]);
+        command.extend(["--transport".into(), mode.to_string()]);
         if let Some(bytes) = self.max_bytes.filter(|&bytes| bytes < 1 << 20) {
             command.extend(["-e".into(), bytes.to_string()]);
         }

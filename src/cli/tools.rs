@@ -9,7 +9,7 @@ use super::transport::{RequireFlag, TransportFlags, sysroot};
 use super::variables::Variables;
 use crate::error::Result;
 use crate::run::{Tool, ToolRequest};
-use crate::transport::Wish;
+use crate::transport::TransportRequest;
 
 /// Find out how fast a GPU cluster is, over which wire, and which part is slow.
 #[derive(Debug, Parser)]
@@ -76,7 +76,7 @@ pub enum Inspect {
 }
 
 pub fn request(command: Inspect, variables: Variables) -> Result<ToolRequest> {
-    let (tool, wish, root, format) = match command {
+    let (tool, transport_request, root, format) = match command {
         Inspect::Doctor {
             sysroot,
             capture,
@@ -89,9 +89,9 @@ pub fn request(command: Inspect, variables: Variables) -> Result<ToolRequest> {
                 capture,
                 stall_timeout: stall.stall_timeout,
             },
-            Wish {
+            TransportRequest {
                 gpu_initiated,
-                ..transport.wish(variables)?
+                ..transport.transport_request(variables)?
             },
             sysroot,
             format,
@@ -101,9 +101,9 @@ pub fn request(command: Inspect, variables: Variables) -> Result<ToolRequest> {
             gpu_initiated,
         } => (
             Tool::Env,
-            Wish {
+            TransportRequest {
                 gpu_initiated,
-                ..transport.wish(variables)?
+                ..transport.transport_request(variables)?
             },
             None,
             Format::Table,
@@ -115,16 +115,16 @@ pub fn request(command: Inspect, variables: Variables) -> Result<ToolRequest> {
             format,
         } => {
             // The log is another job's, so this shell's BUSBW_TRANSPORT says nothing of it.
-            let wish = Wish {
+            let transport_request = TransportRequest {
                 required: require.require,
-                ..transport.wish(Variables(&|_| None))?
+                ..transport.transport_request(Variables(&|_| None))?
             };
-            (Tool::Explain { log }, wish, None, format)
+            (Tool::Explain { log }, transport_request, None, format)
         }
     };
     Ok(ToolRequest {
         tool,
-        wish,
+        transport_request,
         sysroot: sysroot(root, variables)?,
         json: format == Format::Json,
     })

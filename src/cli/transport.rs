@@ -7,7 +7,7 @@ use clap::Args;
 use super::variables::Variables;
 use crate::error::{ErrorKind, Result};
 use crate::record::{Wire, spelling};
-use crate::transport::{Ask, Feature, Wish};
+use crate::transport::{TransportMode, Feature, TransportRequest};
 
 const HEADING: &str = "Transport";
 const NAMES: &str = "auto, inherit, efa, efa-gda, infiniband, roce, gib, tcpxo or socket";
@@ -16,8 +16,8 @@ const NAMES: &str = "auto, inherit, efa, efa-gda, infiniband, roce, gib, tcpxo o
 pub struct TransportFlags {
     /// auto, inherit (set nothing), efa, efa-gda, infiniband, roce, gib, tcpxo or socket
     /// [default: BUSBW_TRANSPORT, or auto]
-    #[arg(long, value_name = "NAME", value_parser = |name: &str| ask(name).ok_or(format!("expected {NAMES}")), help_heading = HEADING)]
-    transport: Option<Ask>,
+    #[arg(long, value_name = "NAME", value_parser = |name: &str| mode(name).ok_or(format!("expected {NAMES}")), help_heading = HEADING)]
+    transport: Option<TransportMode>,
     /// Switch NVLink and shared memory off, so that all traffic goes through the NICs
     #[arg(long = "network-only", help_heading = HEADING)]
     network_only: bool,
@@ -31,31 +31,31 @@ pub struct RequireFlag {
 }
 
 impl TransportFlags {
-    pub fn wish(&self, variables: Variables) -> Result<Wish> {
-        let ask = match self.transport {
+    pub fn transport_request(&self, variables: Variables) -> Result<TransportRequest> {
+        let mode = match self.transport {
             None => variables
-                .parsed("BUSBW_TRANSPORT", NAMES, ask)?
+                .parsed("BUSBW_TRANSPORT", NAMES, mode)?
                 .unwrap_or_default(),
-            Some(ask) => ask,
+            Some(mode) => mode,
         };
-        if ask == Ask::Inherit && self.network_only {
+        if mode == TransportMode::Inherit && self.network_only {
             let cause = "--network-only sets variables, and --transport inherit sets none";
             return Err(ErrorKind::Usage.error(cause, "Leave one of them out."));
         }
-        Ok(Wish {
-            ask,
+        Ok(TransportRequest {
+            mode,
             network_only: self.network_only,
-            ..Wish::default()
+            ..TransportRequest::default()
         })
     }
 }
 
-fn ask(name: &str) -> Option<Ask> {
-    let mut asks = Wire::NAMED
-        .map(Ask::Named)
+fn mode(name: &str) -> Option<TransportMode> {
+    let mut modes = Wire::NAMED
+        .map(TransportMode::Named)
         .into_iter()
-        .chain([Ask::Auto, Ask::Inherit]);
-    asks.find(|ask| ask.to_string().eq_ignore_ascii_case(name))
+        .chain([TransportMode::Auto, TransportMode::Inherit]);
+    modes.find(|mode| mode.to_string().eq_ignore_ascii_case(name))
 }
 
 fn feature(name: &str) -> std::result::Result<Feature, &'static str> {

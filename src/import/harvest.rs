@@ -11,9 +11,9 @@ use crate::error::Result;
 use crate::record::{
     Benchmark, Code, Finding, Rank, Record, SCHEMA, SavedCode, Scope, ScopeKind, Status,
 };
-use crate::transport::Wish;
-use crate::transport::log::Reading;
-use crate::verdict::wire::{self, Circumstances};
+use crate::transport::TransportRequest;
+use crate::transport::log::ParsedLog;
+use crate::verdict::wire::{self, JobFacts};
 use crate::verdict::{self};
 
 /// Rows, ranks and runs together.
@@ -53,7 +53,7 @@ pub struct Harvest {
     pub collective: Option<String>,
     /// The latest that a command line in the log named.
     pub command: Option<&'static str>,
-    library: Reading,
+    library: ParsedLog,
     /// Where each distinct list of ranks starts in the Record's.
     placements: HashMap<Vec<(String, String, usize)>, usize>,
     counts: HashMap<SavedCode, usize>,
@@ -228,11 +228,11 @@ impl Harvest {
         if !self.is_cut_short {
             troubles.iter_mut().for_each(Finding::soften);
         }
-        let job = Circumstances {
+        let job = JobFacts {
             needs_network: record.transport.proven,
-            ..Circumstances::default()
+            ..JobFacts::default()
         };
-        let wrong_wires = wire::of_nccl(&record.transport, library, &Wish::default(), &job);
+        let wrong_wires = wire::of_nccl(&record.transport, library, &TransportRequest::default(), &job);
         record
             .findings
             .extend(troubles.into_iter().chain(wrong_wires));

@@ -1,8 +1,8 @@
 //! The processes of a job, and the threads within one.
 
-mod crew;
+mod threads;
 mod launcher;
-pub mod watch;
+pub mod watchdog;
 
 use std::sync::Mutex;
 use std::thread::sleep;
@@ -11,12 +11,12 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub use self::crew::{Crew, Member, Processes};
+pub use self::threads::{ThreadGroup, Member, ProcessGroup};
 pub use self::launcher::Launch;
 use crate::backend::mpi::{self, Comm};
 use crate::error::{Error, ErrorKind, Origin, Result};
 use crate::machine::host_name;
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 
 /// How long a failing process listens for its neighbour failing too. It is also long enough for
 /// rank 0's next save: a launcher may kill it without warning.
@@ -37,7 +37,7 @@ pub struct Job {
 impl Job {
     /// `threads`: there will be more than one measuring thread.
     pub fn start(threads: bool) -> Result<Self> {
-        pulse::step("the start of the job");
+        heartbeat::step("the start of the job");
         let started = Instant::now();
         let world = mpi::start(threads)?;
         Self::of(world, started.elapsed())

@@ -3,7 +3,7 @@
 pub mod adaptive;
 pub mod number;
 pub mod payload;
-pub mod pulse;
+pub mod heartbeat;
 pub mod sizes;
 pub mod stats;
 #[cfg(test)]

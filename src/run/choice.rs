@@ -41,7 +41,7 @@ pub fn has_gpus(request: &Request, machine: &Machine, job: &Job) -> Result<bool>
             "no NVIDIA GPU was found here, though other ranks have one",
             "Check this host with lspci and nvidia-smi, or leave it out.",
         )),
-        Backend::Mpi if request.wish.network_only => Err(ErrorKind::Usage.error(
+        Backend::Mpi if request.transport_request.network_only => Err(ErrorKind::Usage.error(
             "--network-only needs GPUs, and this run measures host memory through MPI",
             "Leave it out, and start one rank for each host.",
         )),

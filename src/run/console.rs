@@ -12,7 +12,7 @@ use crate::record::{Code, Finding};
 
 /// Whose exit codes and marks of failure an executable has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dialect {
+pub enum Convention {
     NcclTests,
     /// nccl-tests' `comm_ops_perf`, which has one code for every failure.
     CommOps,
@@ -20,7 +20,7 @@ pub enum Dialect {
     Busbw,
 }
 
-impl Dialect {
+impl Convention {
     /// `kind` is absent for wrong data or a failed verdict.
     pub fn exit_code(self, kind: Option<ErrorKind>) -> u8 {
         match (self, kind) {
@@ -34,7 +34,7 @@ impl Dialect {
 
 pub struct Console {
     pub program: String,
-    pub dialect: Dialect,
+    pub convention: Convention,
     json: bool,
     stdout: io::Result<File>,
     is_hushed: AtomicBool,
@@ -42,10 +42,10 @@ pub struct Console {
 
 impl Console {
     /// With `json`, nothing but `print` reaches standard output from now on.
-    pub fn claim(program: &str, dialect: Dialect, json: bool) -> Self {
+    pub fn claim(program: &str, convention: Convention, json: bool) -> Self {
         Self {
             program: program.into(),
-            dialect,
+            convention,
             json,
             stdout: process::claim_stdout(json),
             is_hushed: AtomicBool::new(false),
@@ -90,16 +90,16 @@ impl Console {
     }
 
     pub fn exit_code(&self, kind: Option<ErrorKind>) -> u8 {
-        self.dialect.exit_code(kind)
+        self.convention.exit_code(kind)
     }
 
     /// Mark the table as that of a failed run. `kind` is absent for a failed verdict.
     pub fn mark_failure(&self, host: &str, kind: Option<ErrorKind>) {
         let is_usage = matches!(kind, Some(ErrorKind::Usage | ErrorKind::Argument));
-        let mark = match (self.dialect, is_usage) {
-            (Dialect::NcclTests, false) => table::failure(host, kind),
-            (Dialect::CommOps, _) => comm_ops::failure(kind).into(),
-            (Dialect::Nvbandwidth, true) => nvbandwidth::INVALID_ARGUMENTS.into(),
+        let mark = match (self.convention, is_usage) {
+            (Convention::NcclTests, false) => table::failure(host, kind),
+            (Convention::CommOps, _) => comm_ops::failure(kind).into(),
+            (Convention::Nvbandwidth, true) => nvbandwidth::INVALID_ARGUMENTS.into(),
             _ => return,
         };
         // The job is ending with an error already.

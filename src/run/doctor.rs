@@ -13,10 +13,10 @@ use crate::backend::{nvml, process};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::Job;
 use crate::machine::{self, Machine};
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 use crate::record::{Code, Finding, Host, Rank, Record};
-use crate::transport::Wish;
-use crate::transport::settings::{self, Mover};
+use crate::transport::TransportRequest;
+use crate::transport::settings::{self, DataPath};
 use crate::verdict::{self, fleet};
 
 /// A doctor's visit, alone or to every host of a job.
@@ -53,7 +53,7 @@ impl Visit<'_> {
     fn run_in(&self, job: &Job, machine: Machine, vigil: &Vigil) -> Result<u8> {
         let mut record = vigil.blank();
         record.findings.extend(vigil.watch.connect(job)?);
-        pulse::step("the survey of this host");
+        heartbeat::step("the survey of this host");
         let own = (job.local_rank == 0).then(|| self.examine(machine, Some(&job.host)));
         let own = job.agree(own.transpose())?;
         let rank = Rank {
@@ -78,7 +78,7 @@ impl Visit<'_> {
         } else {
             machine
         };
-        let examination = examine(&machine, name, &self.request.wish, self.user);
+        let examination = examine(&machine, name, &self.request.transport_request, self.user);
         if let Some(folder) = self.capture {
             save(
                 &machine,
@@ -99,7 +99,7 @@ impl Visit<'_> {
         let first = hosts
             .first()
             .ok_or_else(|| Error::bug("no host was examined"))?;
-        record.transport.requested = Some(self.request.wish.ask.to_string());
+        record.transport.requested = Some(self.request.transport_request.mode.to_string());
         record.transport.selected = first
             .selected
             .filter(|_| hosts.iter().all(|host| host.selected == first.selected));
@@ -115,7 +115,7 @@ impl Visit<'_> {
 pub fn examine(
     machine: &Machine,
     name: Option<&str>,
-    wish: &Wish,
+    transport_request: &TransportRequest,
     user: &UserSettings,
 ) -> Examination {
     let mut host = setup::survey(machine, user);
@@ -136,7 +136,7 @@ pub fn examine(
         .plugins
         .iter_mut()
         .for_each(|plugin| plugin.script = None);
-    match Setup::new(unscripted, wish, Mover::Nccl, user, machine) {
+    match Setup::new(unscripted, transport_request, DataPath::Nccl, user, machine) {
         Ok(setup) => {
             (host.selected, host.reasons) = (Some(setup.choice.wire), setup.choice.reasons);
             findings.extend(setup.settings.conflicts);

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use super::recorder::Recorder;
 use crate::error::Result;
-use crate::job::watch::Verdict;
+use crate::job::watchdog::Verdict;
 use crate::record::{Event, Finding, Record, Status};
 
 /// How long a job that is being ended waits for its last save.

@@ -23,7 +23,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use self::console::Console;
-pub use self::console::Dialect;
+pub use self::console::Convention;
 use self::proof::Proof;
 pub use self::request::{FileFormat, Outputs, Request, Work};
 use self::session::Session;
@@ -33,27 +33,27 @@ use self::vigil::Ward;
 use crate::backend::cuda::Driver;
 use crate::backend::nccl::Nccl;
 use crate::backend::{mpi, process};
-use crate::bench::{Sink, Venue, collective, comm_ops, expert, memcpy, p2p};
+use crate::bench::{Sink, BenchContext, collective, comm_ops, expert, memcpy, p2p};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::{DEFER, Job, Launch};
 use crate::machine::Machine;
 use crate::record::{Backend, Buffers, Event, Host, Record};
-use crate::transport::Ask;
-use crate::transport::logging::LogWish;
-use crate::transport::settings::Mover;
+use crate::transport::TransportMode;
+use crate::transport::logging::LogSettings;
+use crate::transport::settings::DataPath;
 
 /// Run a benchmark. A request that could not be read comes here too, so that of all the ranks
 /// that have the same complaint only one makes it.
 pub fn benchmark(
     program: &str,
-    dialect: Dialect,
+    convention: Convention,
     launch: Option<Launch>,
     request: Result<Request>,
 ) -> u8 {
-    exit_on_panic(dialect);
+    exit_on_panic(convention);
     let ward = Ward {
         program,
-        dialect,
+        convention,
         launch,
         timeout: request
             .as_ref()
@@ -65,7 +65,7 @@ pub fn benchmark(
     let json = request
         .as_ref()
         .is_ok_and(|request| request.outputs.is_document());
-    let console = Arc::new(Console::claim(program, dialect, json));
+    let console = Arc::new(Console::claim(program, convention, json));
     if let (Err(error), true) = (&request, launch.is_none_or(|launch| launch.size == 1)) {
         console.mark_failure("", Some(ErrorKind::Usage));
         return console.refuse(error);
@@ -101,7 +101,7 @@ pub fn benchmark(
 
 /// Build the GIN kernels into a folder, and list them.
 pub fn prebuild(program: &str, folder: &std::path::Path) -> u8 {
-    let console = Console::claim(program, Dialect::NcclTests, true);
+    let console = Console::claim(program, Convention::NcclTests, true);
     match Nccl::load().and_then(|nccl| nccl.prebuild(folder)) {
         Err(error) => console.refuse(&error),
         Ok(files) => {
@@ -119,7 +119,7 @@ struct Prepared {
     machine: Machine,
     user: UserSettings,
     /// An error here waits until there is a Record to put it in.
-    setup: Result<(Setup, LogWish)>,
+    setup: Result<(Setup, LogSettings)>,
 }
 
 impl Prepared {
@@ -132,19 +132,19 @@ impl Prepared {
 fn prepare(mut request: Request, ward: Ward) -> Prepared {
     let machine = Machine::new(request.sysroot.as_deref());
     let user = UserSettings::read(&machine);
-    let (mover, mut setup) = ward.survey(|| {
+    let (data_path, mut setup) = ward.survey(|| {
         let host = setup::survey(&machine, &user);
-        let mover = mover(&request, &host);
+        let data_path = data_path(&request, &host);
         (
-            mover,
-            Setup::new(host, &request.wish, mover, &user, &machine),
+            data_path,
+            Setup::new(host, &request.transport_request, data_path, &user, &machine),
         )
     });
     if matches!(request.work, Work::Suite(_)) {
-        setup = suite::widen(setup, mover, &request.wish, &user, &machine);
+        setup = suite::widen(setup, data_path, &request.transport_request, &user, &machine);
     }
     let setup = setup.and_then(|setup| setup.apply(&user).map(|log| (setup, log)));
-    if setup.is_ok() && mover != Mover::Mpi {
+    if setup.is_ok() && data_path != DataPath::Mpi {
         tuning::prepare(&mut request, &user);
     }
     Prepared {
@@ -155,17 +155,17 @@ fn prepare(mut request: Request, ward: Ward) -> Prepared {
     }
 }
 
-fn mover(request: &Request, host: &Host) -> Mover {
+fn data_path(request: &Request, host: &Host) -> DataPath {
     let by_memory = match request.backend {
         // A host that has lost its GPUs must still start MPI as the others do.
-        None if request.require_gpu => Mover::NcclUnderMpi,
-        None if host.gpus.is_empty() && Driver::is_installed() => Mover::Either,
-        None if host.gpus.is_empty() => Mover::Mpi,
-        None | Some(Backend::Nccl) => Mover::NcclUnderMpi,
-        Some(_) => Mover::Mpi,
+        None if request.require_gpu => DataPath::NcclUnderMpi,
+        None if host.gpus.is_empty() && Driver::is_installed() => DataPath::Either,
+        None if host.gpus.is_empty() => DataPath::Mpi,
+        None | Some(Backend::Nccl) => DataPath::NcclUnderMpi,
+        Some(_) => DataPath::Mpi,
     };
-    let wire = match request.wish.ask {
-        Ask::Named(wire) => Some(wire),
+    let wire = match request.transport_request.mode {
+        TransportMode::Named(wire) => Some(wire),
         _ => host.selected,
     };
     match (&request.work, wire) {
@@ -175,7 +175,7 @@ fn mover(request: &Request, host: &Host) -> Mover {
                 Backend::Verbs | Backend::Fabric
             ) =>
         {
-            Mover::Direct
+            DataPath::Direct
         }
         _ => by_memory,
     }
@@ -207,7 +207,7 @@ fn measure(prepared: Prepared, job: &Job, session: &mut Session) -> Result<()> {
     }
     let (setup, log) = job.agree(setup)?;
     session.capture_logs(log)?;
-    let venue = Venue {
+    let ctx = BenchContext {
         job,
         machine: &machine,
         host: &setup.host,
@@ -230,22 +230,22 @@ fn measure(prepared: Prepared, job: &Job, session: &mut Session) -> Result<()> {
     match &request.work {
         Work::Collective(plan) => {
             let backend = nccl_or_mpi()?;
-            let proof = Proof::begin(&setup, &request.wish, Some(&plan.sweep), venue)?;
+            let proof = Proof::begin(&setup, &request.transport_request, Some(&plan.sweep), ctx)?;
             let proof = proof.may_use_nvls(plan.collective.can_use_nvls);
-            collective::run(plan, backend, venue)?;
+            collective::run(plan, backend, ctx)?;
             proof.finish(backend, None)
         }
         Work::Experts(plan) => {
             let backend = nccl_or_mpi()?;
-            let proof = Proof::begin(&setup, &request.wish, None, venue)?;
-            expert::run(plan, backend, venue)?;
+            let proof = Proof::begin(&setup, &request.transport_request, None, ctx)?;
+            expert::run(plan, backend, ctx)?;
             proof.finish(backend, None)
         }
         Work::CommOps(plan) => {
-            let mut proof = Proof::begin(&setup, &request.wish, None, venue)?;
+            let mut proof = Proof::begin(&setup, &request.transport_request, None, ctx)?;
             let ranks = job.world.size();
             proof.limit_to(plan.active_ranks(ranks), &plan.working_groups(ranks))?;
-            comm_ops::run(plan, venue)?;
+            comm_ops::run(plan, ctx)?;
             proof.finish(Backend::Nccl, None)
         }
         Work::Pairs(plan) => {
@@ -253,19 +253,19 @@ fn measure(prepared: Prepared, job: &Job, session: &mut Session) -> Result<()> {
             choice::note(request, has_gpus, "")
                 .into_iter()
                 .for_each(|note| session.send(Event::Finding(note)));
-            let proof = Proof::begin(&setup, &request.wish, None, venue)?;
-            let means = plan.means(setup.choice.wire, has_gpus, venue)?;
-            let witnessed = p2p::run(plan, &means, venue.host, venue)?;
-            proof.finish(means.backend, Some(witnessed))
+            let proof = Proof::begin(&setup, &request.transport_request, None, ctx)?;
+            let means = plan.means(setup.choice.wire, has_gpus, ctx)?;
+            let observed = p2p::run(plan, &means, ctx.host, ctx)?;
+            proof.finish(means.backend, Some(observed))
         }
         Work::Suite(_) => Err(Error::bug("a suite is no single benchmark")),
         Work::Copies(plan) => {
             // No copy crosses the network, so there is nothing to prove.
             session.send(Event::Transport(
-                Box::new(setup.transport(&request.wish)),
+                Box::new(setup.transport(&request.transport_request)),
                 Vec::new(),
             ));
-            memcpy::run(plan, choice::has_gpus(request, &machine, job)?, venue)
+            memcpy::run(plan, choice::has_gpus(request, &machine, job)?, ctx)
         }
     }
 }
@@ -285,10 +285,10 @@ fn check_same_settings(own: &Value, expected: &Value) -> Result<()> {
 }
 
 /// A thread that unwound would leave the others waiting for it.
-fn exit_on_panic(dialect: Dialect) {
+fn exit_on_panic(convention: Convention) {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
         report(panic);
-        process::exit_now(dialect.exit_code(Some(ErrorKind::Internal)));
+        process::exit_now(convention.exit_code(Some(ErrorKind::Internal)));
     }));
 }

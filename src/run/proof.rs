@@ -10,15 +10,15 @@ use super::setup::Setup;
 use crate::backend::affinity;
 use crate::backend::cuda::Driver;
 use crate::backend::nccl::Nccl;
-use crate::bench::Venue;
+use crate::bench::BenchContext;
 use crate::error::{ErrorKind, Result};
 use crate::job::Job;
 use crate::machine::Counters;
 use crate::record::{Backend, Code, Event, Finding, PortActivity, Severity, Sweep, Transport};
-use crate::transport::log::{Fact, Facts, Reading};
-use crate::transport::{Feature, Wish};
+use crate::transport::log::{Fact, Facts, ParsedLog};
+use crate::transport::{Feature, TransportRequest};
 use crate::verdict::fleet::Census;
-use crate::verdict::wire::{self, Circumstances, Witnessed};
+use crate::verdict::wire::{self, JobFacts, ObservedWire};
 use crate::verdict::{nvlink, platforms};
 use crate::{output, verdict};
 
@@ -26,11 +26,11 @@ use crate::{output, verdict};
 const COUNTER_LIFESPAN: Duration = Duration::from_millis(12);
 
 pub struct Proof<'a> {
-    venue: Venue<'a>,
-    wish: &'a Wish,
+    ctx: BenchContext<'a>,
+    transport_request: &'a TransportRequest,
     transport: Transport,
     /// Only rank 0's is filled in.
-    job: Circumstances,
+    job: JobFacts,
     /// Only one process of each host has them.
     before: Option<Counters>,
     /// This process never calls NCCL, so its empty log is no gap in the proof.
@@ -65,25 +65,25 @@ impl<'a> Proof<'a> {
     /// Every process calls this. Without a collective's sweep, all ranks are one group.
     pub fn begin(
         setup: &Setup,
-        wish: &'a Wish,
+        transport_request: &'a TransportRequest,
         sweep: Option<&Sweep>,
-        venue: Venue<'a>,
+        ctx: BenchContext<'a>,
     ) -> Result<Self> {
-        let tell = |finding| venue.sink.send(Event::Finding(finding));
-        Self::begin_telling(setup, wish, sweep, venue, tell)
+        let tell = |finding| ctx.sink.send(Event::Finding(finding));
+        Self::begin_telling(setup, transport_request, sweep, ctx, tell)
     }
 
     /// `tell` gets what is known of the hosts before any traffic.
     pub fn begin_telling(
         setup: &Setup,
-        wish: &'a Wish,
+        transport_request: &'a TransportRequest,
         sweep: Option<&Sweep>,
-        venue: Venue<'a>,
+        ctx: BenchContext<'a>,
         tell: impl Fn(Finding),
     ) -> Result<Self> {
-        let Venue {
+        let BenchContext {
             job, sink, machine, ..
-        } = venue;
+        } = ctx;
         let speaks_for_host = job.local_rank == 0;
         let outset = Outset {
             host: job.host.clone(),
@@ -104,19 +104,19 @@ impl<'a> Proof<'a> {
             .iter()
             .any(|own| *first_hosts.entry(own.group).or_insert(&own.host) != &own.host);
         let needs_network = spans_hosts
-            || (wish.network_only
+            || (transport_request.network_only
                 && job.world.size() * sweep.map_or(1, Sweep::ranks_per_process) > 1);
-        let circumstances = Circumstances {
+        let facts = JobFacts {
             needs_network,
             has_fabric: all.iter().any(|own| own.has_fabric),
             makeshift: all
                 .iter()
                 .find(|own| own.is_makeshift)
                 .map(|own| own.host.clone()),
-            ..Circumstances::default()
+            ..JobFacts::default()
         };
 
-        let transport = setup.transport(wish);
+        let transport = setup.transport(transport_request);
         sink.send(Event::Transport(Box::new(transport.clone()), Vec::new()));
         let notes = output::transport::variables_note(&transport).into_iter();
         notes.chain(warnings(&all, needs_network)).for_each(tell);
@@ -131,10 +131,10 @@ impl<'a> Proof<'a> {
         }))?;
         let before = speaks_for_host.then(|| machine.counters());
         Ok(Self {
-            venue,
-            wish,
+            ctx,
+            transport_request,
             transport,
-            job: circumstances,
+            job: facts,
             before,
             is_idle: false,
             is_limited: false,
@@ -143,7 +143,7 @@ impl<'a> Proof<'a> {
 
     /// Whether the work includes a collective that the switches can run.
     pub fn may_use_nvls(mut self, may: bool) -> Self {
-        let is_asked = may && self.wish.required.contains(&Feature::Nvls);
+        let is_asked = may && self.transport_request.required.contains(&Feature::Nvls);
         let is_allowed = std::env::var("NCCL_ALGO").map_or(true, |list| allows_nvls(&list));
         self.job.hides_nvls =
             is_asked && is_allowed && Nccl::load().is_ok_and(|nccl| !nccl.logs_algorithm());
@@ -153,20 +153,20 @@ impl<'a> Proof<'a> {
     /// Every process calls this, if only the first `active` ranks call NCCL and data moves only
     /// within `groups`.
     pub fn limit_to(&mut self, active: usize, groups: &[Range<usize>]) -> Result<()> {
-        let machines = self.venue.job.machines()?;
+        let machines = self.ctx.job.machines()?;
         self.job.needs_network = groups.iter().any(|group| {
             let mut neighbours = machines[group.clone()].windows(2);
-            neighbours.any(|pair| self.wish.network_only || pair[0] != pair[1])
+            neighbours.any(|pair| self.transport_request.network_only || pair[0] != pair[1])
         });
-        (self.is_idle, self.is_limited) = (self.venue.job.rank() >= active, true);
+        (self.is_idle, self.is_limited) = (self.ctx.job.rank() >= active, true);
         Ok(())
     }
 
     /// Every process calls this, after its last collective: NCCL connects at first use.
-    pub fn finish(mut self, backend: Backend, witnessed: Option<Witnessed>) -> Result<()> {
-        let Venue {
+    pub fn finish(mut self, backend: Backend, observed: Option<ObservedWire>) -> Result<()> {
+        let BenchContext {
             job, sink, machine, ..
-        } = self.venue;
+        } = self.ctx;
         let since = |before: Counters| {
             std::thread::sleep(COUNTER_LIFESPAN);
             machine.counters().since(&before, &job.host)
@@ -183,10 +183,10 @@ impl<'a> Proof<'a> {
             shares_core_with_proxy: uses_network && machine.cores(&affinity::cpus()) == 1,
             activity: self.before.map(since).unwrap_or_default(),
         };
-        let (mut reading, mut activity) = (Reading::default(), Vec::new());
+        let (mut reading, mut activity) = (ParsedLog::default(), Vec::new());
         let outcomes = job.gather(&outcome)?.unwrap_or_default();
         self.job.has_nvlink = outcomes.iter().all(|outcome| outcome.has_nvlink);
-        self.job.connects_within_machine = !self.wish.network_only
+        self.job.connects_within_machine = !self.transport_request.network_only
             && (outcomes.iter()).any(|outcome| outcome.connects_within_machine);
         let bound = outcomes
             .iter()
@@ -217,12 +217,12 @@ impl<'a> Proof<'a> {
                 self.job.hides_nvls &= reading.has(|fact| *fact == Fact::NvlsAvailable(true));
                 // The run has got past whatever the log called fatal.
                 let mut findings =
-                    wire::troubles(&reading, self.wish.gpu_initiated && self.job.needs_network);
+                    wire::troubles(&reading, self.transport_request.gpu_initiated && self.job.needs_network);
                 findings.iter_mut().for_each(Finding::soften);
                 findings.extend(wire::of_nccl(
                     &self.transport,
                     &reading,
-                    self.wish,
+                    self.transport_request,
                     &self.job,
                 ));
                 // With this, NCCL's threads leave the core that the launcher chose.
@@ -231,16 +231,16 @@ impl<'a> Proof<'a> {
                 }
                 findings
             }
-            Backend::Mpi => wire::of_mpi(&self.transport, &activity, self.wish, &self.job),
+            Backend::Mpi => wire::of_mpi(&self.transport, &activity, self.transport_request, &self.job),
             _ => Vec::new(),
         };
-        if let Some(witnessed) = witnessed.filter(|_| backend != Backend::Nccl) {
-            witnessed.describe(&mut self.transport);
+        if let Some(observed) = observed.filter(|_| backend != Backend::Nccl) {
+            observed.describe(&mut self.transport);
             findings.extend(wire::of_pairs(
                 &self.transport,
-                &witnessed,
+                &observed,
                 backend == Backend::Mpi,
-                self.wish,
+                self.transport_request,
                 &self.job,
             ));
         }
@@ -261,20 +261,20 @@ impl<'a> Proof<'a> {
 }
 
 /// Every process of one host calls this, after collectives among them alone.
-pub fn prove_nvlink(venue: Venue) -> Result<()> {
-    let Venue { job, sink, .. } = venue;
-    let mut reading = Reading::default();
+pub fn prove_nvlink(ctx: BenchContext) -> Result<()> {
+    let BenchContext { job, sink, .. } = ctx;
+    let mut reading = ParsedLog::default();
     for facts in job.gather(&sink.log().to_facts())?.unwrap_or_default() {
         reading.merge(facts, &job.host);
     }
-    let circumstances = Circumstances {
+    let facts = JobFacts {
         has_nvlink: has_nvlink(),
         connects_within_machine: connects_within_machine(job, &reading),
-        ..Circumstances::default()
+        ..JobFacts::default()
     };
     let mut findings = wire::troubles(&reading, false);
     findings.retain(|finding| finding.code == Code::NvlinkDegraded);
-    findings.extend(nvlink::fallback(&reading, &circumstances));
+    findings.extend(nvlink::fallback(&reading, &facts));
     for finding in findings {
         sink.send(Event::Finding(finding));
     }
@@ -282,7 +282,7 @@ pub fn prove_nvlink(venue: Venue) -> Result<()> {
 }
 
 /// `NCCL_HOSTID` is the usual way to make NCCL treat one machine as several.
-fn connects_within_machine(job: &Job, log: &Reading) -> bool {
+fn connects_within_machine(job: &Job, log: &ParsedLog) -> bool {
     job.local_size == job.world.size()
         && std::env::var_os("NCCL_HOSTID").is_none()
         && log.has(|fact| matches!(fact, Fact::Connection { .. }))

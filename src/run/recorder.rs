@@ -10,7 +10,7 @@ use super::console::Console;
 use super::progress::Progress;
 use super::{FileFormat, Outputs, provenance};
 use crate::error::{Error, ErrorKind, Result};
-use crate::job::watch::Verdict;
+use crate::job::watchdog::Verdict;
 use crate::output::{self, View, csv, file, nccl_json};
 use crate::record::{Benchmark, Code, Event, Finding, Record, Row, Status, Summary};
 use crate::verdict;

@@ -17,8 +17,8 @@ use std::time::{Duration, Instant};
 use crate::backend::process;
 use crate::machine::host_name;
 use crate::record::Tuning;
-use crate::transport::log::{Reading, tuning};
-use crate::transport::logging::LogWish;
+use crate::transport::log::{ParsedLog, tuning};
+use crate::transport::logging::LogSettings;
 
 /// How long lines wait to be collected.
 const HOLD: Duration = Duration::from_secs(2);
@@ -34,10 +34,10 @@ struct State {
     destination: File,
     max_held_bytes: usize,
     holding: bool,
-    wish: LogWish,
+    settings: LogSettings,
     /// The user's `NCCL_DEBUG_FILE`, which takes the place of standard output.
     file: Option<File>,
-    reading: Reading,
+    reading: ParsedLog,
     tuning: Option<Tuning>,
     /// The start of a line.
     unfinished: Vec<u8>,
@@ -47,9 +47,9 @@ struct State {
 }
 
 impl Relay {
-    pub fn start(processes: usize, wish: LogWish) -> io::Result<Self> {
+    pub fn start(processes: usize, settings: LogSettings) -> io::Result<Self> {
         let host = host_name();
-        let file = wish.file(host.split('.').next().unwrap_or(&host), std::process::id());
+        let file = settings.file(host.split('.').next().unwrap_or(&host), std::process::id());
         // Like NCCL, this falls back to standard output.
         let file = file.and_then(|path| File::create(path).ok());
         let (source, destination) = process::divert_stdout()?;
@@ -60,8 +60,8 @@ impl Relay {
             max_held_bytes: MAX_HELD_BYTES / processes,
             holding: false,
             file,
-            wish,
-            reading: Reading::default(),
+            settings,
+            reading: ParsedLog::default(),
             tuning: None,
             unfinished: Vec::new(),
             text: String::new(),
@@ -90,7 +90,7 @@ impl Relay {
     }
 
     /// What has been read from the log so far, with any more lines.
-    pub fn reading(&self, add: impl FnOnce(&mut Reading)) -> Reading {
+    pub fn reading(&self, add: impl FnOnce(&mut ParsedLog)) -> ParsedLog {
         let mut state = self.lock();
         state.read();
         add(&mut state.reading);
@@ -129,7 +129,7 @@ impl State {
         for line in String::from_utf8_lossy(self.unfinished.drain(..end).as_slice()).lines() {
             self.reading.add_line(line);
             self.tuning = tuning::parse(line).or(self.tuning.take());
-            if let Some(line) = self.wish.filter(line) {
+            if let Some(line) = self.settings.filter(line) {
                 wanted.extend([&line, "\n"]);
             }
         }

@@ -9,7 +9,7 @@ use super::suite;
 use crate::bench::{collective, comm_ops, expert, memcpy, p2p};
 use crate::output::{self, Style, View, nvbandwidth, pairs, table};
 use crate::record::{Backend, Finding};
-use crate::transport::Wish;
+use crate::transport::TransportRequest;
 
 #[derive(Clone, Debug)]
 pub enum Work {
@@ -27,7 +27,7 @@ pub struct Request {
     /// `Nccl` for GPU memory, another for host memory. `None` leaves the choice to the machine.
     pub backend: Option<Backend>,
     pub require_gpu: bool,
-    pub wish: Wish,
+    pub transport_request: TransportRequest,
     pub sysroot: Option<PathBuf>,
     pub min_busbw_gb_s: Option<f64>,
     pub stall_timeout: Duration,
@@ -97,7 +97,7 @@ impl Request {
             "backend"
         }] = json!(self.backend);
         settings["stall_timeout"] = self.stall_timeout.as_secs_f64().into();
-        settings["transport"] = json!(self.wish);
+        settings["transport"] = json!(self.transport_request);
         settings["json_output"] = self.outputs.is_document().into();
         settings["busbw_version"] = env!("CARGO_PKG_VERSION").into();
         settings

@@ -10,7 +10,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::{emulate_default_handler, signal_name};
 
-use super::console::{Console, Dialect, finding};
+use super::console::{Console, Convention, finding};
 use super::line::{LAST_SAVE, Line, Order};
 use super::recorder::Recorder;
 use super::relay::Relay;
@@ -20,10 +20,10 @@ use crate::backend::process;
 use crate::bench::Sink;
 use crate::error::{Error, ErrorKind, Origin, Result};
 use crate::job::{DEFER, Job};
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 use crate::record::{Code, Event, Finding, GinBackend, Record, Status, Tuning};
-use crate::transport::log::Reading;
-use crate::transport::logging::LogWish;
+use crate::transport::log::ParsedLog;
+use crate::transport::logging::LogSettings;
 use crate::verdict::wire;
 
 pub struct Session<'a> {
@@ -80,8 +80,8 @@ impl<'a> Session<'a> {
     }
 
     /// Every process calls this, before NCCL starts.
-    pub fn capture_logs(&mut self, wish: LogWish) -> Result<()> {
-        let relay = Relay::start(self.job.world.size(), wish).map_err(Error::bug);
+    pub fn capture_logs(&mut self, transport_request: LogSettings) -> Result<()> {
+        let relay = Relay::start(self.job.world.size(), transport_request).map_err(Error::bug);
         self.relay = Some(self.job.agree(relay)?);
         Ok(())
     }
@@ -125,7 +125,7 @@ impl<'a> Session<'a> {
     /// Otherwise it gives `end` the time to report.
     fn give_up(&self, error: &Error, end: impl FnOnce() -> Infallible) -> ! {
         self.release_logs();
-        match pulse::unseen(DEFER / 3, || {
+        match heartbeat::unseen(DEFER / 3, || {
             if matches!(error.kind, ErrorKind::Timeout | ErrorKind::Nccl) {
                 self.vigil.watch.inquire();
             }
@@ -143,7 +143,7 @@ impl<'a> Session<'a> {
                 self.console.mark_failure(&self.job.host, None);
                 self.console.exit_code(None)
             }
-            Some(Ok(status)) if self.console.dialect == Dialect::Busbw => tools::exit_code(status),
+            Some(Ok(status)) if self.console.convention == Convention::Busbw => tools::exit_code(status),
             Some(Err(error)) => self.report(&error),
             _ => 0,
         }
@@ -194,7 +194,7 @@ impl<'a> Session<'a> {
 
 impl Sink for Session<'_> {
     fn send(&self, event: Event) {
-        pulse::beat();
+        heartbeat::beat();
         if let Some(Err(error)) = self.ask(Order::Apply(Box::new(event)), Duration::MAX) {
             self.fail(error);
         }
@@ -215,7 +215,7 @@ impl Sink for Session<'_> {
         Ok(())
     }
 
-    fn log(&self) -> Reading {
+    fn log(&self) -> ParsedLog {
         self.relay
             .as_ref()
             .map(|relay| relay.reading(|_| {}))

@@ -11,9 +11,9 @@ use crate::error::{ErrorKind, Result};
 use crate::machine::Machine;
 use crate::record::{Host, Transport};
 use crate::transport::choice::{self, Choice};
-use crate::transport::logging::LogWish;
-use crate::transport::settings::{self, LOADER_PATH, Mover, Settings};
-use crate::transport::{Variables, Wish, fabric};
+use crate::transport::logging::LogSettings;
+use crate::transport::settings::{self, LOADER_PATH, DataPath, Settings};
+use crate::transport::{Variables, TransportRequest, fabric};
 
 /// After a restart: this process's id, a colon, and the loader path that the user gave.
 const RESTARTED: &str = "BUSBW_RESTARTED";
@@ -95,13 +95,13 @@ pub struct Setup {
 impl Setup {
     pub fn new(
         host: Host,
-        wish: &Wish,
-        mover: Mover,
+        transport_request: &TransportRequest,
+        data_path: DataPath,
         user: &UserSettings,
         machine: &Machine,
     ) -> Result<Self> {
-        let choice = choice::choose(&host, wish)?;
-        let settings = settings::derive(&host, &choice, wish, mover, &user.effective, machine)?;
+        let choice = choice::choose(&host, transport_request)?;
+        let settings = settings::derive(&host, &choice, transport_request, data_path, &user.effective, machine)?;
         Ok(Self {
             host,
             choice,
@@ -110,9 +110,9 @@ impl Setup {
     }
 
     /// As it stands before any traffic.
-    pub fn transport(&self, wish: &Wish) -> Transport {
+    pub fn transport(&self, transport_request: &TransportRequest) -> Transport {
         Transport {
-            requested: Some(wish.ask.to_string()),
+            requested: Some(transport_request.mode.to_string()),
             selected: Some(self.choice.wire),
             reasons: self.choice.reasons.clone(),
             variables: self.settings.variables.clone(),
@@ -122,7 +122,7 @@ impl Setup {
 
     /// Set the variables, and return what the user wants of NCCL's log. The loader reads its path
     /// only when a program starts, so if that changes, this process starts again.
-    pub fn apply(&self, user: &UserSettings) -> Result<LogWish> {
+    pub fn apply(&self, user: &UserSettings) -> Result<LogSettings> {
         let variables = &self.settings.variables;
         if let Some(path) = variables.get(LOADER_PATH).filter(|_| !user.restarted) {
             let mut arguments = env::args_os();
@@ -146,7 +146,7 @@ impl Setup {
         // A vendor's script may ask for a log, too.
         let mut wanted = variables.clone();
         wanted.extend(user.effective.clone());
-        let log = LogWish::new(&wanted);
+        let log = LogSettings::new(&wanted);
         process::set_variables(variables.iter().chain(&log.variables()));
         Ok(log)
     }

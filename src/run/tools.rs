@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::console::{Console, Dialect};
+use super::console::{Console, Convention};
 use super::doctor::Visit;
 use super::provenance;
 use super::setup::{self, Setup, UserSettings};
@@ -16,11 +16,11 @@ use crate::job::Launch;
 use crate::machine::Machine;
 use crate::output;
 use crate::record::{Code, Record, Severity, Status};
-use crate::transport::log::{Fact, Reading};
-use crate::transport::settings::Mover;
-use crate::transport::{Ask, Wish};
+use crate::transport::log::{Fact, ParsedLog};
+use crate::transport::settings::DataPath;
+use crate::transport::{TransportMode, TransportRequest};
 use crate::verdict;
-use crate::verdict::wire::{self, Circumstances};
+use crate::verdict::wire::{self, JobFacts};
 
 pub const PROGRAM: &str = "busbw";
 
@@ -40,17 +40,17 @@ pub enum Tool {
 #[derive(Clone, Debug)]
 pub struct ToolRequest {
     pub tool: Tool,
-    pub wish: Wish,
+    pub transport_request: TransportRequest,
     pub sysroot: Option<PathBuf>,
     pub json: bool,
 }
 
 /// Returns `busbw`'s exit code.
 pub fn tool(launch: Option<Launch>, request: Result<ToolRequest>) -> u8 {
-    let console = Arc::new(Console::claim(PROGRAM, Dialect::NcclTests, true));
+    let console = Arc::new(Console::claim(PROGRAM, Convention::NcclTests, true));
     let ward = |timeout| Ward {
         program: PROGRAM,
-        dialect: Dialect::Busbw,
+        convention: Convention::Busbw,
         launch,
         timeout,
     };
@@ -60,9 +60,9 @@ pub fn tool(launch: Option<Launch>, request: Result<ToolRequest>) -> u8 {
         let record = provenance::new_record(&user, request.sysroot.as_deref());
         match &request.tool {
             Tool::Env => ward(vigil::DEFAULT_TIMEOUT)
-                .survey(|| exports(&request.wish, &machine, &user, &console)),
+                .survey(|| exports(&request.transport_request, &machine, &user, &console)),
             Tool::Explain { log } => {
-                show(explain(log, &request.wish, record)?, request.json, &console)
+                show(explain(log, &request.transport_request, record)?, request.json, &console)
             }
             Tool::Doctor {
                 capture,
@@ -93,10 +93,10 @@ pub fn tool(launch: Option<Launch>, request: Result<ToolRequest>) -> u8 {
     })
 }
 
-fn exports(wish: &Wish, machine: &Machine, user: &UserSettings, console: &Console) -> Result<u8> {
+fn exports(transport_request: &TransportRequest, machine: &Machine, user: &UserSettings, console: &Console) -> Result<u8> {
     let mut host = setup::survey(machine, user);
     machine.inspect(&mut host);
-    let setup = Setup::new(host, wish, Mover::Nccl, user, machine)?;
+    let setup = Setup::new(host, transport_request, DataPath::Nccl, user, machine)?;
     let faults = verdict::host::findings(&setup.host)
         .into_iter()
         .filter(|fault| fault.severity == Severity::Error);
@@ -111,10 +111,10 @@ fn exports(wish: &Wish, machine: &Machine, user: &UserSettings, console: &Consol
     Ok(0)
 }
 
-fn explain(log: &Path, wish: &Wish, mut record: Record) -> Result<Record> {
+fn explain(log: &Path, transport_request: &TransportRequest, mut record: Record) -> Result<Record> {
     let reading = match log.to_str() {
-        Some("-") => Reading::of(io::stdin().lock()),
-        _ => File::open(log).and_then(|file| Reading::of(BufReader::with_capacity(1 << 18, file))),
+        Some("-") => ParsedLog::of(io::stdin().lock()),
+        _ => File::open(log).and_then(|file| ParsedLog::of(BufReader::with_capacity(1 << 18, file))),
     };
     let unreadable = |cause: String| {
         ErrorKind::Usage.error(
@@ -131,7 +131,7 @@ fn explain(log: &Path, wish: &Wish, mut record: Record) -> Result<Record> {
     (record.environment, record.sysroot, record.versions.mpi) = Default::default();
     record.versions.gpu.nccl = reading.nccl_version;
     let transport = &mut record.transport;
-    transport.selected = if let Ask::Named(wire) = wish.ask {
+    transport.selected = if let TransportMode::Named(wire) = transport_request.mode {
         Some(wire)
     } else {
         None
@@ -154,14 +154,14 @@ fn explain(log: &Path, wish: &Wish, mut record: Record) -> Result<Record> {
             }
         )
     });
-    let job = Circumstances {
+    let job = JobFacts {
         needs_network: transport.proven || !one_node,
-        ..Circumstances::default()
+        ..JobFacts::default()
     };
     record.findings = wire::troubles(&reading, true);
     record
         .findings
-        .extend(wire::of_nccl(transport, &reading, wish, &job));
+        .extend(wire::of_nccl(transport, &reading, transport_request, &job));
     record.status = match verdict::status_of_findings(&record.findings) {
         Status::Passed
             if record

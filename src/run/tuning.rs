@@ -22,7 +22,7 @@ pub fn prepare(request: &mut Request, user: &UserSettings) {
             .ok()
             .or(user.effective.get(name).cloned())
     };
-    let is_needed = has_columns || request.wish.required.contains(&Feature::Nvls);
+    let is_needed = has_columns || request.transport_request.required.contains(&Feature::Nvls);
     nccl.prepare_tuning_log(setting(SUBSYSTEMS).as_deref(), is_needed);
 
     let mut tell = |code, message: String, remedy| {

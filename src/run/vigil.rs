@@ -6,15 +6,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use super::console::{Console, Dialect};
+use super::console::{Console, Convention};
 use super::line::{LAST_SAVE, Line, Order};
 use super::{FileFormat, Outputs, provenance};
 use crate::error::ErrorKind;
 use crate::import;
 use crate::job::Launch;
-use crate::job::watch::{Ending, Verdict, Watch};
+use crate::job::watchdog::{Ending, Verdict, Watch};
 use crate::machine::host_name;
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 use crate::output::{self, file, notice};
 use crate::record::Record;
 
@@ -24,7 +24,7 @@ pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 #[derive(Clone, Copy)]
 pub struct Ward<'a> {
     pub program: &'a str,
-    pub dialect: Dialect,
+    pub convention: Convention,
     pub launch: Option<Launch>,
     pub timeout: Duration,
 }
@@ -53,14 +53,14 @@ impl Ward<'_> {
     }
 
     fn watch(self, end: impl Fn(Ending) + Send + 'static) -> Watch {
-        let code = self.dialect.exit_code(Some(ErrorKind::Timeout));
+        let code = self.convention.exit_code(Some(ErrorKind::Timeout));
         let turn = self.launch.map_or(Duration::ZERO, Launch::turn_to_leave);
         Watch::start(self.timeout, self.rank(), turn, code, end)
     }
 
     /// Its thread is gone afterwards, so that variables can be set.
     pub fn survey<T>(self, survey: impl FnOnce() -> T) -> T {
-        pulse::step("the survey of this host");
+        heartbeat::step("the survey of this host");
         let program = self.program.to_owned();
         let watch = self.watch(move |(Ending::Found(verdict) | Ending::Told(verdict))| {
             eprint!("{}", notice::line(&program, &verdict.finding));
@@ -101,7 +101,7 @@ impl Vigil {
 
     pub fn concluded(&self) {
         self.estate.is_concluded.store(true, Relaxed);
-        pulse::step("the shutdown");
+        heartbeat::step("the shutdown");
     }
 }
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Ask, Wish, fabric, gda};
+use super::{TransportMode, TransportRequest, fabric, gda};
 use crate::error::{ErrorKind, Result};
 use crate::record::{Host, PluginKind, Port, Wire};
 
@@ -21,9 +21,9 @@ pub struct Choice {
 const GOOGLE: [&str; 1] = ["Google"];
 
 /// `host` has been through `fabric::mark`.
-pub fn choose(host: &Host, wish: &Wish) -> Result<Choice> {
-    let Ask::Named(wire) = wish.ask else {
-        return Ok(automatic(host, wish.gpu_initiated));
+pub fn choose(host: &Host, transport_request: &TransportRequest) -> Result<Choice> {
+    let TransportMode::Named(wire) = transport_request.mode else {
+        return Ok(automatic(host, transport_request.gpu_initiated));
     };
     if let Some(lack) = lack(host, wire) {
         let cause = format!("--transport {wire} was asked for, but this host lacks {lack}");

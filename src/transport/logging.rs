@@ -35,7 +35,7 @@ enum Level {
 
 /// The user's own `NCCL_DEBUG` settings.
 #[derive(Clone, Debug)]
-pub struct LogWish {
+pub struct LogSettings {
     level: Level,
     /// `NCCL_DEBUG` itself is below INFO. Only 2.32 reads `NCCL_DEBUG_LEVELS`.
     needs_level: bool,
@@ -47,7 +47,7 @@ pub struct LogWish {
     after_empty_line: bool,
 }
 
-impl LogWish {
+impl LogSettings {
     pub fn new(user: &Variables) -> Self {
         let variable = |name| user.get(name).filter(|value| !value.is_empty()).cloned();
         let names =
@@ -156,13 +156,13 @@ impl LogWish {
 mod tests {
     use super::*;
 
-    fn wish(level: &str, subsystems: &str, file: &str) -> LogWish {
+    fn settings(level: &str, subsystems: &str, file: &str) -> LogSettings {
         let pairs = [
             ("NCCL_DEBUG", level),
             ("NCCL_DEBUG_SUBSYS", subsystems),
             ("NCCL_DEBUG_FILE", file),
         ];
-        LogWish::new(
+        LogSettings::new(
             &pairs
                 .map(|(name, value)| (name.into(), value.into()))
                 .into(),
@@ -181,7 +181,7 @@ mod tests {
             ("INFO", "^INIT,ALLOC", Some("^ALLOC")),
             ("INFO", "^INIT", Some("ALL")),
         ] {
-            let variables = wish(level, subsystems, "").variables();
+            let variables = settings(level, subsystems, "").variables();
             assert_eq!(
                 variables.get("NCCL_DEBUG_SUBSYS").map(String::as_str),
                 expected,
@@ -199,22 +199,22 @@ mod tests {
             "h NCCL WARN x",
             "h NCCL INFO op",
         ];
-        let shown = |mut wish: LogWish| {
-            Vec::from_iter(log.into_iter().filter_map(|line| wish.filter(line)))
+        let shown = |mut settings: LogSettings| {
+            Vec::from_iter(log.into_iter().filter_map(|line| settings.filter(line)))
         };
-        assert!(shown(wish("", "", "")).is_empty());
-        assert_eq!(shown(wish("VERSION", "", "")), ["NCCL version 2"]);
-        assert_eq!(shown(wish("WARN", "", "")), ["NCCL version 2", log[3]]);
-        assert_eq!(shown(wish("INFO", "", "")), log);
-        assert_eq!(shown(wish("INFO", "COLL", "")), [log[0], log[3], log[4]]);
+        assert!(shown(settings("", "", "")).is_empty());
+        assert_eq!(shown(settings("VERSION", "", "")), ["NCCL version 2"]);
+        assert_eq!(shown(settings("WARN", "", "")), ["NCCL version 2", log[3]]);
+        assert_eq!(shown(settings("INFO", "", "")), log);
+        assert_eq!(shown(settings("INFO", "COLL", "")), [log[0], log[3], log[4]]);
     }
 
     #[test]
     fn a_notice_and_its_empty_line_are_shown_from_attn_on() {
         let log = ["", "h NCCL ATTN notice", "", "h NCCL WARN warning"];
         let shown = |level| {
-            let mut wish = wish(level, "", "");
-            String::from_iter(log.into_iter().filter_map(|line| wish.filter(line)))
+            let mut settings = settings(level, "", "");
+            String::from_iter(log.into_iter().filter_map(|line| settings.filter(line)))
         };
         assert_eq!(shown("WARN"), "\nh NCCL WARN warning");
         assert_eq!(shown("attn"), "\nh NCCL ATTN notice\nh NCCL WARN warning");
@@ -224,9 +224,9 @@ mod tests {
     #[test]
     fn a_file_is_named_as_nccl_would_name_it() {
         assert_eq!(
-            wish("WARN", "", "%h.%p.%%p").file("n1", 7).unwrap(),
+            settings("WARN", "", "%h.%p.%%p").file("n1", 7).unwrap(),
             "n1.7.%p"
         );
-        assert_eq!(wish("VERSION", "", "log").file("n1", 7), None);
+        assert_eq!(settings("VERSION", "", "log").file("n1", 7), None);
     }
 }

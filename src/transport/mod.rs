@@ -20,7 +20,7 @@ pub type Variables = BTreeMap<String, String>;
 /// `--transport`
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Ask {
+pub enum TransportMode {
     #[default]
     Auto,
     /// Judge the environment as it is.
@@ -28,7 +28,7 @@ pub enum Ask {
     Named(Wire),
 }
 
-impl fmt::Display for Ask {
+impl fmt::Display for TransportMode {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Auto => out.write_str("auto"),
@@ -40,8 +40,8 @@ impl fmt::Display for Ask {
 
 /// What the user wants of the wire.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Wish {
-    pub ask: Ask,
+pub struct TransportRequest {
+    pub mode: TransportMode,
     /// Keep traffic off NVLink and shared memory.
     pub network_only: bool,
     /// The work is started by GPUs, so EFA-GDA is of use.

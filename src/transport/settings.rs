@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use serde::{Deserialize, Serialize};
 
 use super::choice::{self, Choice};
-use super::{Ask, Variables, Wish};
+use super::{TransportMode, Variables, TransportRequest};
 use crate::error::{ErrorKind, Result};
 use crate::machine::Machine;
 use crate::record::{Code, Finding, Host, Plugin, PluginKind, Port, Wire};
@@ -34,7 +34,7 @@ pub struct Settings {
 
 /// What will move the data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mover {
+pub enum DataPath {
     /// NCCL, started by this program's MPI.
     NcclUnderMpi,
     /// NCCL, in some other program.
@@ -50,8 +50,8 @@ pub enum Mover {
 pub fn derive(
     host: &Host,
     choice: &Choice,
-    wish: &Wish,
-    mover: Mover,
+    transport_request: &TransportRequest,
+    data_path: DataPath,
     user: &Variables,
     machine: &Machine,
 ) -> Result<Settings> {
@@ -60,15 +60,15 @@ pub fn derive(
         user,
         wire: choice.wire,
     };
-    let is_socket = wish.ask == Ask::Named(Wire::Socket);
-    if matches!(mover, Mover::NcclUnderMpi | Mover::Direct) || (mover != Mover::Nccl && is_socket) {
+    let is_socket = transport_request.mode == TransportMode::Named(Wire::Socket);
+    if matches!(data_path, DataPath::NcclUnderMpi | DataPath::Direct) || (data_path != DataPath::Nccl && is_socket) {
         MPI_FOR_BOOTSTRAP
             .into_iter()
             .for_each(|(name, value)| draft.offer(name, value));
     }
-    if mover == Mover::Direct {
+    if data_path == DataPath::Direct {
         draft.direct(host, machine)?;
-    } else if mover != Mover::Mpi {
+    } else if data_path != DataPath::Mpi {
         match choice.wire {
             Wire::Efa | Wire::EfaGda => draft.efa(host),
             Wire::Infiniband | Wire::Roce => draft.verbs(host, choice),
@@ -78,14 +78,14 @@ pub fn derive(
             // NCCL may know a network that we do not.
             _ => {}
         }
-        if wish.network_only {
+        if transport_request.network_only {
             NETWORK_ONLY
                 .into_iter()
                 .for_each(|(name, value)| draft.need(name, value));
         }
         draft.check_user();
     }
-    if wish.ask == Ask::Inherit {
+    if transport_request.mode == TransportMode::Inherit {
         draft.settings.variables.clear();
     }
     Ok(draft.settings)

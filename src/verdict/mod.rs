@@ -106,7 +106,7 @@ pub fn status(record: &Record) -> Status {
 }
 
 #[cfg(test)]
-pub mod specimens;
+pub mod fixtures;
 
 #[cfg(test)]
 mod tests {
@@ -115,7 +115,7 @@ mod tests {
     #[test]
     fn a_stage_can_fail_a_run_and_untested_ones_cannot_pass_it() {
         let status_with = |outcomes: &[Outcome]| {
-            let mut record = specimens::cluster(1, 8, 400.0);
+            let mut record = fixtures::cluster(1, 8, 400.0);
             record.stages = Vec::from_iter(outcomes.iter().map(|own| own.of("stage", "")));
             status(&record)
         };

@@ -1,12 +1,12 @@
 //! Whether GPUs that have NVLink used it.
 
-use super::wire::{Circumstances, sighted};
+use super::wire::{JobFacts, sighted};
 use crate::record::{Code, Finding};
-use crate::transport::log::{Fact, Reading};
+use crate::transport::log::{Fact, ParsedLog};
 
 /// NCCL takes shared memory, or else the network, without a word. On GPUs with only PCIe that is
 /// normal, so it takes evidence that every pair has NVLink: the model, or an NVSwitch.
-pub fn fallback(reading: &Reading, job: &Circumstances) -> Option<Finding> {
+pub fn fallback(reading: &ParsedLog, job: &JobFacts) -> Option<Finding> {
     if !job.has_nvlink && !reading.has(|fact| *fact == Fact::NvlsAvailable(true)) {
         return None;
     }

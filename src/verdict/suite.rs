@@ -159,11 +159,11 @@ fn laggards(record: &Record, rulings: &[Ruling]) -> Vec<Finding> {
 mod tests {
     use super::*;
     use crate::record::Scope;
-    use crate::verdict::specimens;
+    use crate::verdict::fixtures;
 
     /// The code and host of each finding, where each host has run an all_reduce by itself.
     fn of_nodes(gpu: &str, rates: &[f64], min_busbw_gb_s: Option<f64>) -> Vec<String> {
-        let mut record = specimens::cluster(rates.len(), 8, 1.0);
+        let mut record = fixtures::cluster(rates.len(), 8, 1.0);
         record
             .ranks
             .iter_mut()
@@ -174,7 +174,7 @@ mod tests {
                 ranks: (8 * host..8 * host + 8).collect(),
                 network_only: false,
             }),
-            ..specimens::cluster(1, 8, rate).benchmarks.remove(0)
+            ..fixtures::cluster(1, 8, rate).benchmarks.remove(0)
         };
         record.benchmarks.extend(rates.iter().enumerate().map(node));
         let standard = Standard {

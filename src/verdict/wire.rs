@@ -4,12 +4,12 @@ use serde::{Deserialize, Serialize};
 
 use super::nvlink;
 use crate::record::{Code, Finding, PortActivity, Severity, Transport, Wire};
-use crate::transport::log::{Fact, MAX_HOSTS, Reading, Sighting, TROUBLES, is_kin};
-use crate::transport::{Ask, Feature, Wish};
+use crate::transport::log::{Fact, MAX_HOSTS, ParsedLog, Sighting, TROUBLES, is_kin};
+use crate::transport::{TransportMode, Feature, TransportRequest};
 
 /// What is known of a job apart from its log.
 #[derive(Clone, Debug, Default)]
-pub struct Circumstances {
+pub struct JobFacts {
     /// Some group has ranks on two hosts, or was told to use the network anyway.
     pub needs_network: bool,
     /// Some host has a fabric, whether or not it can be used.
@@ -28,7 +28,7 @@ pub struct Circumstances {
 
 /// What a benchmark that opens its own connections knows of them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Witnessed {
+pub struct ObservedWire {
     pub wire: Option<Wire>,
     pub provider: Option<String>,
     /// Some data has arrived intact.
@@ -38,7 +38,7 @@ pub struct Witnessed {
     pub was_chosen: bool,
 }
 
-impl Witnessed {
+impl ObservedWire {
     pub fn describe(&self, transport: &mut Transport) {
         (transport.observed, transport.provider) = (self.wire, self.provider.clone());
         transport.proven = self.has_carried && self.wire.is_some();
@@ -59,12 +59,12 @@ const DOCTOR: &str =
 /// `transport` has been filled in from `reading`.
 pub fn of_nccl(
     transport: &Transport,
-    reading: &Reading,
-    wish: &Wish,
-    job: &Circumstances,
+    reading: &ParsedLog,
+    transport_request: &TransportRequest,
+    job: &JobFacts,
 ) -> Vec<Finding> {
-    let mut findings = Vec::from_iter(wrong_wire(transport, reading, wish, job));
-    let is_named = matches!(wish.ask, Ask::Named(_));
+    let mut findings = Vec::from_iter(wrong_wire(transport, reading, transport_request, job));
+    let is_named = matches!(transport_request.mode, TransportMode::Named(_));
     let if_named = if is_named {
         Severity::Error
     } else {
@@ -84,7 +84,7 @@ pub fn of_nccl(
     // With ports of both kinds, either may have carried the traffic.
     let is_mixed = transport.observed == Some(Wire::Verbs)
         && reading.has(|fact| matches!(fact, Fact::LinkLayer(_)));
-    let over_nvlink = transport.mnnvl == Some(true) && !wish.network_only;
+    let over_nvlink = transport.mnnvl == Some(true) && !transport_request.network_only;
     if let Some(host) = job.unread.first() {
         let message = format!(
             "NCCL's log could not be read for {} process(es), the first at {host}",
@@ -142,20 +142,20 @@ pub fn of_nccl(
     });
     let split = reading
         .seen(is_split)
-        .filter(|_| (several_nodes || cliques > 1) && !wish.network_only);
+        .filter(|_| (several_nodes || cliques > 1) && !transport_request.network_only);
     findings.extend(split.iter().map(|seen| {
         let message = "the GPUs have multi-node NVLink, but NCCL does not see them as one clique";
         let remedy = "Place the job in one NVLink domain, give it an IMEX channel, and leave NCCL_CUMEM_ENABLE and NCCL_MNNVL_ENABLE unset.";
         sighted(Code::SplitClique, message, remedy, seen)
     }));
     findings.extend(nvlink::fallback(reading, job));
-    findings.extend(unmet(transport, wish, job, split.is_some()));
+    findings.extend(unmet(transport, transport_request, job, split.is_some()));
     findings
 }
 
 /// Known faults that the log names. NCCL tries GPU-initiated networking for every job, so its
 /// failure is left out unless the job `may_need_gin`.
-pub fn troubles(reading: &Reading, may_need_gin: bool) -> Vec<Finding> {
+pub fn troubles(reading: &ParsedLog, may_need_gin: bool) -> Vec<Finding> {
     let finding = |(fact, seen): (&Fact, &Sighting)| {
         let &Fact::Trouble(index) = fact else {
             return None;
@@ -185,18 +185,18 @@ pub fn troubles(reading: &Reading, may_need_gin: bool) -> Vec<Finding> {
 
 fn wrong_wire(
     transport: &Transport,
-    reading: &Reading,
-    wish: &Wish,
-    job: &Circumstances,
+    reading: &ParsedLog,
+    transport_request: &TransportRequest,
+    job: &JobFacts,
 ) -> Option<Finding> {
     let lost_fabric = reading.has(|fact| matches!(fact, &Fact::Trouble(index) if TROUBLES.get(index).is_some_and(|t| t.loses_fabric)));
     let uses_fabric = reading.has(|fact| matches!(fact, Fact::Connection { network, .. } if reading.wire(network) != Some(Wire::Socket)));
     let expected = transport
         .selected
-        .filter(|&wire| wire != Wire::Socket || wish.ask == Ask::Named(wire));
+        .filter(|&wire| wire != Wire::Socket || transport_request.mode == TransportMode::Named(wire));
     let is_wrong = |wire: Wire| match expected {
         // Unless it was named, plain EFA is a downgrade that the benchmark reports.
-        Some(Wire::EfaGda) if wish.ask == Ask::Named(Wire::EfaGda) => wire != Wire::EfaGda,
+        Some(Wire::EfaGda) if transport_request.mode == TransportMode::Named(Wire::EfaGda) => wire != Wire::EfaGda,
         Some(expected) => !is_kin(wire, expected),
         // A log from elsewhere has no machine to go with it; a live run has.
         None => {
@@ -249,7 +249,7 @@ fn wrong_wire(
 }
 
 /// `--require`. What was not seen is not met.
-fn unmet(transport: &Transport, wish: &Wish, job: &Circumstances, is_split: bool) -> Vec<Finding> {
+fn unmet(transport: &Transport, transport_request: &TransportRequest, job: &JobFacts, is_split: bool) -> Vec<Finding> {
     let no_network = !transport.proven
         && job.unread.is_empty()
         && (!job.needs_network || transport.mnnvl == Some(true));
@@ -287,16 +287,16 @@ fn unmet(transport: &Transport, wish: &Wish, job: &Circumstances, is_split: bool
             remedy,
         ))
     };
-    wish.required.iter().filter_map(unmet).collect()
+    transport_request.required.iter().filter_map(unmet).collect()
 }
 
 /// Without NCCL's log, nothing can show that a job needed no network.
-fn unmet_without_log(transport: &Transport, wish: &Wish) -> Vec<Finding> {
-    let job = Circumstances {
+fn unmet_without_log(transport: &Transport, transport_request: &TransportRequest) -> Vec<Finding> {
+    let job = JobFacts {
         needs_network: true,
-        ..Circumstances::default()
+        ..JobFacts::default()
     };
-    unmet(transport, wish, &job, false)
+    unmet(transport, transport_request, &job, false)
 }
 
 /// MPI does not say which wire it took. Counters can only show that the fabric stayed idle: others
@@ -304,10 +304,10 @@ fn unmet_without_log(transport: &Transport, wish: &Wish) -> Vec<Finding> {
 pub fn of_mpi(
     transport: &Transport,
     activity: &[PortActivity],
-    wish: &Wish,
-    job: &Circumstances,
+    transport_request: &TransportRequest,
+    job: &JobFacts,
 ) -> Vec<Finding> {
-    let mut findings = unmet_without_log(transport, wish);
+    let mut findings = unmet_without_log(transport, transport_request);
     let Some(selected) = transport
         .selected
         .filter(|wire| job.needs_network && wire.port_kind().is_some())
@@ -336,37 +336,37 @@ pub fn of_mpi(
     findings
 }
 
-/// `transport` has been filled in from `witnessed`. With `is_mpi`, `of_mpi` has had its say.
+/// `transport` has been filled in from `observed`. With `is_mpi`, `of_mpi` has had its say.
 pub fn of_pairs(
     transport: &Transport,
-    witnessed: &Witnessed,
+    observed: &ObservedWire,
     is_mpi: bool,
-    wish: &Wish,
-    job: &Circumstances,
+    transport_request: &TransportRequest,
+    job: &JobFacts,
 ) -> Vec<Finding> {
     let mut findings = if is_mpi {
         Vec::new()
     } else {
-        unmet_without_log(transport, wish)
+        unmet_without_log(transport, transport_request)
     };
     let is_lesser =
         job.makeshift.is_some() || (job.has_fabric && transport.selected == Some(Wire::Socket));
-    let message = match wish.ask {
-        Ask::Named(named)
-            if !is_mpi && witnessed.wire.map(Wire::port_kind) != Some(named.port_kind()) =>
+    let message = match transport_request.mode {
+        TransportMode::Named(named)
+            if !is_mpi && observed.wire.map(Wire::port_kind) != Some(named.port_kind()) =>
         {
-            let used = witnessed
+            let used = observed
                 .wire
                 .map(|wire| wire.to_string())
-                .or(witnessed.provider.clone())
+                .or(observed.provider.clone())
                 .unwrap_or_default();
             Some((
                 Code::WrongTransport,
                 format!("traffic went over {used}, though {named} was asked for"),
             ))
         }
-        Ask::Named(_) => None,
-        _ => (is_lesser && job.needs_network && !witnessed.was_chosen).then(|| {
+        TransportMode::Named(_) => None,
+        _ => (is_lesser && job.needs_network && !observed.was_chosen).then(|| {
             (
                 Code::FabricUnused,
                 "the fabric cannot be used, and traffic went over a lesser network".into(),

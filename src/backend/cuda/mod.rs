@@ -7,7 +7,7 @@
 /// Make a driver call and turn its status into a `Result`.
 macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {{
-        let _call = $crate::measure::pulse::Call::enter(&stringify!($function));
+        let _call = $crate::measure::heartbeat::Call::enter(&stringify!($function));
         $crate::backend::cuda::check(
             stringify!($function),
             cudarc::driver::sys::$function($($argument),*),

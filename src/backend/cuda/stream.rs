@@ -6,7 +6,7 @@ use cudarc::driver::sys::{self, CUresult};
 
 use super::{Context, Span, check};
 use crate::error::Result;
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 
 #[derive(Debug)]
 pub struct Stream {
@@ -63,14 +63,14 @@ impl Stream {
         if status as u32 == CUresult::CUDA_ERROR_NOT_READY as u32 {
             return Ok(false);
         }
-        pulse::beat();
+        heartbeat::beat();
         check("cuStreamQuery", status).map(|()| true)
     }
 
     /// It cannot give up, so it is only for work that waits for no other rank.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is live.
-        unsafe { call!(cuStreamSynchronize(self.current()?)) }.map(|()| pulse::beat())
+        unsafe { call!(cuStreamSynchronize(self.current()?)) }.map(|()| heartbeat::beat())
     }
 
     pub fn copy(&self, from: Span, to: Span) -> Result<()> {

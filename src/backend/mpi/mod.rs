@@ -3,9 +3,9 @@
 /// Make an MPI call and turn its status into a `Result`.
 macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {{
-        let _call = $crate::measure::pulse::Call::enter(&stringify!($function));
+        let _call = $crate::measure::heartbeat::Call::enter(&stringify!($function));
         let status = mpi::ffi::$function($($argument),*);
-        $crate::measure::pulse::beat();
+        $crate::measure::heartbeat::beat();
         $crate::backend::mpi::check(stringify!($function), status)
     }};
 }
@@ -27,7 +27,7 @@ pub use self::runner::Runner;
 pub use self::window::SharedWindow;
 use super::process::exit_now;
 use crate::error::{Error, ErrorKind, Result};
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 
 /// Data messages have tag 0.
 const NOTE_TAG: c_int = 1;
@@ -43,7 +43,7 @@ pub struct Comm {
 }
 
 // SAFETY: only measuring threads call MPI. Where there are several, it is started so that they may
-// do so one at a time, and `Crew` and `Job::abandon` make them take turns.
+// do so one at a time, and `ThreadGroup` and `Job::abandon` make them take turns.
 unsafe impl Send for Comm {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Comm {}
@@ -192,11 +192,11 @@ impl Comm {
         unsafe {
             let mut request = ffi::RSMPI_REQUEST_NULL;
             call!(MPI_Ibarrier(self.handle, &mut request))?;
-            let _call = pulse::Call::enter(&"MPI_Ibarrier");
+            let _call = heartbeat::Call::enter(&"MPI_Ibarrier");
             while !has_ended(&mut request)? {
                 work();
             }
-            pulse::beat();
+            heartbeat::beat();
             Ok(())
         }
     }

@@ -10,7 +10,7 @@ use std::{env, fs, io};
 
 use super::Nccl;
 use crate::error::{Error, ErrorKind, Result};
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 
 const COMPILE_TIME: Duration = Duration::from_secs(60);
 const SOURCES: [(&str, &str); 2] = [
@@ -108,7 +108,7 @@ impl Nccl {
             }
             fs::read(work.path().join("gin.cubin"))
         };
-        pulse::unseen(COMPILE_TIME, run)
+        heartbeat::unseen(COMPILE_TIME, run)
             .map_err(|cause| unbuilt(format!("{}: {cause}", nvcc.display())))
     }
 

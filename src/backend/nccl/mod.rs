@@ -5,7 +5,7 @@ macro_rules! call {
     ($nccl:expr, $function:ident($($argument:expr),* $(,)?)) => {
         match &$nccl.library.$function {
             Ok(function) => {
-                let _call = $crate::measure::pulse::Call::enter(&stringify!($function));
+                let _call = $crate::measure::heartbeat::Call::enter(&stringify!($function));
                 $nccl.check(stringify!($function), function($($argument),*))
             }
             Err(_) => Err($nccl.lacks(stringify!($function))),
@@ -36,7 +36,7 @@ pub use self::gin::{Gin, Puts};
 pub use self::lifecycle::{CommFactory, PlainComm, UNIQUE_ID_BYTES};
 pub use self::tuning_log::SUBSYSTEMS;
 use super::process::load_failure;
-use super::step::Dialect;
+use super::step::Capabilities;
 use crate::error::{Error, ErrorKind, Result};
 
 pub const HEADER_VERSION: u32 = nccl_sys::NCCL_VERSION_CODE;
@@ -89,9 +89,9 @@ impl Nccl {
         Ok(nccl)
     }
 
-    pub fn dialect(self) -> Dialect {
+    pub fn capabilities(self) -> Capabilities {
         let library = self.library;
-        Dialect::nccl(
+        Capabilities::nccl(
             library.ncclAlltoAll.is_ok()
                 && library.ncclGather.is_ok()
                 && library.ncclScatter.is_ok(),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::schedule::{Region, Schedule};
-use crate::backend::step::{Dialect, Frame};
+use crate::backend::step::{Capabilities, Frame};
 use crate::error::{Error, Result};
 use crate::measure::pattern::Pattern;
 use crate::record::{DataType, Op, Tuning};
@@ -33,7 +33,7 @@ pub trait Engine {
     /// Their numbers in the group.
     fn ranks(&self) -> Range<usize>;
 
-    fn dialect(&self) -> Dialect;
+    fn capabilities(&self) -> Capabilities;
 
     /// Whether a communicator of one rank takes this type and op.
     fn reduces_alone(&self, _: DataType, _: Op) -> bool {

@@ -10,18 +10,18 @@ use super::schedule::Region;
 use super::{Course, Group, Offer, Plan, sweep, timed_out};
 use crate::backend::host::HostBuffers;
 use crate::backend::mpi::Runner;
-use crate::backend::step::{Dialect, Frame};
-use crate::bench::{Venue, host_rank};
+use crate::backend::step::{Capabilities, Frame};
+use crate::bench::{BenchContext, host_rank};
 use crate::error::{ErrorKind, Result};
-use crate::job::Crew;
+use crate::job::ThreadGroup;
 use crate::measure::pattern::Pattern;
 use crate::measure::{number, simd, sizes};
 use crate::record::{Backend, DataType, Event, GpuVersions, Op, Rank, Registration, Sweep};
 
-pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
-    let Venue { job, sink, .. } = venue;
+pub fn run(plan: &Plan, group: Group, ctx: BenchContext) -> Result<()> {
+    let BenchContext { job, sink, .. } = ctx;
     job.agree(refuse_gpu_flags(&plan.sweep))?;
-    let cap = job.agree(memory_cap(&plan.sweep, venue))?;
+    let cap = job.agree(memory_cap(&plan.sweep, ctx))?;
     let offer = Offer {
         backend: Backend::Mpi,
         ranks: vec![Rank {
@@ -35,7 +35,7 @@ pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
             .datatype
             .map_or(DataType::ALL.to_vec(), |only| vec![only]),
     };
-    let course = Course::start(plan, group, offer, venue)?;
+    let course = Course::start(plan, group, offer, ctx)?;
 
     let activity = AtomicU64::new(0);
     let mut engine = HostEngine {
@@ -53,12 +53,12 @@ pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
         let (_running, stopped) = mpsc::channel();
         if let Some(seconds) = plan.sweep.timeout_s {
             let activity = &activity;
-            scope.spawn(move || watch(activity, seconds, &stopped, venue));
+            scope.spawn(move || watch(activity, seconds, &stopped, ctx));
         }
         if let Err(error) = sweep::run(
             &course,
             &mut engine,
-            Crew::new(&job.world, 1).member(0),
+            ThreadGroup::new(&job.world, 1).member(0),
             &job.host,
             sink,
         ) {
@@ -94,11 +94,11 @@ fn refuse_gpu_flags(sweep: &Sweep) -> Result<()> {
     }
 }
 
-fn memory_cap(sweep: &Sweep, venue: Venue) -> Result<usize> {
-    let Some(available) = venue.machine.available_memory() else {
+fn memory_cap(sweep: &Sweep, ctx: BenchContext) -> Result<usize> {
+    let Some(available) = ctx.machine.available_memory() else {
         return Ok(usize::MAX);
     };
-    let processes = venue.job.local_size;
+    let processes = ctx.job.local_size;
     let cap = sizes::host_cap(available, processes).checked_sub(8 * sweep.unalign);
     cap.filter(|&cap| cap >= sweep.min_bytes).ok_or_else(|| {
         ErrorKind::Unsupported.error(
@@ -114,14 +114,14 @@ fn memory_cap(sweep: &Sweep, venue: Venue) -> Result<usize> {
 }
 
 /// `-T`. MPI's collectives block, so another thread has to notice that one does not return.
-fn watch(activity: &AtomicU64, seconds: u64, stopped: &Receiver<()>, venue: Venue) {
+fn watch(activity: &AtomicU64, seconds: u64, stopped: &Receiver<()>, ctx: BenchContext) {
     let (mut seen, mut since) = (0, Instant::now());
     while stopped.recv_timeout(Duration::from_millis(250)) == Err(RecvTimeoutError::Timeout) {
         let now = activity.load(Relaxed);
         if now != seen {
             (seen, since) = (now, Instant::now());
         } else if now % 2 == 1 && since.elapsed().as_secs() >= seconds {
-            venue.sink.fail_stuck(timed_out(seconds));
+            ctx.sink.fail_stuck(timed_out(seconds));
         }
     }
 }
@@ -140,8 +140,8 @@ impl Engine for HostEngine<'_> {
         self.rank..self.rank + 1
     }
 
-    fn dialect(&self) -> Dialect {
-        Dialect::MPI
+    fn capabilities(&self) -> Capabilities {
+        Capabilities::MPI
     }
 
     fn select(&mut self, datatype: DataType, op: Op) -> Result<()> {

@@ -19,11 +19,11 @@ use std::time::{Duration, Instant};
 
 pub use self::catalogue::{Collective, OpColumn};
 pub use self::flows::{Flows, Matrix};
-pub use self::gpu::{Recipe, apart};
-use super::Venue;
+pub use self::gpu::{Recipe, child_process};
+use super::BenchContext;
 use crate::backend::mpi::Comm;
 use crate::error::{Error, ErrorKind, Result};
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 use crate::record::{Backend, Benchmark, Code, DataType, Event, Finding, GpuVersions, Rank, Sweep};
 
 #[derive(Clone, Debug)]
@@ -39,19 +39,19 @@ pub struct Plan {
     pub first_gpu: Option<usize>,
 }
 
-pub fn run(plan: &Plan, backend: Backend, venue: Venue) -> Result<()> {
-    pulse::step(format!("the set-up of {}", plan.collective.name));
-    let number = plan.sweep.group_of(venue.job.rank());
+pub fn run(plan: &Plan, backend: Backend, ctx: BenchContext) -> Result<()> {
+    heartbeat::step(format!("the set-up of {}", plan.collective.name));
+    let number = plan.sweep.group_of(ctx.job.rank());
     let started = Instant::now();
-    let comm = venue.job.world.split(number)?;
+    let comm = ctx.job.world.split(number)?;
     let group = Group {
         number,
         comm,
         init_time: started.elapsed(),
     };
     match backend {
-        Backend::Nccl => gpu::run(plan, group, venue)?,
-        _ => host::run(plan, group, venue)?,
+        Backend::Nccl => gpu::run(plan, group, ctx)?,
+        _ => host::run(plan, group, ctx)?,
     }
     comm.close()
 }
@@ -88,8 +88,8 @@ struct Course<'a> {
 
 impl<'a> Course<'a> {
     /// Every process calls this. It reports the start of the benchmark.
-    fn start(plan: &'a Plan, group: Group, offer: Offer, venue: Venue) -> Result<Self> {
-        let Venue { job, sink, .. } = venue;
+    fn start(plan: &'a Plan, group: Group, offer: Offer, ctx: BenchContext) -> Result<Self> {
+        let BenchContext { job, sink, .. } = ctx;
         let (sweep, name) = (&plan.sweep, plan.collective.name);
         let ranks = group.comm.size() * sweep.ranks_per_process();
         let max_bytes = sweep.max_bytes.min(offer.cap);
@@ -112,7 +112,7 @@ impl<'a> Course<'a> {
         })));
         if group_sizes.len() > 1 {
             warn(
-                venue,
+                ctx,
                 Code::UnevenGroups,
                 format!("the groups differ in size, {group_sizes:?}; rates assume {ranks} ranks"),
                 "Choose a split that divides the job evenly.",
@@ -122,7 +122,7 @@ impl<'a> Course<'a> {
         let unfit = unfit.filter(|_| plan.collective.needs_power_of_two);
         if let Some(ranks) = unfit {
             warn(
-                venue,
+                ctx,
                 Code::Skipped,
                 format!("nRanks {ranks} is not a power of 2, skipping"),
                 "Nothing is measured: run it with 2, 4, 8 or more ranks.",
@@ -168,9 +168,9 @@ fn check(plan: &Plan, ranks: usize, max_bytes: usize) -> Result<()> {
         .map_or(Ok(()), |flows| flows.check(ranks, max_bytes))
 }
 
-fn warn(venue: Venue, code: Code, message: impl Into<String>, remedy: &str) {
+fn warn(ctx: BenchContext, code: Code, message: impl Into<String>, remedy: &str) {
     let finding = Finding::new(code, message, remedy);
-    venue.sink.send(Event::Finding(finding));
+    ctx.sink.send(Event::Finding(finding));
 }
 
 fn timed_out(seconds: u64) -> Error {

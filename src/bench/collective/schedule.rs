@@ -1,7 +1,7 @@
 //! One rank's part in one collective: what it starts with, its steps, and what it must end with.
 
 use super::flows::Flows;
-use crate::backend::step::{Call, Dialect, Message, Place, Primitive, Side, Step};
+use crate::backend::step::{Call, Capabilities, Message, Place, Primitive, Side, Step};
 use crate::measure::payload::Content;
 
 #[derive(Clone, Copy, Debug)]
@@ -13,7 +13,7 @@ pub struct Case<'a> {
     pub count: usize,
     pub width: usize,
     pub in_place: bool,
-    pub dialect: Dialect,
+    pub capabilities: Capabilities,
     pub flows: Option<&'a Flows>,
 }
 
@@ -59,7 +59,7 @@ pub fn broadcast(case: &Case) -> Schedule {
 
 pub fn reduce_scatter(case: &Case) -> Schedule {
     let (from, whole) = (case.source(), case.fits_one_call());
-    let to = match case.in_place && !(whole && case.dialect.scatters_to_start) {
+    let to = match case.in_place && !(whole && case.capabilities.scatters_to_start) {
         true => case.block(RECEIVE, case.rank),
         false => RECEIVE,
     };
@@ -225,7 +225,7 @@ impl Case<'_> {
     /// For collectives that have no in-place form. Where overlap is forbidden, the in-place columns
     /// repeat the out-of-place transfer.
     fn overlapping_source(&self) -> Place {
-        if self.dialect.allows_overlap {
+        if self.capabilities.allows_overlap {
             self.source()
         } else {
             Place::start_of(Side::Send)
@@ -264,12 +264,12 @@ impl Case<'_> {
 
     /// Libraries add up the ranks' counts in the same integer type.
     fn fits_one_call(&self) -> bool {
-        self.count * self.ranks <= self.dialect.max_count
+        self.count * self.ranks <= self.capabilities.max_count
     }
 
     /// Offsets and counts of the parts that the library takes at once. Nothing is one empty part.
     fn parts(&self, count: usize) -> impl Iterator<Item = (usize, usize)> + use<> {
-        let most = self.dialect.max_count;
+        let most = self.capabilities.max_count;
         (0..count.max(1))
             .step_by(most)
             .map(move |offset| (offset, most.min(count - offset)))
@@ -301,7 +301,7 @@ impl Case<'_> {
         mut sends: Vec<Message>,
         mut receives: Vec<Message>,
     ) -> Vec<Step> {
-        let has_call = self.dialect.has_exchange_calls || primitive == Primitive::AllGather;
+        let has_call = self.capabilities.has_exchange_calls || primitive == Primitive::AllGather;
         if has_call && self.fits_one_call() {
             return self.calls(primitive, from, to, self.root).collect();
         }

@@ -11,7 +11,7 @@ use crate::bench::Sink;
 use crate::error::{Error, Result};
 use crate::job::Member;
 use crate::measure::payload::Payload;
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 use crate::measure::sizes;
 use crate::record::{Code, Event, Finding, Op, Row, spelling};
 
@@ -117,7 +117,7 @@ impl<E: Engine> Pass<'_, E> {
 
     fn load(&mut self, shape: Shape, in_place: bool) -> Result<Operation> {
         let (plan, width) = (self.course.plan, self.payload.datatype.width());
-        pulse::step(format!("{} of {} bytes", plan.collective.name, shape.bytes));
+        heartbeat::step(format!("{} of {} bytes", plan.collective.name, shape.bytes));
         let case = |rank| Case {
             rank,
             ranks: self.course.ranks,
@@ -125,7 +125,7 @@ impl<E: Engine> Pass<'_, E> {
             count: shape.count,
             width,
             in_place,
-            dialect: self.timer.engine.dialect(),
+            capabilities: self.timer.engine.capabilities(),
             flows: plan.flows.as_ref(),
         };
         let schedule = |rank| {

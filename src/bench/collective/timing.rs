@@ -7,7 +7,7 @@ use crate::bench::Sink;
 use crate::error::Result;
 use crate::job::Member;
 use crate::measure::adaptive::Pace;
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 use crate::record::{Blocking, Sweep, Tuning};
 
 /// One thread's times for one operation.
@@ -40,7 +40,7 @@ impl<E: Engine> Timer<'_, E> {
             return Ok(());
         };
         let first = self.first(operation)?;
-        pulse::unseen(times(first, rest as f64), || {
+        heartbeat::unseen(times(first, rest as f64), || {
             (1..=rest).try_for_each(|number| self.issue(operation, number % operation.slots))?;
             self.engine.wait()
         })
@@ -118,7 +118,7 @@ impl<E: Engine> Timer<'_, E> {
         let repeats = self.sweep.aggregated_iterations as f64 * self.launches();
         let time = |timer: &mut Self, iterations| {
             let expected = times(first, repeats * iterations as f64);
-            pulse::unseen(expected, || timer.time(operation, iterations))
+            heartbeat::unseen(expected, || timer.time(operation, iterations))
         };
         if let Some(iterations) = iterations {
             return time(self, iterations);

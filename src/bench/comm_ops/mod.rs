@@ -12,12 +12,12 @@ use self::rounds::Rounds;
 use self::sizes::{Size, sizes};
 use self::timers::Timers;
 use self::workload::Workload;
-use super::{Venue, gpus};
+use super::{BenchContext, gpus};
 use crate::backend::cuda::Driver;
 use crate::backend::nccl::CommFactory;
 use crate::error::Result;
 use crate::job::Job;
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 use crate::record::{
     Backend, Benchmark, Code, CommOps, Event, Finding, Rank, Row, Timer, spelling,
 };
@@ -44,15 +44,15 @@ impl Plan {
     }
 }
 
-pub fn run(plan: &Plan, venue: Venue) -> Result<()> {
-    let (Venue { job, sink, .. }, settings) = (venue, &plan.settings);
+pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
+    let (BenchContext { job, sink, .. }, settings) = (ctx, &plan.settings);
     let name = format!("comm_{}", spelling(settings.operation));
     let mut start_up = Timers::new(job, sink, usize::MAX);
     start_up.record(Timer::MpiInit, Some(job.init_time))?;
     let count_gpus = || Driver::load().and_then(Driver::device_count);
     job.agree(start_up.time(Timer::CudaInit, count_gpus))?;
 
-    let claimed = gpus::claim(plan.first_gpu, 1, 0, venue)?;
+    let claimed = gpus::claim(plan.first_gpu, 1, 0, ctx)?;
     job.agree(claimed.nccl.check_supports(settings.operation))?;
     let ranks = job.gather(&claimed.ranks)?.unwrap_or_default().concat();
     sink.send(Event::Placed {
@@ -70,7 +70,7 @@ pub fn run(plan: &Plan, venue: Venue) -> Result<()> {
     start_up.record(Timer::Allocate, Some(started.elapsed()))?;
     let workload = job.agree(workload)?;
     job.agree(workload.fill(job.rank()))?;
-    send_rows(start_up.finish()?, venue);
+    send_rows(start_up.finish()?, ctx);
 
     let factory = CommFactory {
         nccl: claimed.nccl,
@@ -82,7 +82,7 @@ pub fn run(plan: &Plan, venue: Venue) -> Result<()> {
         sink.send(Event::Finding(finding));
     }
     for &size in &sizes {
-        pulse::step(format!("{name} with {} ranks", size.ranks));
+        heartbeat::step(format!("{name} with {} ranks", size.ranks));
         let is_member = job.rank() < size.ranks;
         let part = job.split(usize::from(is_member))?;
         if is_member {
@@ -95,7 +95,7 @@ pub fn run(plan: &Plan, venue: Venue) -> Result<()> {
                 timers: Timers::new(&part, sink, settings.flush_interval),
                 wrong: 0,
             };
-            measure(rounds, &ranks, venue)?;
+            measure(rounds, &ranks, ctx)?;
         }
         part.world.close()?;
         job.world.rest()?;
@@ -112,7 +112,7 @@ pub fn run(plan: &Plan, venue: Venue) -> Result<()> {
     Ok(())
 }
 
-fn measure(mut rounds: Rounds, ranks: &[Rank], venue: Venue) -> Result<()> {
+fn measure(mut rounds: Rounds, ranks: &[Rank], ctx: BenchContext) -> Result<()> {
     rounds.run()?;
     let wrong = rounds.job.gather(&rounds.wrong)?.unwrap_or_default();
     let mut rows = rounds.timers.finish()?;
@@ -123,17 +123,17 @@ fn measure(mut rounds: Rounds, ranks: &[Rank], venue: Venue) -> Result<()> {
         row.wrong = Some(wrong.iter().sum());
         row.failed_checks = wrong.iter().filter(|&&count| count > 0).count() as u64;
     }
-    send_rows(rows, venue);
+    send_rows(rows, ctx);
     if let Some((rank, &count)) = ranks.iter().zip(&wrong).find(|&(_, &count)| count > 0) {
         let finding = wrong_data(rounds.size, rank, count);
-        venue.sink.send(Event::Finding(finding));
+        ctx.sink.send(Event::Finding(finding));
     }
     Ok(())
 }
 
-fn send_rows(rows: Vec<Row>, venue: Venue) {
+fn send_rows(rows: Vec<Row>, ctx: BenchContext) {
     for row in rows {
-        venue.sink.send(Event::Row(Box::new(row)));
+        ctx.sink.send(Event::Row(Box::new(row)));
     }
 }
 

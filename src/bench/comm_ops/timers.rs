@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use crate::bench::Sink;
 use crate::error::Result;
 use crate::job::Job;
-use crate::measure::{pulse, stats};
+use crate::measure::{heartbeat, stats};
 use crate::record::{Event, Row, TimedCall, Timer};
 
 /// Every rank of the job makes the same series of `record`s.
@@ -55,7 +55,7 @@ impl<'a> Timers<'a> {
     }
 
     pub fn record(&mut self, timer: Timer, time: Option<Duration>) -> Result<()> {
-        pulse::beat();
+        heartbeat::beat();
         if self.is_on {
             let time_us = time.map(|time| time.as_secs_f64() * 1e6);
             self.pending.push((timer, time_us));

@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::backend::cuda::{Context, DeviceBuffer, Stream};
 use crate::backend::nccl::PlainComm;
 use crate::error::Result;
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 
 const ELEMENTS: u32 = 1024;
 const BYTES: usize = ELEMENTS as usize * size_of::<u32>();
@@ -37,7 +37,7 @@ impl Workload {
 
     /// It polls, because a stream whose peer has died never finishes.
     pub fn wait(&self, comm: &PlainComm) -> Result<()> {
-        let _wait = pulse::Call::gpu_wait();
+        let _wait = heartbeat::Call::gpu_wait();
         while !self.stream.is_idle()? {
             comm.check_health()?;
             // NCCL's own threads may need this core.

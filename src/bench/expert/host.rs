@@ -11,15 +11,15 @@ use super::{Course, Plan, choice};
 use crate::backend::host::{reserve, shared_memory_free};
 use crate::backend::mpi::{Comm, SharedWindow};
 use crate::backend::nccl::Puts;
-use crate::bench::{Venue, host_rank};
+use crate::bench::{BenchContext, host_rank};
 use crate::error::{Error, ErrorKind, Result};
 use crate::measure::tokens::Kernel;
 use crate::record::{Backend, Event, ExpertPath, ExpertRun, GpuVersions};
 
 const SMALLER: &str = "Lower --num-tokens or --hidden, or start fewer ranks per host.";
 
-pub fn run(plan: &Plan, venue: Venue) -> Result<()> {
-    let (Venue { job, sink, .. }, started) = (venue, Instant::now());
+pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
+    let (BenchContext { job, sink, .. }, started) = (ctx, Instant::now());
     let no_gin = || {
         ErrorKind::Unsupported.error(
             "the gin path and efa-gda need GPUs, and this run measures host memory",
@@ -43,7 +43,7 @@ pub fn run(plan: &Plan, venue: Venue) -> Result<()> {
         if path == ExpertPath::Gin {
             return Err(ErrorKind::Unsupported.error("the ranks span hosts", ""));
         }
-        let course = fitted.insert(Course::new(plan, topology.clone(), path, venue)?);
+        let course = fitted.insert(Course::new(plan, topology.clone(), path, ctx)?);
         job.agree(check_shared_memory(
             course.layout.shared_bytes * job.local_size,
         ))
@@ -54,18 +54,18 @@ pub fn run(plan: &Plan, venue: Venue) -> Result<()> {
     }
     let course = match fitted.filter(|_| choice.path == ExpertPath::Window) {
         Some(course) => course,
-        None => Course::new(plan, topology, choice.path, venue)?,
+        None => Course::new(plan, topology, choice.path, ctx)?,
     };
-    job.agree(check_memory(&course.layout, venue))?;
+    job.agree(check_memory(&course.layout, ctx))?;
 
-    let mut engine = HostEngine::open(&course.layout, choice.path, venue)?;
+    let mut engine = HostEngine::open(&course.layout, choice.path, ctx)?;
     course.measure(
         &mut engine,
         Backend::Mpi,
         &choice,
         ExpertRun::default(),
         started,
-        venue,
+        ctx,
     )?;
     engine.close()?;
     sink.send(Event::Finished {
@@ -86,9 +86,9 @@ fn check_shared_memory(needed: usize) -> Result<()> {
     }
 }
 
-fn check_memory(layout: &Layout, venue: Venue) -> Result<()> {
-    let needed = (layout.private_bytes + layout.shared_bytes) * venue.job.local_size;
-    match venue.machine.available_memory().filter(|&available| available < needed) {
+fn check_memory(layout: &Layout, ctx: BenchContext) -> Result<()> {
+    let needed = (layout.private_bytes + layout.shared_bytes) * ctx.job.local_size;
+    match ctx.machine.available_memory().filter(|&available| available < needed) {
         None => Ok(()),
         Some(available) => Err(ErrorKind::Unsupported.error(
             format!("too little host memory: this host's ranks need {needed} bytes, and {available} are free"),
@@ -108,8 +108,8 @@ struct HostEngine {
 }
 
 impl HostEngine {
-    fn open(layout: &Layout, path: ExpertPath, venue: Venue) -> Result<Self> {
-        let (job, is_window) = (venue.job, path == ExpertPath::Window);
+    fn open(layout: &Layout, path: ExpertPath, ctx: BenchContext) -> Result<Self> {
+        let (job, is_window) = (ctx.job, path == ExpertPath::Window);
         let sizes = [
             layout.private_bytes,
             if is_window { 0 } else { layout.shared_bytes },

@@ -36,9 +36,9 @@ use self::routing::Routing;
 pub use self::shape::Shape;
 use self::shape::Topology;
 use self::trial::Trials;
-use super::Venue;
+use super::BenchContext;
 use crate::error::Result;
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 use crate::record::{
     Backend, Benchmark, Code, DataType, Event, Expert, ExpertPath, ExpertRun, Finding,
 };
@@ -135,14 +135,14 @@ impl Plan {
     }
 }
 
-pub fn run(plan: &Plan, backend: Backend, venue: Venue) -> Result<()> {
-    pulse::step("the set-up of dispatch and combine");
-    venue
+pub fn run(plan: &Plan, backend: Backend, ctx: BenchContext) -> Result<()> {
+    heartbeat::step("the set-up of dispatch and combine");
+    ctx
         .job
-        .agree(plan.shape.check(&plan.datatypes, venue.job.world.size()))?;
+        .agree(plan.shape.check(&plan.datatypes, ctx.job.world.size()))?;
     match backend {
-        Backend::Nccl => gpu::run(plan, venue),
-        _ => host::run(plan, venue),
+        Backend::Nccl => gpu::run(plan, ctx),
+        _ => host::run(plan, ctx),
     }
 }
 
@@ -157,7 +157,7 @@ struct Course<'a> {
 
 impl<'a> Course<'a> {
     /// Every process calls this.
-    fn new(plan: &'a Plan, topology: Topology, path: ExpertPath, venue: Venue) -> Result<Self> {
+    fn new(plan: &'a Plan, topology: Topology, path: ExpertPath, ctx: BenchContext) -> Result<Self> {
         let shape = plan.shape;
         let stages = match path {
             ExpertPath::Gin => plan
@@ -167,7 +167,7 @@ impl<'a> Course<'a> {
         };
         let routing = Routing::new(&shape, topology.ranks, plan.gating);
         let census = Census::take(&shape, &topology, &routing, stages);
-        let fullest = venue.job.decide(&census.fullest, census::fullest)?;
+        let fullest = ctx.job.decide(&census.fullest, census::fullest)?;
         let layout = Layout::new(
             shape,
             &topology,
@@ -193,7 +193,7 @@ impl<'a> Course<'a> {
         choice: &Choice,
         run: ExpertRun,
         started: Instant,
-        venue: Venue,
+        ctx: BenchContext,
     ) -> Result<()> {
         let (
             Self {
@@ -203,8 +203,8 @@ impl<'a> Course<'a> {
                 census,
                 layout,
             },
-            Venue { job, sink, .. },
-        ) = (self, venue);
+            BenchContext { job, sink, .. },
+        ) = (self, ctx);
         let init_time_us = job.world.max(started.elapsed().as_secs_f64() * 1e6)?;
         let imbalance =
             routing::imbalance(&job.gather(&census.received.len())?.unwrap_or_default());
@@ -248,7 +248,7 @@ impl<'a> Course<'a> {
             plan,
             runner: Runner::new(engine, layout)?,
             checker,
-            venue,
+            ctx,
         }
         .run()?;
         // Nobody frees what a peer may still write to.

@@ -6,9 +6,9 @@ use super::Plan;
 use super::check::{Checker, Delivery, Wrong};
 use super::engine::Runner;
 use super::program::{Compiler, Program};
-use crate::bench::Venue;
+use crate::bench::BenchContext;
 use crate::error::Result;
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 use crate::measure::stats;
 use crate::record::{
     Code, DataType, Event, Exchange, Finding, Phase, RankExchange, Row, Variant, operation_name,
@@ -18,7 +18,7 @@ pub struct Trials<'a> {
     pub plan: &'a Plan,
     pub runner: Runner<'a>,
     pub checker: Checker<'a>,
-    pub venue: Venue<'a>,
+    pub ctx: BenchContext<'a>,
 }
 
 /// One rank's part of a row.
@@ -108,7 +108,7 @@ impl Trials<'_> {
             checks,
             ..
         } = *self.plan;
-        pulse::step(crate::record::spelling(phase));
+        heartbeat::step(crate::record::spelling(phase));
         self.runner.load(program)?;
         let mut times = Vec::with_capacity(iterations);
         for iteration in 0..warmups + iterations {
@@ -117,7 +117,7 @@ impl Trials<'_> {
         }
         if checks {
             // A peer may still be writing here until all have finished.
-            self.venue.job.world.barrier()?;
+            self.ctx.job.world.barrier()?;
             self.checker.poison(&mut self.runner, phase, variant)?;
             self.once()?;
         }
@@ -126,7 +126,7 @@ impl Trials<'_> {
 
     fn once(&mut self) -> Result<[f64; 2]> {
         // It keeps one operation's stores and signals from meeting the next one's.
-        self.venue.job.world.barrier()?;
+        self.ctx.job.world.barrier()?;
         self.runner.time()
     }
 
@@ -136,7 +136,7 @@ impl Trials<'_> {
         times: Vec<[f64; 2]>,
         wrong: Option<Wrong>,
     ) -> Result<()> {
-        let (Venue { job, sink, .. }, plan) = (self.venue, self.plan);
+        let (BenchContext { job, sink, .. }, plan) = (self.ctx, self.plan);
         let bytes =
             self.checker
                 .census

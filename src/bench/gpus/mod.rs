@@ -3,7 +3,7 @@
 mod placement;
 
 use self::placement::Claim;
-use super::{Venue, host_rank};
+use super::{BenchContext, host_rank};
 use crate::backend::cuda::{Device, Driver};
 use crate::backend::nccl::{Abilities, Nccl};
 use crate::backend::nvml;
@@ -20,8 +20,8 @@ pub struct Claimed {
 }
 
 /// Every process calls this. `first` is the GPU that the user named.
-pub fn claim(first: Option<usize>, wanted: usize, group: usize, venue: Venue) -> Result<Claimed> {
-    let job = venue.job;
+pub fn claim(first: Option<usize>, wanted: usize, group: usize, ctx: BenchContext) -> Result<Claimed> {
+    let job = ctx.job;
     let (driver, nccl) =
         job.agree(Driver::load().and_then(|driver| Ok((driver, Nccl::load()?))))?;
     let expected = job.broadcast(&nccl.version)?;
@@ -42,7 +42,7 @@ pub fn claim(first: Option<usize>, wanted: usize, group: usize, venue: Venue) ->
         .and_then(|visible| placement::indices(first, job.local_rank, wanted, visible));
     let (devices, ranks): (_, Vec<_>) =
         job.agree(indices.and_then(|indices| indices.enumerate().map(describe).collect()))?;
-    check_unshared(&ranks, venue)?;
+    check_unshared(&ranks, ctx)?;
     let versions = GpuVersions {
         nccl: Some(nccl.version),
         cuda: Some(driver.cuda_version),
@@ -57,8 +57,8 @@ pub fn claim(first: Option<usize>, wanted: usize, group: usize, venue: Venue) ->
 }
 
 /// Every process calls this. One of each host goes first, so that the others find its cache.
-pub fn gin_kernels(nccl: Nccl, device: Device, venue: Venue) -> Result<Vec<u8>> {
-    let (job, build) = (venue.job, || {
+pub fn gin_kernels(nccl: Nccl, device: Device, ctx: BenchContext) -> Result<Vec<u8>> {
+    let (job, build) = (ctx.job, || {
         nccl.gin_kernels(device.describe()?.compute_capability)
     });
     let first = (job.local_rank == 0).then(build).transpose();
@@ -102,7 +102,7 @@ fn check_same_version(own: u32, expected: u32) -> Result<()> {
     ))
 }
 
-fn check_unshared(ranks: &[Rank], venue: Venue) -> Result<()> {
+fn check_unshared(ranks: &[Rank], ctx: BenchContext) -> Result<()> {
     let variable = |name| std::env::var(name).ok();
     let may_share = variable("NCCL_MULTI_RANK_GPU_ENABLE").is_some_and(|value| value == "1");
     let claim = |rank: &Rank| {
@@ -114,8 +114,8 @@ fn check_unshared(ranks: &[Rank], venue: Venue) -> Result<()> {
         })
     };
     let claims: Vec<Claim> = ranks.iter().filter_map(claim).collect();
-    let all = venue.job.gather(&claims)?.unwrap_or_default();
-    venue
+    let all = ctx.job.gather(&claims)?.unwrap_or_default();
+    ctx
         .job
         .agree_with_first(placement::check_unshared(&all.concat()).err())
 }

@@ -12,7 +12,7 @@ use super::trial::{self, Place};
 use super::{Plan, check_memory};
 use crate::backend::cuda::{Device, Driver};
 use crate::backend::{affinity, nvml};
-use crate::bench::Venue;
+use crate::bench::BenchContext;
 use crate::error::{ErrorKind, Result};
 use crate::record::GpuState;
 
@@ -69,7 +69,7 @@ impl Abilities {
 }
 
 impl Gpus {
-    pub fn survey(venue: Venue) -> Result<Self> {
+    pub fn survey(ctx: BenchContext) -> Result<Self> {
         let (driver, monitor) = (Driver::load()?, nvml::Monitor::start());
         // Asking for the first fails with the driver's own words if there is none.
         let devices: Vec<_> = (0..driver.device_count()?.max(1))
@@ -78,10 +78,10 @@ impl Gpus {
         let state = |device: &Device| {
             let gpu = device.describe()?;
             Ok(GpuState {
-                host: venue.job.host.clone(),
+                host: ctx.job.host.clone(),
                 name: device.name()?,
                 health: monitor.health(&gpu.uuid),
-                numa_node: venue.machine.numa_node_of(&format!("{}.0", gpu.pci)),
+                numa_node: ctx.machine.numa_node_of(&format!("{}.0", gpu.pci)),
                 is_pinned_far: false,
                 gpu,
             })
@@ -93,7 +93,7 @@ impl Gpus {
             .map(|&a| devices.iter().map(|&b| are_peers(a, b)).collect());
         Ok(Self {
             states: devices.iter().map(state).collect::<Result<_>>()?,
-            own: venue.job.local_rank % devices.len(),
+            own: ctx.job.local_rank % devices.len(),
             cuda_version: driver.cuda_version,
             topology: Topology {
                 peers: peers.collect::<Result<_>>()?,
@@ -105,7 +105,7 @@ impl Gpus {
     }
 
     /// Obey `--pair`. A single process must see both GPUs, and each of two ranks its own.
-    pub fn choose(&mut self, uuids: &[String; 2], venue: Venue) -> Result<()> {
+    pub fn choose(&mut self, uuids: &[String; 2], ctx: BenchContext) -> Result<()> {
         let find = |uuid: &String| {
             let index = self.states.iter().position(|state| state.gpu.uuid == *uuid);
             index.ok_or_else(|| {
@@ -119,7 +119,7 @@ impl Gpus {
                 )
             })
         };
-        let job = venue.job;
+        let job = ctx.job;
         match uuids.each_ref().map(find) {
             [Ok(a), Ok(b)] => {
                 self.topology.chosen = Some(vec![(a.min(b), a.max(b)), (a.max(b), a.min(b))])
@@ -161,7 +161,7 @@ impl Gpus {
     }
 
     /// For cases within this host, none of them waived.
-    pub fn local_rig(&mut self, cases: &[&Case], plan: &Plan, venue: Venue) -> Result<Rig> {
+    pub fn local_rig(&mut self, cases: &[&Case], plan: &Plan, ctx: BenchContext) -> Result<Rig> {
         let room = trial::room(
             cases
                 .iter()
@@ -170,7 +170,7 @@ impl Gpus {
         let pinned = room
             .iter()
             .filter(|(place, _)| matches!(place, Place::Host(_)));
-        check_memory(pinned.map(|(_, bytes)| bytes).sum(), venue.machine)?;
+        check_memory(pinned.map(|(_, bytes)| bytes).sum(), ctx.machine)?;
         let contexts = self
             .devices
             .iter()
@@ -183,7 +183,7 @@ impl Gpus {
         }
         let before = affinity::cpus();
         let approach = |gpu: usize| {
-            let near = venue
+            let near = ctx
                 .machine
                 .cpus_near(&format!("{}.0", self.states[gpu].gpu.pci));
             if plan.settings.affinity && !affinity::run_on(near.clone()) {
@@ -199,14 +199,14 @@ impl Gpus {
             &contexts,
             arenas,
             None,
-            &venue.job.host,
+            &ctx.job.host,
             plan,
         )
     }
 
     /// Every process calls this.
-    pub fn shared_rig(&self, cases: &[&Case], plan: &Plan, venue: Venue) -> Result<Shared> {
-        let (job, device) = (venue.job, self.devices[self.own]);
+    pub fn shared_rig(&self, cases: &[&Case], plan: &Plan, ctx: BenchContext) -> Result<Shared> {
+        let (job, device) = (ctx.job, self.devices[self.own]);
         let offer = Offer {
             state: self.states[self.own].clone(),
             has_fabric_handles: device.has_fabric_handles(),

@@ -11,11 +11,11 @@ use super::catalogue::{Case, Task};
 use super::figures::{self, Difference, Mismatch};
 use super::{Note, Plan, check_memory};
 use crate::backend::{affinity, host};
-use crate::bench::Venue;
+use crate::bench::BenchContext;
 use crate::error::Result;
 use crate::machine::NumaNode;
 use crate::measure::pattern::{Pattern, mix};
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 use crate::measure::simd;
 use crate::measure::streaming::{self, STRIDE, Stores};
 use crate::record::{Cell, Code, CopySettings, End, Finding, Row};
@@ -48,7 +48,7 @@ struct Work<'a> {
 }
 
 impl HostRig {
-    pub fn new(plan: &Plan, venue: Venue, note: &mut dyn FnMut(Note)) -> Result<Self> {
+    pub fn new(plan: &Plan, ctx: BenchContext, note: &mut dyn FnMut(Note)) -> Result<Self> {
         let (settings, before) = (plan.settings, affinity::cpus());
         // A launcher binds a rank to a core or a socket. `taskset` is the user's own wish.
         if plan.is_launched && settings.affinity {
@@ -59,13 +59,13 @@ impl HostRig {
             thread::available_parallelism().map_or(1, usize::from),
         );
         let nodes = match settings.affinity {
-            true => venue.machine.numa_nodes(&allowed),
+            true => ctx.machine.numa_nodes(&allowed),
             false => vec![NumaNode {
                 number: 0,
                 cpus: allowed,
             }],
         };
-        check_memory(2 * nodes.len() * settings.buffer_bytes, venue.machine)?;
+        check_memory(2 * nodes.len() * settings.buffer_bytes, ctx.machine)?;
         let allocate = |node: &NumaNode| {
             let mut buffer = host::reserve(settings.buffer_bytes, "-b")?;
             affinity::run_on(node.cpus.clone());
@@ -79,7 +79,7 @@ impl HostRig {
         let (sources, destinations) = (buffers()?, buffers()?);
         affinity::run_on(before);
 
-        let host = &venue.job.host;
+        let host = &ctx.job.host;
         for ((node, source), destination) in nodes.iter().zip(&sources).zip(&destinations) {
             let is_elsewhere =
                 |byte| affinity::node_of(byte).is_some_and(|found| found != node.number);
@@ -104,7 +104,7 @@ impl HostRig {
         }
         let cache = nodes
             .iter()
-            .map(|node| venue.machine.cache_bytes(&node.cpus))
+            .map(|node| ctx.machine.cache_bytes(&node.cpus))
             .max()
             .unwrap_or(0);
         if settings.buffer_bytes < 2 * cache {
@@ -278,7 +278,7 @@ impl Work<'_> {
                             Task::Load => _ = black_box(streaming::sum(bytemuck::cast_slice(from))),
                             _ => stores.copy(from, to),
                         }
-                        pulse::beat();
+                        heartbeat::beat();
                     }
                     (started, Instant::now())
                 })
@@ -329,7 +329,7 @@ impl Work<'_> {
         let (mut samples, mut mismatches) = (Vec::new(), Vec::new());
         // The first walk is the warm-up.
         for walk in 0..=settings.samples {
-            pulse::beat();
+            heartbeat::beat();
             let [start, end] = [walk, walk + 1].map(|walk| order[walk * LOADS % order.len()]);
             let started = Instant::now();
             let found = black_box((0..LOADS).fold(black_box(start), |at, _| {

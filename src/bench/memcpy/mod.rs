@@ -32,10 +32,10 @@ pub use self::selection::listed;
 pub use self::topology::Topology;
 use self::trial::Trial;
 pub use self::trial::trials;
-use super::Venue;
+use super::BenchContext;
 use crate::error::{ErrorKind, Result};
 use crate::machine::Machine;
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 use crate::record::{Backend, Benchmark, CopyCase, CopySettings, Event, Finding, Row, Suspect};
 
 const NO_GPU: &str = "no NVIDIA GPU was found";
@@ -72,11 +72,11 @@ enum Note {
 }
 
 /// Every process calls this. `has_gpus` is the same for all.
-pub fn run(plan: &Plan, has_gpus: bool, venue: Venue) -> Result<()> {
-    let Venue { job, sink, .. } = venue;
+pub fn run(plan: &Plan, has_gpus: bool, ctx: BenchContext) -> Result<()> {
+    let BenchContext { job, sink, .. } = ctx;
     let asked = job.agree(selection::select(plan, has_gpus))?;
     let cases = Vec::from_iter(asked.iter().flatten().map(|&index| &CASES[index]));
-    let mut gpus = job.agree(match has_gpus.then(|| Gpus::survey(venue)).transpose() {
+    let mut gpus = job.agree(match has_gpus.then(|| Gpus::survey(ctx)).transpose() {
         // Host memory may be the very thing to look at on a machine whose GPUs are broken.
         Err(_) if cases.iter().all(|case| case.engine == Engine::Cpu) => Ok(None),
         gpus => gpus,
@@ -84,25 +84,25 @@ pub fn run(plan: &Plan, has_gpus: bool, venue: Venue) -> Result<()> {
     if let Some(uuids) = &plan.pair {
         job.agree(
             gpus.iter_mut()
-                .try_for_each(|gpus| gpus.choose(uuids, venue)),
+                .try_for_each(|gpus| gpus.choose(uuids, ctx)),
         )?;
     }
-    report::gpus(gpus.as_ref(), venue)?;
-    report::ranks(gpus.as_ref(), venue)?;
-    report::flags(plan, &cases, venue)?;
+    report::gpus(gpus.as_ref(), ctx)?;
+    report::ranks(gpus.as_ref(), ctx)?;
+    report::flags(plan, &cases, ctx)?;
 
     let mut runner = Runner {
         plan,
-        venue,
+        ctx,
         gpus,
         local: None,
         shared: None,
         host: None,
     };
-    pulse::step("the set-up of the copies");
+    heartbeat::step("the set-up of the copies");
     runner.equip(&cases)?;
     let waivers = cases.iter().map(|case| runner.waiver(case));
-    let waivers = report::waivers(&asked, waivers.collect(), venue)?;
+    let waivers = report::waivers(&asked, waivers.collect(), ctx)?;
     for (asked, waived) in asked.into_iter().zip(waivers) {
         let case = asked.as_ref().ok().map(|&index| &CASES[index]);
         let runs = case.filter(|_| waived.is_none());
@@ -132,7 +132,7 @@ pub fn run(plan: &Plan, has_gpus: bool, venue: Venue) -> Result<()> {
             waived,
             ..Benchmark::new(name, backend, group_size)
         })));
-        pulse::step(name);
+        heartbeat::step(name);
         match runs {
             Some(case) if case.is_multinode() => runner.run_shared(case)?,
             Some(case) => runner.run_local(case)?,
@@ -143,7 +143,7 @@ pub fn run(plan: &Plan, has_gpus: bool, venue: Venue) -> Result<()> {
             library_warning: None,
         });
     }
-    report::gpus(runner.gpus.as_ref(), venue)?;
+    report::gpus(runner.gpus.as_ref(), ctx)?;
     let shared = runner.shared.and_then(|shared| shared.rig.ok());
     job.agree(
         shared
@@ -155,7 +155,7 @@ pub fn run(plan: &Plan, has_gpus: bool, venue: Venue) -> Result<()> {
 
 struct Runner<'a> {
     plan: &'a Plan,
-    venue: Venue<'a>,
+    ctx: BenchContext<'a>,
     gpus: Option<Gpus>,
     /// Only a host's first process has this and `host`.
     local: Option<Rig>,
@@ -165,25 +165,25 @@ struct Runner<'a> {
 
 impl Runner<'_> {
     fn equip(&mut self, cases: &[&Case]) -> Result<()> {
-        let (plan, venue) = (self.plan, self.venue);
+        let (plan, ctx) = (self.plan, self.ctx);
         let those = |wanted: &dyn Fn(&Case) -> bool| {
             Vec::from_iter(cases.iter().copied().filter(|case| wanted(case)))
         };
         let multinode = those(&Case::is_multinode);
         if let Some(gpus) = self.gpus.as_ref().filter(|_| !multinode.is_empty()) {
-            self.shared = Some(gpus.shared_rig(&multinode, plan, venue)?);
+            self.shared = Some(gpus.shared_rig(&multinode, plan, ctx)?);
         }
         let local = those(&|case| {
             !case.is_multinode() && case.engine != Engine::Cpu && self.waiver(case).is_none()
         });
         let needs_host = cases.iter().any(|case| case.engine == Engine::Cpu);
-        on_each_host(venue, |note| {
+        on_each_host(ctx, |note| {
             let gpus = self.gpus.as_mut().filter(|_| !local.is_empty());
             self.local = gpus
-                .map(|gpus| gpus.local_rig(&local, plan, venue))
+                .map(|gpus| gpus.local_rig(&local, plan, ctx))
                 .transpose()?;
             self.host = needs_host
-                .then(|| HostRig::new(plan, venue, note))
+                .then(|| HostRig::new(plan, ctx, note))
                 .transpose()?;
             Ok(())
         })
@@ -204,7 +204,7 @@ impl Runner<'_> {
     fn numbers(&self, case: &Case) -> Vec<usize> {
         match (&self.host, &self.gpus) {
             (Some(host), _) if case.engine == Engine::Cpu => host.numbers(),
-            _ if case.is_multinode() => (0..self.venue.job.world.size()).collect(),
+            _ if case.is_multinode() => (0..self.ctx.job.world.size()).collect(),
             (_, gpus) => (0..gpus.as_ref().map_or(0, |gpus| gpus.states.len())).collect(),
         }
     }
@@ -212,10 +212,10 @@ impl Runner<'_> {
     fn run_local(&mut self, case: &Case) -> Result<()> {
         let (settings, host, is_waived) = (
             self.plan.settings,
-            &self.venue.job.host,
+            &self.ctx.job.host,
             self.waiver(case).is_some(),
         );
-        on_each_host(self.venue, |note| {
+        on_each_host(self.ctx, |note| {
             if let (Shape::Memory(task), Some(rig)) = (case.shape, &mut self.host) {
                 rig.run(case, task, note);
             } else if let (Some(rig), Some(gpus), false) =
@@ -236,7 +236,7 @@ impl Runner<'_> {
     }
 
     fn run_shared(&mut self, case: &Case) -> Result<()> {
-        let (settings, job) = (self.plan.settings, self.venue.job);
+        let (settings, job) = (self.plan.settings, self.ctx.job);
         let (Some(Shared { rig: Ok(rig), .. }), Some(gpus)) = (&mut self.shared, &mut self.gpus)
         else {
             return Ok(());
@@ -251,7 +251,7 @@ impl Runner<'_> {
                 outcome.mismatches.extend(own.mismatches);
             }
             tell(case, &settings, &trial, &outcome, None, &mut |note| {
-                send(note, self.venue)
+                send(note, self.ctx)
             });
         }
         gpus.look_at(gpus.own);
@@ -288,12 +288,12 @@ fn tell(
     }
 }
 
-fn send(note: Note, venue: Venue) {
-    venue.sink.send(match note {
+fn send(note: Note, ctx: BenchContext) {
+    ctx.sink.send(match note {
         Note::Row(row) => Event::Row(row),
         Note::Finding(finding) => Event::Finding(finding),
         Note::Corruption(finding) => {
-            venue.sink.send(Event::Suspect(Suspect {
+            ctx.sink.send(Event::Suspect(Suspect {
                 host: finding.host.clone(),
                 reason: finding.message.clone(),
                 ..Suspect::default()
@@ -304,11 +304,11 @@ fn send(note: Note, venue: Venue) {
 }
 
 /// Every process calls this. The first of each host does the work, and the others sleep.
-fn on_each_host(venue: Venue, work: impl FnOnce(&mut dyn FnMut(Note)) -> Result<()>) -> Result<()> {
-    let (job, mut kept) = (venue.job, Vec::new());
+fn on_each_host(ctx: BenchContext, work: impl FnOnce(&mut dyn FnMut(Note)) -> Result<()>) -> Result<()> {
+    let (job, mut kept) = (ctx.job, Vec::new());
     let mut note = |note| {
         if job.rank() == 0 {
-            send(note, venue)
+            send(note, ctx)
         } else {
             kept.push(note)
         }
@@ -323,7 +323,7 @@ fn on_each_host(venue: Venue, work: impl FnOnce(&mut dyn FnMut(Note)) -> Result<
         .into_iter()
         .flatten()
         .flatten()
-        .for_each(|note| send(note, venue));
+        .for_each(|note| send(note, ctx));
     job.agree(outcome)
 }
 

@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, HashSet};
 use super::gpus::Gpus;
 use super::{CASES, Case, NO_GPU, Plan};
 use crate::backend::nvml;
-use crate::bench::Venue;
+use crate::bench::BenchContext;
 use crate::error::Result;
 use crate::record::{Code, Event, Finding, GpuState, GpuVersions, Rank};
 
 /// A single process has a rank for each GPU.
-pub fn ranks(gpus: Option<&Gpus>, venue: Venue) -> Result<()> {
-    let job = venue.job;
+pub fn ranks(gpus: Option<&Gpus>, ctx: BenchContext) -> Result<()> {
+    let job = ctx.job;
     let rank = |rank, state: Option<&GpuState>| Rank {
         rank,
         host: job.host.clone(),
@@ -52,7 +52,7 @@ pub fn ranks(gpus: Option<&Gpus>, venue: Venue) -> Result<()> {
             used.len()
         );
         let remedy = "Let every rank see all of its host's GPUs: with Slurm, use --gpus-per-node.";
-        venue.sink.send(Event::Finding(
+        ctx.sink.send(Event::Finding(
             Finding::new(Code::GpusHidden, message, remedy).at(host),
         ));
     }
@@ -61,7 +61,7 @@ pub fn ranks(gpus: Option<&Gpus>, venue: Venue) -> Result<()> {
         cuda: gpus.map(|gpus| gpus.cuda_version),
         driver: gpus.and_then(|_| nvml::driver_version()),
     };
-    venue.sink.send(Event::Placed {
+    ctx.sink.send(Event::Placed {
         ranks: all.into_iter().flat_map(|(ranks, _)| ranks).collect(),
         versions,
     });
@@ -69,9 +69,9 @@ pub fn ranks(gpus: Option<&Gpus>, venue: Venue) -> Result<()> {
 }
 
 /// Flags that will do less than they promise.
-pub fn flags(plan: &Plan, cases: &[&Case], venue: Venue) -> Result<()> {
-    let (job, settings) = (venue.job, plan.settings);
-    let is_refused = settings.huge_pages && job.local_rank == 0 && !venue.machine.has_huge_pages();
+pub fn flags(plan: &Plan, cases: &[&Case], ctx: BenchContext) -> Result<()> {
+    let (job, settings) = (ctx.job, plan.settings);
+    let is_refused = settings.huge_pages && job.local_rank == 0 && !ctx.machine.has_huge_pages();
     let Some(hosts) = job.gather(&is_refused.then_some(&job.host).cloned())? else {
         return Ok(());
     };
@@ -103,18 +103,18 @@ pub fn flags(plan: &Plan, cases: &[&Case], venue: Venue) -> Result<()> {
     }
     findings
         .into_iter()
-        .for_each(|finding| venue.sink.send(Event::Finding(finding)));
+        .for_each(|finding| ctx.sink.send(Event::Finding(finding)));
     Ok(())
 }
 
 /// Each GPU once, as the first process to see it saw it.
-pub fn gpus(gpus: Option<&Gpus>, venue: Venue) -> Result<()> {
-    let own = gpus.map(|gpus| match venue.job.local_rank {
+pub fn gpus(gpus: Option<&Gpus>, ctx: BenchContext) -> Result<()> {
+    let own = gpus.map(|gpus| match ctx.job.local_rank {
         0 => gpus.states.clone(),
         _ => vec![gpus.states[gpus.own].clone()],
     });
     let mut all: Vec<GpuState> = Vec::new();
-    for state in venue
+    for state in ctx
         .job
         .gather(&own)?
         .into_iter()
@@ -134,7 +134,7 @@ pub fn gpus(gpus: Option<&Gpus>, venue: Venue) -> Result<()> {
             None => all.push(state),
         }
     }
-    venue.sink.send(Event::Gpus(all));
+    ctx.sink.send(Event::Gpus(all));
     Ok(())
 }
 
@@ -143,10 +143,10 @@ pub fn gpus(gpus: Option<&Gpus>, venue: Venue) -> Result<()> {
 pub fn waivers(
     asked: &[std::result::Result<usize, String>],
     own: Vec<Option<String>>,
-    venue: Venue,
+    ctx: BenchContext,
 ) -> Result<Vec<Option<String>>> {
-    let (job, known) = (venue.job, Vec::from_iter(asked.iter().flatten().copied()));
-    let send = |finding| venue.sink.send(Event::Finding(finding));
+    let (job, known) = (ctx.job, Vec::from_iter(asked.iter().flatten().copied()));
+    let send = |finding| ctx.sink.send(Event::Finding(finding));
     let own = (job.local_rank == 0).then(|| (job.host.clone(), own));
     let waivers: Vec<Option<String>> = job.decide(&own, |all| {
         let hosts = Vec::from_iter(all.into_iter().flatten());

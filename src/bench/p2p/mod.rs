@@ -24,12 +24,12 @@ use serde::Serialize;
 use self::conductor::Conductor;
 use self::station::Station;
 pub use self::survey::read_topology;
-use super::Venue;
+use super::BenchContext;
 use crate::backend::verbs::Route;
 use crate::error::{ErrorKind, Result};
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 use crate::record::{Backend, Buffers, Host, Mode, Pairing, Queueing, Verb, Wire};
-use crate::verdict::wire::Witnessed;
+use crate::verdict::wire::ObservedWire;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Plan {
@@ -93,8 +93,8 @@ impl Plan {
     }
 
     /// Every process calls this.
-    pub fn means(&self, wire: Wire, has_gpus: bool, venue: Venue) -> Result<Means> {
-        let job = venue.job;
+    pub fn means(&self, wire: Wire, has_gpus: bool, ctx: BenchContext) -> Result<Means> {
+        let job = ctx.job;
         let buffers = if has_gpus {
             Buffers::Gpu
         } else {
@@ -168,18 +168,18 @@ impl Means {
 }
 
 /// Every process calls this. `host` is its own. Returns the wire that it saw for itself.
-pub fn run(plan: &Plan, means: &Means, host: &Host, venue: Venue) -> Result<Witnessed> {
-    let job = venue.job;
-    pulse::step("the opening of ports");
-    let (layout, switches) = survey::take(plan, means, host, venue)?;
-    let mut station = Station::open(plan, means, &layout, host, venue)?;
+pub fn run(plan: &Plan, means: &Means, host: &Host, ctx: BenchContext) -> Result<ObservedWire> {
+    let job = ctx.job;
+    heartbeat::step("the opening of ports");
+    let (layout, switches) = survey::take(plan, means, host, ctx)?;
+    let mut station = Station::open(plan, means, &layout, host, ctx)?;
     let outcome = if job.rank() == 0 {
         let mut conductor = Conductor::new(plan, &mut station, job);
         let reporter = report::Reporter {
             plan,
             means,
             layout: &layout,
-            send: &|event| venue.sink.send(event),
+            send: &|event| ctx.sink.send(event),
         };
         let outcome = match plan.pattern {
             Pairing::Pair => patterns::pair(&mut conductor, &reporter)?,
@@ -196,7 +196,7 @@ pub fn run(plan: &Plan, means: &Means, host: &Host, venue: Venue) -> Result<Witn
     } else {
         Ok(conductor::follow(&mut station, job)?)
     };
-    let witnessed = job.agree(station.close())?;
+    let observed = job.agree(station.close())?;
     job.agree_with_first(outcome.err())?;
-    Ok(witnessed)
+    Ok(observed)
 }

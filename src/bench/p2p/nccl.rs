@@ -12,7 +12,7 @@ use crate::backend::mpi;
 use crate::backend::nccl::{Comm, Config, Nccl};
 use crate::error::{Error, Result};
 use crate::job::Job;
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 use crate::record::Mode;
 
 /// Launches between two waits. The driver blocks a thread that queues many more, and a blocked
@@ -66,7 +66,7 @@ impl<'a> NcclMover<'a> {
 
     fn wait(&self) -> Result<()> {
         let mut watch = Watch::new(self.plan.patience);
-        let _wait = pulse::Call::gpu_wait();
+        let _wait = heartbeat::Call::gpu_wait();
         while !self.gpu.stream.is_idle()? {
             self.comm.check_health()?;
             watch.poll(false)?;

@@ -18,13 +18,13 @@ use crate::backend::cuda::Driver;
 use crate::backend::fabric::{FabricNic, Needs};
 use crate::backend::mpi::MpiNic;
 use crate::backend::verbs::{Route, VerbsNic};
-use crate::bench::Venue;
+use crate::bench::BenchContext;
 use crate::error::{Error, Result};
 use crate::measure::pattern::Pattern;
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 use crate::measure::stats;
 use crate::record::{Backend, Buffers, Host, Mode, PairPort, Pairing, PerIteration, Verb, Wire};
-use crate::verdict::wire::Witnessed;
+use crate::verdict::wire::ObservedWire;
 
 /// The ports of a flow's sender and receiver.
 pub type Flow = [usize; 2];
@@ -84,14 +84,14 @@ pub struct Station<'a> {
     plan: &'a Plan,
     means: &'a Means,
     layout: &'a Layout,
-    venue: Venue<'a>,
+    ctx: BenchContext<'a>,
     mover: Box<dyn Mover + 'a>,
     gpus: HashMap<usize, Rc<Gpu>>,
     ends: Vec<End>,
     /// By port: buffers that are not in use, and the CPUs near it.
     spare: HashMap<usize, (Vec<Memory>, Vec<usize>)>,
     runs: u32,
-    witnessed: Witnessed,
+    observed: ObservedWire,
 }
 
 impl<'a> Station<'a> {
@@ -101,9 +101,9 @@ impl<'a> Station<'a> {
         means: &'a Means,
         layout: &'a Layout,
         host: &Host,
-        venue: Venue<'a>,
+        ctx: BenchContext<'a>,
     ) -> Result<Self> {
-        let job = venue.job;
+        let job = ctx.job;
         let own = Vec::from_iter(
             layout
                 .ports
@@ -123,7 +123,7 @@ impl<'a> Station<'a> {
         let gpus: HashMap<_, _> = job.agree(gpus.collect())?;
         let near = |port: &PairPort| {
             Some(
-                venue.machine.cpus_near(
+                ctx.machine.cpus_near(
                     &port_named(host, port.device.as_ref()?)?
                         .pci
                         .as_ref()?
@@ -136,14 +136,14 @@ impl<'a> Station<'a> {
             .map(|&(index, port)| (index, (Vec::new(), near(port).unwrap_or_default())))
             .collect();
 
-        let mut witnessed = Witnessed::default();
+        let mut observed = ObservedWire::default();
         let mover: Box<dyn Mover> = if means.backend == Backend::Nccl {
             Box::new(NcclMover::open(plan, gpus[&indices[0]].clone(), job)?)
         } else {
             let nics = HashMap::from_iter(own.iter().map(|&(index, port)| {
                 (
                     index,
-                    open_nic(plan, means, port, host, venue, &mut witnessed),
+                    open_nic(plan, means, port, host, ctx, &mut observed),
                 )
             }));
             // A port that cannot be opened is one more thing for a scan to find, unless none can.
@@ -165,13 +165,13 @@ impl<'a> Station<'a> {
             plan,
             means,
             layout,
-            venue,
+            ctx,
             mover,
             gpus,
             ends: Vec::new(),
             spare,
             runs: 0,
-            witnessed,
+            observed,
         })
     }
 
@@ -181,7 +181,7 @@ impl<'a> Station<'a> {
     }
 
     pub fn obey(&mut self, order: &Order) -> Result<Vec<Report>> {
-        pulse::step(match order {
+        heartbeat::step(match order {
             Order::Run { bytes, .. } => format!("transfers of {bytes} bytes"),
             _ => "the connecting of pairs".into(),
         });
@@ -301,7 +301,7 @@ impl<'a> Station<'a> {
             }
             if counts[end.flow] > 0 && receives(end) {
                 report.mismatch = end.memory.verify_inbox(bytes, data(peer(end)))?;
-                self.witnessed.has_carried |= report.mismatch.is_none();
+                self.observed.has_carried |= report.mismatch.is_none();
             }
             Ok(report)
         };
@@ -309,8 +309,8 @@ impl<'a> Station<'a> {
     }
 
     /// Every process calls this, after `Order::Stop`. Rank 0 gets what all have witnessed.
-    pub fn close(self) -> Result<Witnessed> {
-        let all = self.venue.job.gather(&self.witnessed)?.unwrap_or_default();
+    pub fn close(self) -> Result<ObservedWire> {
+        let all = self.ctx.job.gather(&self.observed)?.unwrap_or_default();
         self.mover.close()?;
         self.spare
             .into_values()
@@ -320,7 +320,7 @@ impl<'a> Station<'a> {
             .into_values()
             .filter_map(Rc::into_inner)
             .try_for_each(Gpu::close)?;
-        Ok(Witnessed {
+        Ok(ObservedWire {
             has_carried: all.iter().any(|own| own.has_carried),
             gpu_memory: self.means.buffers == Buffers::Gpu,
             provider: all.iter().find_map(|own| own.provider.clone()),
@@ -336,19 +336,19 @@ fn open_nic(
     means: &Means,
     port: &PairPort,
     host: &Host,
-    venue: Venue,
-    witnessed: &mut Witnessed,
+    ctx: BenchContext,
+    observed: &mut ObservedWire,
 ) -> Result<Box<dyn Nic>> {
     let rdma = port
         .device
         .as_ref()
         .filter(|_| means.has_ports())
         .and_then(|name| port_named(host, name));
-    witnessed.wire = rdma.and_then(|rdma| rdma.kind);
+    observed.wire = rdma.and_then(|rdma| rdma.kind);
     match (&means.provider, rdma) {
         (Some(provider), _) => {
             let is_loopback =
-                provider.starts_with("tcp") && venue.job.local_size == venue.job.world.size();
+                provider.starts_with("tcp") && ctx.job.local_size == ctx.job.world.size();
             let nic = FabricNic::open(Needs {
                 provider,
                 device: rdma
@@ -362,8 +362,8 @@ fn open_nic(
             let is_socket = ["tcp", "net", "udp", "sockets"]
                 .iter()
                 .any(|name| nic.provider.starts_with(name));
-            witnessed.wire = witnessed.wire.or(is_socket.then_some(Wire::Socket));
-            witnessed.provider = Some(nic.provider.clone());
+            observed.wire = observed.wire.or(is_socket.then_some(Wire::Socket));
+            observed.provider = Some(nic.provider.clone());
             Ok(Box::new(nic))
         }
         (None, Some(rdma)) => {
@@ -385,7 +385,7 @@ fn open_nic(
             )?))
         }
         (None, None) => Ok(Box::new(MpiNic {
-            comm: venue.job.world,
+            comm: ctx.job.world,
             blocks: plan.mode == Mode::Latency,
         })),
     }

@@ -9,7 +9,7 @@ use super::{Means, Plan};
 use crate::backend::cuda::Driver;
 use crate::backend::nccl::Nccl;
 use crate::backend::nvml;
-use crate::bench::{Venue, host_rank};
+use crate::bench::{BenchContext, host_rank};
 use crate::error::{ErrorKind, Result};
 use crate::machine::Switches;
 use crate::record::{
@@ -25,15 +25,15 @@ pub fn take(
     plan: &Plan,
     means: &Means,
     host: &Host,
-    venue: Venue,
+    ctx: BenchContext,
 ) -> Result<(Layout, Vec<Switch>)> {
-    let Venue { job, sink, .. } = venue;
+    let BenchContext { job, sink, .. } = ctx;
     let file = plan.topology.as_deref().filter(|_| job.rank() == 0);
     let file = job.agree(file.map(read_topology).transpose())?;
-    let (mut ranks, versions) = job.agree(gpus(means, venue))?;
+    let (mut ranks, versions) = job.agree(gpus(means, ctx))?;
     let offer = Offer {
         host: job.host.clone(),
-        boot_id: venue.machine.boot_id(),
+        boot_id: ctx.machine.boot_id(),
         gpus: ranks
             .iter()
             .filter_map(|rank| Some(format!("{}.0", rank.gpu.as_ref()?.pci)))
@@ -152,8 +152,8 @@ pub fn read_topology(path: &Path) -> Result<Switches> {
 }
 
 /// This rank, once for each GPU that it may use.
-fn gpus(means: &Means, venue: Venue) -> Result<(Vec<Rank>, GpuVersions)> {
-    let job = venue.job;
+fn gpus(means: &Means, ctx: BenchContext) -> Result<(Vec<Rank>, GpuVersions)> {
+    let job = ctx.job;
     let plain = host_rank(job);
     if means.buffers == Buffers::Host {
         return Ok((vec![plain], GpuVersions::default()));

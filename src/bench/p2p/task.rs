@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use crate::backend::channel::{Channel, Counts, Work};
 use crate::error::{Error, ErrorKind, Result};
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 use crate::record::Verb;
 
 /// The clock is read once in this many idle polls.
@@ -58,7 +58,7 @@ impl Watch {
     #[inline]
     pub fn poll(&mut self, has_moved: bool) -> Result<()> {
         if has_moved {
-            pulse::beat();
+            heartbeat::beat();
             (self.idle_polls, self.idle_since) = (0, None);
             return Ok(());
         }

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use super::console::{self, Console, Dialect};
+use super::console::{self, Console, Convention};
 use super::tools::{PROGRAM, exit_code, print};
 use super::{FileFormat, Outputs, provenance};
 use crate::error::{Error, ErrorKind, Result};
@@ -40,7 +40,7 @@ pub enum Task {
 
 /// Returns `busbw`'s exit code.
 pub fn run(request: Result<Request>) -> u8 {
-    let console = Console::claim(PROGRAM, Dialect::NcclTests, true);
+    let console = Console::claim(PROGRAM, Convention::NcclTests, true);
     let outcome = request.and_then(|request| request.carry_out(&console));
     outcome.unwrap_or_else(|error| {
         console.notice(&console::finding(&error, None));

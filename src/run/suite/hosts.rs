@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::desk::Reach;
 use super::{Ground, Node, Part, Said, Suite};
 use crate::backend::cuda::Driver;
-use crate::bench::{Venue, collective, gpus, host_rank, memcpy};
+use crate::bench::{BenchContext, collective, gpus, host_rank, memcpy};
 use crate::error::{ErrorKind, Result};
 use crate::output;
 use crate::record::{
@@ -17,7 +17,7 @@ use crate::verdict::suite::Inventory;
 use crate::verdict::{self, copies, figures, fleet};
 
 /// A child's ranks start a little apart, which would show in smaller sizes.
-pub const LEAST_APART: usize = 1 << 20;
+pub const MIN_CHILD_BYTES: usize = 1 << 20;
 
 impl Suite<'_> {
     pub(super) fn within_hosts(&mut self, user: &UserSettings) -> Result<()> {
@@ -64,7 +64,7 @@ impl Suite<'_> {
         } = self.ground;
         let examine = || {
             let (host, mut findings) =
-                doctor::examine(machine, Some(&job.host), &request.wish, user);
+                doctor::examine(machine, Some(&job.host), &request.transport_request, user);
             let is_known = findings
                 .iter()
                 .any(|own| own.code == Code::TransportUnavailable);
@@ -97,7 +97,7 @@ impl Suite<'_> {
             .into_iter()
             .for_each(|own| desk.take(Reach::JOB, Event::Suspect(own)));
         if let Ok(setup) = setup {
-            let transport = setup.transport(&request.wish);
+            let transport = setup.transport(&request.transport_request);
             desk.tell(output::transport::variables_note(&transport));
             desk.take(
                 Reach::JOB,
@@ -130,9 +130,9 @@ impl Suite<'_> {
         let most = job.world.max(visible as f64)? as usize;
         let busiest = self.nodes.iter().map(|node| node.processes).max();
         self.lanes = (most / busiest.unwrap_or(1)).max(1);
-        self.in_groups(self.own_node, Reach::NODE, |venue| {
-            choice::has_gpus(request, machine, venue.job)?;
-            venue.job.agree(if 0 < visible && visible < most {
+        self.in_groups(self.own_node, Reach::NODE, |ctx| {
+            choice::has_gpus(request, machine, ctx.job)?;
+            ctx.job.agree(if 0 < visible && visible < most {
                 Err(ErrorKind::Unsupported.error(
                     format!("the driver shows {visible} GPU(s) here, and {most} at other hosts"),
                     "Check this host with nvidia-smi, and look for Xid errors in its kernel's log.",
@@ -140,7 +140,7 @@ impl Suite<'_> {
             } else {
                 Ok(())
             })?;
-            let claimed = gpus::claim(None, self.lanes, 0, venue)?;
+            let claimed = gpus::claim(None, self.lanes, 0, ctx)?;
             *own = Some((claimed.ranks, claimed.versions));
             Ok(())
         })?;
@@ -230,16 +230,16 @@ impl Suite<'_> {
             .level
             .pick(&["all_reduce"], &["all_reduce", "all_gather", "alltoall"]);
         let largest = plan.largest(1, has_gpus);
-        let run = |venue: Venue| {
+        let run = |ctx: BenchContext| {
             names.iter().try_for_each(|name| {
-                let own = plan.collective(name, LEAST_APART, largest, self.lanes)?;
+                let own = plan.collective(name, MIN_CHILD_BYTES, largest, self.lanes)?;
                 match has_gpus {
-                    true => collective::apart::run(&own, &[], venue),
-                    false => collective::run(&own, self.ground.backend(), venue),
+                    true => collective::child_process::run(&own, &[], ctx),
+                    false => collective::run(&own, self.ground.backend(), ctx),
                 }
             })?;
-            match has_gpus && !self.ground.request.wish.network_only {
-                true => crate::run::proof::prove_nvlink(venue),
+            match has_gpus && !self.ground.request.transport_request.network_only {
+                true => crate::run::proof::prove_nvlink(ctx),
                 false => Ok(()),
             }
         };
@@ -257,7 +257,7 @@ impl Suite<'_> {
             },
             first,
         ) = (self.ground, self.benchmarks());
-        self.persist(1, |venue| memcpy::run(copies, has_gpus, venue))?;
+        self.persist(1, |ctx| memcpy::run(copies, has_gpus, ctx))?;
         let judge = move |record: &mut Record| {
             let (findings, mut suspects) = copies::judge(record);
             suspects.retain(|new| !record.suspects.iter().any(|old| old.is_same_part(new)));

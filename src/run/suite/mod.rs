@@ -22,22 +22,22 @@ use super::session::Session;
 use super::setup::{Setup, UserSettings};
 use super::{Request, choice};
 use crate::backend::process;
-use crate::bench::{Venue, p2p};
+use crate::bench::{BenchContext, p2p};
 use crate::error::Result;
 use crate::job::Job;
 use crate::machine::Machine;
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 use crate::record::{Backend, Host, Outcome, Requirement, Wire};
-use crate::transport::logging::LogWish;
-use crate::transport::settings::{self, Mover};
-use crate::transport::{Ask, Wish};
+use crate::transport::logging::LogSettings;
+use crate::transport::settings::{self, DataPath};
+use crate::transport::{TransportMode, TransportRequest};
 
 /// The scan drives the NICs itself, so it needs variables besides NCCL's and MPI's. A host whose
 /// setup has failed must still start MPI as the others do, in order to say so.
 pub(super) fn widen(
     setup: Result<Setup>,
-    mover: Mover,
-    wish: &Wish,
+    data_path: DataPath,
+    transport_request: &TransportRequest,
     user: &UserSettings,
     machine: &Machine,
 ) -> Result<Setup> {
@@ -45,7 +45,7 @@ pub(super) fn widen(
         let Setup { host, choice, .. } = &setup;
         if choice.wire.port_kind().is_some() {
             let direct =
-                settings::derive(host, choice, wish, Mover::Direct, &user.effective, machine)?;
+                settings::derive(host, choice, transport_request, DataPath::Direct, &user.effective, machine)?;
             for (name, value) in direct
                 .variables
                 .into_iter()
@@ -56,7 +56,7 @@ pub(super) fn widen(
         }
         Ok(setup)
     });
-    if widened.is_err() && mover == Mover::NcclUnderMpi {
+    if widened.is_err() && data_path == DataPath::NcclUnderMpi {
         process::set_variables(&settings::bootstrap_only(&user.environment));
     }
     widened
@@ -72,7 +72,7 @@ struct Ground<'a> {
     host: &'a Host,
     /// A host where it is an error is left out in the first stage.
     setup: &'a Result<Setup>,
-    log: &'a LogWish,
+    log: &'a LogSettings,
     session: &'a Session<'a>,
     desk: &'a Desk<'a>,
     has_gpus: bool,
@@ -110,7 +110,7 @@ pub(super) fn run(
     request: &Request,
     machine: &Machine,
     user: &UserSettings,
-    setup: Result<(Setup, LogWish)>,
+    setup: Result<(Setup, LogSettings)>,
     job: &Job,
     session: &mut Session,
 ) -> Result<()> {
@@ -118,12 +118,12 @@ pub(super) fn run(
     job.agree(topology.map(p2p::read_topology).transpose())?;
     let log = setup
         .as_ref()
-        .map_or(LogWish::new(&user.effective), |own| own.1.clone());
+        .map_or(LogSettings::new(&user.effective), |own| own.1.clone());
     session.capture_logs(log.clone())?;
     let (setup, desk, unknown) = (setup.map(|own| own.0), Desk::new(session), Host::default());
     let needs_gpus = !matches!(choice::choose(request, machine), Ok(Backend::Mpi));
     let has_gpus = job.world.max(f64::from(needs_gpus))? > 0.0;
-    if has_gpus && request.wish.ask != Ask::Named(Wire::Socket) {
+    if has_gpus && request.transport_request.mode != TransportMode::Named(Wire::Socket) {
         desk.require(Requirement::Gpudirect);
     }
     if has_gpus && plan.inventory.cliques <= Some(1) {
@@ -188,7 +188,7 @@ impl<'a> Suite<'a> {
         if job.rank() == 0 {
             session.console.remark(&format!("# busbw: stage: {name}\n"));
         }
-        pulse::step(format!("the stage {name}"));
+        heartbeat::step(format!("the stage {name}"));
         let suffix = match self.nodes.len() {
             count if count < self.all_nodes => format!(" [{count} of {} hosts]", self.all_nodes),
             _ => String::new(),
@@ -240,7 +240,7 @@ impl<'a> Suite<'a> {
         &self,
         group: usize,
         reach: Reach,
-        work: impl FnOnce(Venue) -> Result<()>,
+        work: impl FnOnce(BenchContext) -> Result<()>,
     ) -> Result<bool> {
         let team = self.team(group, reach)?;
         let has_finished = team.run(work)?;
@@ -248,7 +248,7 @@ impl<'a> Suite<'a> {
     }
 
     /// One host's error ends the work of all, so it starts again without that host.
-    fn persist(&mut self, least_nodes: usize, work: impl Fn(Venue) -> Result<()>) -> Result<()> {
+    fn persist(&mut self, least_nodes: usize, work: impl Fn(BenchContext) -> Result<()>) -> Result<()> {
         while !self.in_groups(0, Reach::JOB, &work)?
             && self.dismiss()?
             && self.nodes.len() >= least_nodes

@@ -1,16 +1,16 @@
 //! The stages that take the hosts that are left together.
 
 use super::desk::Reach;
-use super::hosts::LEAST_APART;
+use super::hosts::MIN_CHILD_BYTES;
 use super::{Ground, Level, Part, Said, Suite};
-use crate::bench::{Venue, collective, expert, p2p};
+use crate::bench::{BenchContext, collective, expert, p2p};
 use crate::error::Result;
 use crate::output;
 use crate::record::{
     Backend, Benchmark, ExpertPath, Outcome, Phase, Record, Requirement, ScopeKind, Wire, spelling,
 };
 use crate::run::proof::Proof;
-use crate::transport::{Ask, Feature, Wish, gda};
+use crate::transport::{TransportMode, Feature, TransportRequest, gda};
 use crate::verdict::figures::number;
 
 /// A rail has one rank at each host, so nothing else keeps it off the NICs.
@@ -48,7 +48,7 @@ impl Suite<'_> {
                 true,
                 |suite| suite.copies(&copies),
             )?;
-            let inherits = (self.ground.request.wish.ask == Ask::Inherit)
+            let inherits = (self.ground.request.transport_request.mode == TransportMode::Inherit)
                 .then_some("--transport inherit keeps NVLink in use");
             self.stage(
                 "NIC collectives",
@@ -59,10 +59,10 @@ impl Suite<'_> {
         }
 
         // One proof covers all that follows: a process has one log.
-        let (team, wish, mut proof) = (self.team(0, Reach::JOB)?, self.wish(), None);
+        let (team, transport_request, mut proof) = (self.team(0, Reach::JOB)?, self.transport_request(), None);
         desk.begin("choice of transport", false);
         if self.halt.is_none()
-            && !team.run(|venue| self.ground.prove(&wish, venue).map(|own| proof = Some(own)))?
+            && !team.run(|ctx| self.ground.prove(&transport_request, ctx).map(|own| proof = Some(own)))?
         {
             desk.end(Outcome::Failed, String::new(), "");
             self.halt = Some("the hosts have no transport in common");
@@ -70,7 +70,7 @@ impl Suite<'_> {
         let first = self.benchmarks();
         self.over_the_job()?;
         let is_idle = self.ground.job.broadcast(&(self.benchmarks() == first))?
-            && self.ground.request.wish.required.is_empty();
+            && self.ground.request.transport_request.required.is_empty();
         let backend = self.ground.backend();
         let finish = |_| proof.map_or(Ok(()), |proof| proof.finish(backend, None));
         self.stage(
@@ -111,7 +111,7 @@ impl Suite<'_> {
         for name in &names[..plan.level.pick(3, 4)] {
             let own = plan.collective(name, 8, plan.largest(ranks, has_gpus), self.lanes)?;
             self.stage(name, self.skipped(Part::Collectives), false, |suite| {
-                let run = |venue: Venue| collective::run(&own, suite.ground.backend(), venue);
+                let run = |ctx: BenchContext| collective::run(&own, suite.ground.backend(), ctx);
                 suite.rated(|| suite.in_groups(0, Reach::JOB, run).map(drop))
             })?;
         }
@@ -134,32 +134,32 @@ impl Suite<'_> {
     }
 
     /// GPUs at several hosts need GPUDirect, unless sockets were asked for.
-    fn wish(&self) -> Wish {
-        let mut wish = self.ground.request.wish.clone();
+    fn transport_request(&self) -> TransportRequest {
+        let mut transport_request = self.ground.request.transport_request.clone();
         let is_needed =
-            self.ground.has_gpus && self.nodes.len() > 1 && wish.ask != Ask::Named(Wire::Socket);
-        if is_needed && !wish.required.contains(&Feature::Gpudirect) {
-            wish.required.push(Feature::Gpudirect);
+            self.ground.has_gpus && self.nodes.len() > 1 && transport_request.mode != TransportMode::Named(Wire::Socket);
+        if is_needed && !transport_request.required.contains(&Feature::Gpudirect) {
+            transport_request.required.push(Feature::Gpudirect);
         }
-        wish
+        transport_request
     }
 
     /// For a stage that shows only some of what the wire can do.
-    fn plain_wish(&self) -> Wish {
-        let mut wish = self.wish();
-        wish.required
+    fn plain_transport_request(&self) -> TransportRequest {
+        let mut transport_request = self.transport_request();
+        transport_request.required
             .retain(|&feature| feature == Feature::Gpudirect);
-        if wish.ask == Ask::Named(Wire::EfaGda) {
-            wish.ask = Ask::Named(Wire::Efa);
+        if transport_request.mode == TransportMode::Named(Wire::EfaGda) {
+            transport_request.mode = TransportMode::Named(Wire::Efa);
         }
-        wish
+        transport_request
     }
 
     fn pairs(&mut self, pairs: &p2p::Plan) -> Said {
         let (ground, first) = (self.ground, self.benchmarks());
-        let wish = Wish {
+        let transport_request = TransportRequest {
             required: Vec::new(),
-            ..self.plain_wish()
+            ..self.plain_transport_request()
         };
         // The NICs of one host may be in rails that never meet.
         let backend = (self.nodes.len() == 1)
@@ -169,11 +169,11 @@ impl Suite<'_> {
             backend,
             ..pairs.clone()
         };
-        self.persist(2, |venue| {
-            let proof = ground.prove(&wish, venue)?;
-            let means = pairs.means(ground.setup()?.choice.wire, ground.has_gpus, venue)?;
-            let witnessed = p2p::run(&pairs, &means, venue.host, venue)?;
-            proof.finish(means.backend, Some(witnessed))
+        self.persist(2, |ctx| {
+            let proof = ground.prove(&transport_request, ctx)?;
+            let means = pairs.means(ground.setup()?.choice.wire, ground.has_gpus, ctx)?;
+            let observed = p2p::run(&pairs, &means, ctx.host, ctx)?;
+            proof.finish(means.backend, Some(observed))
         })?;
         Ok(self.describe(first, |benchmark| {
             let (totals, backend) = (
@@ -209,24 +209,24 @@ impl Suite<'_> {
             .plan
             .max_bytes
             .unwrap_or(ground.plan.largest(self.nodes.len(), ground.has_gpus) / 4);
-        let wish = Wish {
+        let transport_request = TransportRequest {
             network_only,
-            ..self.plain_wish()
+            ..self.plain_transport_request()
         };
-        let run = |venue: Venue| {
+        let run = |ctx: BenchContext| {
             let proof = network_only
-                .then(|| ground.prove(&wish, venue))
+                .then(|| ground.prove(&transport_request, ctx))
                 .transpose()?;
             for lane in 0..self.lanes {
                 let own = collective::Plan {
                     first_gpu: ground.has_gpus.then_some(self.first_gpu + lane),
                     ..ground
                         .plan
-                        .collective("all_reduce", LEAST_APART, largest, 1)?
+                        .collective("all_reduce", MIN_CHILD_BYTES, largest, 1)?
                 };
                 match network_only {
-                    true => collective::apart::run(&own, &NO_NVLINK, venue)?,
-                    false => collective::run(&own, ground.backend(), venue)?,
+                    true => collective::child_process::run(&own, &NO_NVLINK, ctx)?,
+                    false => collective::run(&own, ground.backend(), ctx)?,
                 }
             }
             proof.map_or(Ok(()), |proof| proof.finish(Backend::Nccl, None))
@@ -252,8 +252,8 @@ impl Suite<'_> {
             })
         };
         let is_wanted = matches!(
-            request.wish.ask,
-            Ask::Auto | Ask::Inherit | Ask::Named(Wire::EfaGda)
+            request.transport_request.mode,
+            TransportMode::Auto | TransportMode::Inherit | TransportMode::Named(Wire::EfaGda)
         );
         if self.ground.has_gpus
             && self.nodes.len() > 1
@@ -284,13 +284,13 @@ impl Suite<'_> {
             .unwrap_or(1);
         let groups = nodes.div_ceil((MAX_EXPERT_RANKS / busiest).max(1));
         let group = self.place().map_or(0, |place| place * groups / nodes);
-        let needs_gin = ground.request.wish.ask == Ask::Named(Wire::EfaGda);
-        self.in_groups(group, Reach::JOB, |venue| {
+        let needs_gin = ground.request.transport_request.mode == TransportMode::Named(Wire::EfaGda);
+        self.in_groups(group, Reach::JOB, |ctx| {
             let plan = expert::Plan {
                 path: needs_gin.then_some(ExpertPath::Gin),
-                ..ground.plan.experts(venue.job.world.size(), ground.has_gpus)
+                ..ground.plan.experts(ctx.job.world.size(), ground.has_gpus)
             };
-            expert::run(&plan, ground.backend(), venue)
+            expert::run(&plan, ground.backend(), ctx)
         })
     }
 
@@ -320,8 +320,8 @@ impl Suite<'_> {
 
 impl Ground<'_> {
     /// The first stage has told of the hosts' faults.
-    fn prove<'p>(self, wish: &'p Wish, venue: Venue<'p>) -> Result<Proof<'p>> {
-        Proof::begin_telling(self.setup()?, wish, None, venue, drop)
+    fn prove<'p>(self, transport_request: &'p TransportRequest, ctx: BenchContext<'p>) -> Result<Proof<'p>> {
+        Proof::begin_telling(self.setup()?, transport_request, None, ctx, drop)
             .map(|proof| proof.may_use_nvls(true))
     }
 }

@@ -81,8 +81,8 @@ impl Suite<'_> {
         while goes_on {
             for turn in &mut turns {
                 let turn_started = Instant::now();
-                goes_on &= self.in_groups(0, Reach::JOB, |venue| {
-                    collective::run(turn, self.ground.backend(), venue)
+                goes_on &= self.in_groups(0, Reach::JOB, |ctx| {
+                    collective::run(turn, self.ground.backend(), ctx)
                 })?;
                 let taken = turn_started.elapsed();
                 shortest = shortest.min(taken);

@@ -4,13 +4,13 @@ use std::sync::Mutex;
 
 use super::desk::Reach;
 use super::{Ground, lock};
-use crate::bench::{Sink, Venue};
+use crate::bench::{Sink, BenchContext};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::Job;
 use crate::record::{Event, GinBackend, ScopeKind, Tuning};
 use crate::run::console;
-use crate::transport::log::Reading;
-use crate::transport::logging::LogWish;
+use crate::transport::log::ParsedLog;
+use crate::transport::logging::LogSettings;
 use crate::verdict::wire;
 
 /// Its events reach the desk at once if it has the job's rank 0, and otherwise when all teams have
@@ -22,13 +22,13 @@ pub struct Team<'a> {
     reach: Reach,
     held: Mutex<Vec<Event>>,
     /// A host's or a rail's children have other settings, so their logs stay out of the job's proof.
-    own_log: Option<Mutex<(Reading, LogWish)>>,
+    own_log: Option<Mutex<(ParsedLog, LogSettings)>>,
 }
 
 impl<'a> Team<'a> {
     /// Every process calls this and the other methods. Those with no group only wait.
     pub fn form(ground: Ground<'a>, group: Option<usize>, reach: Reach) -> Result<Self> {
-        let own_log = || Mutex::new((Reading::default(), ground.log.clone()));
+        let own_log = || Mutex::new((ParsedLog::default(), ground.log.clone()));
         Ok(Self {
             job: ground.job.split(group.map_or(0, |group| group + 1))?,
             is_in: group.is_some(),
@@ -40,7 +40,7 @@ impl<'a> Team<'a> {
     }
 
     /// Returns whether every team finished. An error that a team agrees on ends only its own work.
-    pub fn run<'t>(&'t self, work: impl FnOnce(Venue<'t>) -> Result<()>) -> Result<bool> {
+    pub fn run<'t>(&'t self, work: impl FnOnce(BenchContext<'t>) -> Result<()>) -> Result<bool> {
         let Ground {
             job,
             machine,
@@ -48,13 +48,13 @@ impl<'a> Team<'a> {
             desk,
             ..
         } = self.ground;
-        let venue = Venue {
+        let ctx = BenchContext {
             job: &self.job,
             machine,
             host,
             sink: self,
         };
-        let error = self.is_in.then(|| work(venue)).and_then(Result::err);
+        let error = self.is_in.then(|| work(ctx)).and_then(Result::err);
         error.iter().for_each(|error| self.report(error));
         job.world.rest()?;
         let held = std::mem::take(&mut *lock(&self.held));
@@ -102,7 +102,7 @@ impl Sink for Team<'_> {
         Ok(())
     }
 
-    fn log(&self) -> Reading {
+    fn log(&self) -> ParsedLog {
         match &self.own_log {
             Some(log) => lock(log).0.clone(),
             None => self.ground.session.log(),
@@ -113,9 +113,9 @@ impl Sink for Team<'_> {
         let Some(log) = &self.own_log else {
             return self.ground.session.add_to_log(line);
         };
-        let (reading, wish) = &mut *lock(log);
+        let (reading, transport_request) = &mut *lock(log);
         reading.add_line(line);
-        if let Some(line) = wish.filter(line) {
+        if let Some(line) = transport_request.filter(line) {
             self.ground.session.console.remark(&format!("{line}\n"));
         }
     }

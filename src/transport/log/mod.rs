@@ -69,7 +69,7 @@ pub struct Sighting {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Reading {
+pub struct ParsedLog {
     facts: BTreeMap<Fact, Sighting>,
     /// How many lines were NCCL's.
     pub lines: u64,
@@ -79,7 +79,7 @@ pub struct Reading {
 /// A reading, as it travels between processes.
 pub type Facts = Vec<(Fact, Sighting)>;
 
-impl Reading {
+impl ParsedLog {
     pub fn of(mut log: impl BufRead) -> io::Result<Self> {
         let (mut reading, mut line) = (Self::default(), Vec::new());
         while log
@@ -392,7 +392,7 @@ mod tests {
 
     #[test]
     fn a_log_of_endless_variety_takes_bounded_memory_and_still_shows_sockets() {
-        let mut reading = Reading::default();
+        let mut reading = ParsedLog::default();
         for n in 0..5000 {
             reading.add_line(&format!(
                 "h{n}:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] [send] via NET/X{n}/0"
@@ -419,7 +419,7 @@ mod tests {
             text in "((NCCL INFO |NCCL WARN |Using network |Channel | via |NET/|IB|comm 0x|nNodes |MNNVL |NCCL version |[0-9:./é\\[\\] ]|\x1b\\[0m){0,12}\n){1,3}"
         ) {
             let mut transport = Transport::default();
-            Reading::of(text.as_bytes()).unwrap().describe(&mut transport);
+            ParsedLog::of(text.as_bytes()).unwrap().describe(&mut transport);
             prop_assert!(!transport.proven || text.replace("\x1b[0m", "").contains(" via NET/"));
         }
     }

@@ -2,7 +2,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::record::{Row, Scope, ScopeKind};
-use crate::verdict::specimens::{cluster, size};
+use crate::verdict::fixtures::{cluster, size};
 
 /// Sizes from 1 KiB to 1 GiB. `speed` has a row's index and size.
 fn sweep(speed: impl Fn(usize, usize) -> f64) -> Record {

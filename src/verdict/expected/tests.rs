@@ -4,7 +4,7 @@ use super::*;
 use crate::record::Outcome::*;
 use crate::record::{Backend, Host, HostGpu, Port, Scope};
 use crate::verdict::platforms;
-use crate::verdict::specimens::{cluster, size};
+use crate::verdict::fixtures::{cluster, size};
 
 fn ideal(mut record: Record) -> Option<f64> {
     annotate(&mut record, 1.0, None);

@@ -6,14 +6,14 @@ use std::time::Instant;
 use super::device::DeviceLane;
 use crate::backend::cuda::{Context, Event, Graph, PayloadKernels, Stream};
 use crate::backend::nccl::{Comm, GpuBuffers, Nccl, profiler};
-use crate::backend::step::{Dialect, Frame, Place, Side};
+use crate::backend::step::{Capabilities, Frame, Place, Side};
 use crate::bench::collective::engine::{Engine, Operation, Wrong};
 use crate::bench::collective::schedule::Region;
 use crate::bench::collective::timed_out;
 use crate::error::Result;
 use crate::measure::number;
 use crate::measure::pattern::Pattern;
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 use crate::record::{DataType, Op, Tuning};
 
 /// What a rank owns on its GPU.
@@ -84,8 +84,8 @@ impl Engine for GpuEngine {
         first..first + self.lanes.len()
     }
 
-    fn dialect(&self) -> Dialect {
-        self.nccl.dialect()
+    fn capabilities(&self) -> Capabilities {
+        self.nccl.capabilities()
     }
 
     /// NCCL has no kernel that scales 8-bit floats for a single rank.
@@ -144,7 +144,7 @@ impl Engine for GpuEngine {
     }
 
     fn issue(&mut self, shift: usize) -> Result<()> {
-        pulse::beat();
+        heartbeat::beat();
         let (schedules, frame) = (
             &self.operation.schedules,
             self.operation.frame.shifted(shift),
@@ -177,7 +177,7 @@ impl Engine for GpuEngine {
     /// It polls, because a stream whose peer has died never finishes.
     fn wait(&mut self) -> Result<()> {
         let deadline = self.timeout_s.map(|seconds| (Instant::now(), seconds));
-        let _wait = pulse::Call::gpu_wait();
+        let _wait = heartbeat::Call::gpu_wait();
         for (index, (lane, _)) in self.lanes.iter().enumerate() {
             while !lane.stream.is_idle()? {
                 self.slowest_lane = index;

@@ -1,6 +1,6 @@
 //! Collectives over NCCL, in GPU memory: `-t` threads to a process and `-g` GPUs to a thread.
 
-pub mod apart;
+pub mod child_process;
 mod device;
 mod engine;
 mod survey;
@@ -16,16 +16,16 @@ use self::survey::Survey;
 use super::{Course, Group, Plan, sweep};
 use crate::backend::cuda::{Context, Device, Driver, PayloadKernels, Stream};
 use crate::backend::nccl::{Comm, Config, GpuBuffers, Nccl, UniqueId};
-use crate::bench::Venue;
+use crate::bench::BenchContext;
 use crate::error::{ErrorKind, Result};
-use crate::job::{Crew, Member};
-use crate::measure::pulse;
+use crate::job::{ThreadGroup, Member};
+use crate::measure::heartbeat;
 use crate::record::{Event, GpuMemory, Registration};
 
-pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
-    let (job, sweep) = (venue.job, &plan.sweep);
-    let (survey, offer) = survey::take(plan, group, venue)?;
-    let course = Course::start(plan, group, offer, venue)?;
+pub fn run(plan: &Plan, group: Group, ctx: BenchContext) -> Result<()> {
+    let (job, sweep) = (ctx.job, &plan.sweep);
+    let (survey, offer) = survey::take(plan, group, ctx)?;
+    let course = Course::start(plan, group, offer, ctx)?;
 
     // Buffers come before communicators: until then, a rank that fails can still tell the others.
     let first_rank = group.comm.rank() * sweep.ranks_per_process();
@@ -36,23 +36,23 @@ pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
     let buffer_bytes = job
         .world
         .max(buffer_bytes.into_iter().fold(0.0, f64::max))? as i64;
-    let link = Link::new(&survey, &course, group, venue)?;
+    let link = Link::new(&survey, &course, group, ctx)?;
 
-    let crew = Crew::new(&job.world, sweep.threads);
+    let threads = ThreadGroup::new(&job.world, sweep.threads);
     let setting = survey.recipe.map(|recipe| Setting {
         nccl,
         recipe,
         cubin: &survey.cubin,
         ranks: course.ranks,
         timeout_s: sweep.timeout_s,
-        host: venue.host,
+        host: ctx.host,
     });
     let shared = Shared {
         nccl,
         setting: setting.as_ref(),
         course: &course,
         link: &link,
-        venue,
+        ctx,
     };
     let mut starts = Vec::new();
     if sweep.parallel_init {
@@ -64,8 +64,8 @@ pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
     }
     let work = |(thread, start)| {
         shared
-            .work(start, crew.member(thread))
-            .unwrap_or_else(|error| venue.sink.fail(error))
+            .work(start, threads.member(thread))
+            .unwrap_or_else(|error| ctx.sink.fail(error))
     };
     let finished: Vec<_> = std::thread::scope(|scope| {
         let mut starts = starts.into_iter().enumerate();
@@ -75,7 +75,7 @@ pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
         own.map(work).into_iter().chain(others).collect()
     });
 
-    pulse::step("NCCL's shutdown");
+    heartbeat::step("NCCL's shutdown");
     let gpu_memory = GpuMemory {
         buffer_bytes,
         ..finished[0].1
@@ -85,8 +85,8 @@ pub fn run(plan: &Plan, group: Group, venue: Venue) -> Result<()> {
         .try_for_each(|(engine, _)| engine.close())?;
     // No rank may fail in closing after rank 0 has said that all is well.
     job.world.barrier()?;
-    venue.sink.relay_logs()?;
-    venue.sink.send(Event::Finished {
+    ctx.sink.relay_logs()?;
+    ctx.sink.send(Event::Finished {
         gpu_memory: sweep.report_memory.then_some(gpu_memory),
         library_warning: nccl.new_warning(),
     });
@@ -152,9 +152,9 @@ struct Link {
 
 impl Link {
     /// Every process calls this.
-    fn new(survey: &Survey, course: &Course, group: Group, venue: Venue) -> Result<Self> {
+    fn new(survey: &Survey, course: &Course, group: Group, ctx: BenchContext) -> Result<Self> {
         let id = (group.comm.rank() == 0).then(|| survey.nccl.unique_id());
-        let id = venue.job.agree(id.transpose())?.unwrap_or_default();
+        let id = ctx.job.agree(id.transpose())?.unwrap_or_default();
         Ok(Self {
             id: group.comm.broadcast(id)?,
             ranks: course.ranks,
@@ -171,7 +171,7 @@ fn connect(nccl: Nccl, link: &Link, lanes: Vec<Lane>) -> Result<(Vec<(Lane, Comm
         config,
         registration,
     } = *link;
-    pulse::step("NCCL's set-up");
+    heartbeat::step("NCCL's set-up");
     let gauge = MemoryGauge::new(lanes.iter().map(|lane| lane.context))?;
     let started = Instant::now();
     let join = |lane: &Lane| Comm::join(nccl, lane.context, id, lane.rank, ranks, config);
@@ -224,7 +224,7 @@ struct Shared<'a> {
     setting: Option<&'a Setting<'a>>,
     course: &'a Course<'a>,
     link: &'a Link,
-    venue: Venue<'a>,
+    ctx: BenchContext<'a>,
 }
 
 impl Shared<'_> {
@@ -241,7 +241,7 @@ impl Shared<'_> {
             .map(|setting| setting.open(&mut lanes))
             .transpose()?;
         let init_time_us = member.max(cost.time.as_secs_f64() * 1e6)?;
-        let sink = self.venue.sink;
+        let sink = self.ctx.sink;
         member.meet(|| {
             sink.relay_logs()
                 .map(|()| sink.send(Event::Connected { init_time_us }))
@@ -249,7 +249,7 @@ impl Shared<'_> {
         let mut engine = GpuEngine::new(self.nccl, lanes, self.course.plan.sweep.timeout_s);
         engine.devices = devices.unwrap_or_default();
         let gauge = MemoryGauge::new(engine.contexts())?;
-        sweep::run(self.course, &mut engine, member, &self.venue.job.host, sink)?;
+        sweep::run(self.course, &mut engine, member, &self.ctx.job.host, sink)?;
         engine
             .devices
             .iter()

@@ -3,7 +3,7 @@
 use super::Recipe;
 use crate::backend::cuda::Device;
 use crate::backend::nccl::{Config, Nccl};
-use crate::bench::Venue;
+use crate::bench::BenchContext;
 use crate::bench::collective::{Group, Offer, Plan, warn};
 use crate::bench::gpus::{self, Claimed};
 use crate::error::{ErrorKind, Result};
@@ -20,8 +20,8 @@ pub struct Survey {
     pub cubin: Vec<u8>,
 }
 
-pub fn take(plan: &Plan, group: Group, venue: Venue) -> Result<(Survey, Offer)> {
-    let (job, sweep) = (venue.job, &plan.sweep);
+pub fn take(plan: &Plan, group: Group, ctx: BenchContext) -> Result<(Survey, Offer)> {
+    let (job, sweep) = (ctx.job, &plan.sweep);
     let Claimed {
         nccl,
         devices,
@@ -31,7 +31,7 @@ pub fn take(plan: &Plan, group: Group, venue: Venue) -> Result<(Survey, Offer)> 
         plan.first_gpu,
         sweep.ranks_per_process(),
         group.number,
-        venue,
+        ctx,
     )?;
 
     let gpus = ranks.iter().filter_map(|rank| rank.gpu.as_ref());
@@ -49,7 +49,7 @@ pub fn take(plan: &Plan, group: Group, venue: Venue) -> Result<(Survey, Offer)> 
     let recipe = Recipe::of_plan(plan)?;
     let has_puts = recipe.is_some_and(|recipe| recipe.has_puts);
     let cubin = has_puts
-        .then(|| gpus::gin_kernels(nccl, devices[0], venue))
+        .then(|| gpus::gin_kernels(nccl, devices[0], ctx))
         .transpose()?;
     let offer = Offer {
         backend: Backend::Nccl,
@@ -62,12 +62,12 @@ pub fn take(plan: &Plan, group: Group, venue: Venue) -> Result<(Survey, Offer)> 
         nccl,
         devices,
         config: Config {
-            cta_policy: cta_policy(sweep.cta_policy, nccl, venue),
+            cta_policy: cta_policy(sweep.cta_policy, nccl, ctx),
             max_peers: plan.collective.max_peers,
             uses_graph: Some(sweep.graph_launches > 0),
             rma_contexts: sweep.rma_contexts.map(|contexts| contexts as i32),
         },
-        registration: registration(sweep.registration, nccl, venue),
+        registration: registration(sweep.registration, nccl, ctx),
         recipe,
         cubin: cubin.unwrap_or_default(),
     };
@@ -117,20 +117,20 @@ fn check_rma(contexts: Option<usize>, nccl: Nccl) -> Result<()> {
     Err(ErrorKind::Argument.error(cause, NEWER_NCCL))
 }
 
-fn cta_policy(asked: Option<i32>, nccl: Nccl, venue: Venue) -> Option<i32> {
+fn cta_policy(asked: Option<i32>, nccl: Nccl, ctx: BenchContext) -> Option<i32> {
     let policy = asked?;
     if !nccl.has_cta_policy(policy) {
         let message = format!(
             "-x {policy} is ignored: NCCL {} lacks that policy",
             nccl.version
         );
-        warn(venue, Code::FlagIgnored, message, NEWER_NCCL);
+        warn(ctx, Code::FlagIgnored, message, NEWER_NCCL);
         return None;
     }
     asked
 }
 
-fn registration(asked: Registration, nccl: Nccl, venue: Venue) -> Registration {
+fn registration(asked: Registration, nccl: Nccl, ctx: BenchContext) -> Registration {
     let (granted, message) = match asked {
         Registration::Off => return asked,
         _ if !nccl.can_register() => (Registration::Off, "-R is ignored: it needs NCCL 2.19"),
@@ -140,6 +140,6 @@ fn registration(asked: Registration, nccl: Nccl, venue: Venue) -> Registration {
         ),
         _ => return asked,
     };
-    warn(venue, Code::FlagIgnored, message, NEWER_NCCL);
+    warn(ctx, Code::FlagIgnored, message, NEWER_NCCL);
     granted
 }

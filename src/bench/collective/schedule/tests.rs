@@ -62,7 +62,7 @@ fn outcome(calls: &[Call], rank: usize, before: &mut [Buffers]) -> Vec<Cell> {
     }
 }
 
-fn take(steps: &[&Step], buffers: &mut [Buffers], dialect: Dialect) {
+fn take(steps: &[&Step], buffers: &mut [Buffers], capabilities: Capabilities) {
     let mut before = buffers.to_vec();
     let as_call = |step: &&Step| {
         if let Step::Call(call) = step {
@@ -79,7 +79,7 @@ fn take(steps: &[&Step], buffers: &mut [Buffers], dialect: Dialect) {
             Step::Copy { from, to, count } => write(to, before[rank].at(from, count)),
             Step::Call(call) => {
                 let (read, written) = call.extents(steps.len());
-                assert!(read.max(written) <= dialect.max_count);
+                assert!(read.max(written) <= capabilities.max_count);
                 assert_eq!((call.count, call.root), (calls[0].count, calls[0].root));
                 write(call.to, &outcome(&calls, rank, &mut before));
             }
@@ -108,9 +108,9 @@ fn take(steps: &[&Step], buffers: &mut [Buffers], dialect: Dialect) {
                     let awaited: Vec<_> = receives.iter().filter(|m| m.peer == peer).collect();
                     assert_eq!(sent.len(), awaited.len());
                     for (sent, awaited) in sent.into_iter().zip(awaited) {
-                        assert!(sent.count == awaited.count && sent.count <= dialect.max_count);
+                        assert!(sent.count == awaited.count && sent.count <= capabilities.max_count);
                         assert!(
-                            dialect.allows_overlap || peer != rank || sent.place != awaited.place
+                            capabilities.allows_overlap || peer != rank || sent.place != awaited.place
                         );
                         write(awaited.place, before[peer].at(sent.place, sent.count));
                     }
@@ -131,16 +131,16 @@ proptest! {
         in_place: bool,
         spread in 0.0..=1.0,
         rma_contexts in proptest::option::of(1..5usize),
-        dialect in select(vec![
-            Dialect::MPI,
-            Dialect { max_count: 7, ..Dialect::MPI },
-            Dialect { max_count: 100, ..Dialect::MPI },
-            Dialect::nccl(true),
-            Dialect::nccl(false),
+        capabilities in select(vec![
+            Capabilities::MPI,
+            Capabilities { max_count: 7, ..Capabilities::MPI },
+            Capabilities { max_count: 100, ..Capabilities::MPI },
+            Capabilities::nccl(true),
+            Capabilities::nccl(false),
         ]),
     ) {
         // Only NCCL has puts.
-        let rma_contexts = rma_contexts.filter(|_| dialect.allows_overlap);
+        let rma_contexts = rma_contexts.filter(|_| capabilities.allows_overlap);
         for collective in &COLLECTIVES {
             let ranks = if collective.needs_power_of_two { 1 << ranks.ilog2() } else { ranks };
             let flows = collective.has_uneven_flows().then_some(Flows::Generated { spread });
@@ -148,7 +148,7 @@ proptest! {
             let shape = flows.as_ref().map_or(even, |flows| flows.shape(even, ranks));
             prop_assert!(shape.bytes <= size);
             let (root, count, flows) = (root % ranks, shape.count, flows.as_ref());
-            let case = |rank| Case { rank, ranks, root, count, width, in_place, dialect, flows };
+            let case = |rank| Case { rank, ranks, root, count, width, in_place, capabilities, flows };
             let schedules: Vec<_> = (0..ranks).map(|rank| collective.schedule_of(&case(rank), rma_contexts)).collect();
 
             let empty = vec![None; shape.bytes / width];
@@ -161,7 +161,7 @@ proptest! {
             }
             for step in 0..schedules[0].steps.len() {
                 let steps: Vec<_> = schedules.iter().map(|schedule| &schedule.steps[step]).collect();
-                take(&steps, &mut buffers, dialect);
+                take(&steps, &mut buffers, capabilities);
             }
 
             let mut checked = 0;

@@ -8,7 +8,7 @@ use crate::bench::expert::Plan;
 use crate::bench::expert::engine::{Engine, Graphs};
 use crate::bench::expert::layout::{Area, Bases, Layout, Team};
 use crate::error::{Error, ErrorKind, Result};
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 use crate::measure::tokens::Kernel;
 
 /// Writing this many times the second-level cache leaves nothing else in it. It also lasts long
@@ -106,7 +106,7 @@ impl<'a> GpuEngine<'a> {
     pub fn wait(&self) -> Result<()> {
         let started = Instant::now();
         let check_kernels = || self.links.peers.iter().try_for_each(Peers::check);
-        let _wait = pulse::Call::gpu_wait();
+        let _wait = heartbeat::Call::gpu_wait();
         while !self.stream.is_idle()? {
             check_kernels()?;
             self.links

@@ -11,17 +11,17 @@ use super::shape::Topology;
 use super::{Course, Plan};
 use crate::backend::cuda::{PeerKernel, Peers};
 use crate::backend::nccl::{Abilities, Allocation, Comm, Config, Gin, GinNeeds, Nccl};
-use crate::bench::Venue;
+use crate::bench::BenchContext;
 use crate::bench::gpus;
 use crate::error::{ErrorKind, Result};
 use crate::record::{Backend, Event, ExpertPath, ExpertRun, Host};
 use crate::transport::log::Fact;
 
-pub fn run(plan: &Plan, venue: Venue) -> Result<()> {
-    let Venue {
+pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
+    let BenchContext {
         job, sink, host, ..
-    } = venue;
-    let claimed = gpus::claim(None, 1, 0, venue)?;
+    } = ctx;
+    let claimed = gpus::claim(None, 1, 0, ctx)?;
     let (nccl, device) = (claimed.nccl, claimed.devices[0]);
     let ranks = job.gather(&claimed.ranks)?.unwrap_or_default().concat();
     sink.send(Event::Placed {
@@ -43,19 +43,19 @@ pub fn run(plan: &Plan, venue: Venue) -> Result<()> {
     })?;
 
     let abilities = job.agree(comm.abilities())?;
-    let topology = topology(plan, abilities, venue)?;
+    let topology = topology(plan, abilities, ctx)?;
     let mut cubin = Vec::new();
     let choice = choice::choose(plan.path, &topology, |path| {
         job.agree(check_abilities(path, abilities, &topology, nccl, host))?;
         if path == ExpertPath::Gin {
-            cubin = gpus::gin_kernels(nccl, device, venue)?;
+            cubin = gpus::gin_kernels(nccl, device, ctx)?;
         }
         Ok(())
     });
     let choice = job.agree(choice)?;
-    note_downgrade(&choice, &topology, venue);
+    note_downgrade(&choice, &topology, ctx);
 
-    let course = Course::new(plan, topology, choice.path, venue)?;
+    let course = Course::new(plan, topology, choice.path, ctx)?;
     let layout = &course.layout;
     let opened = GpuEngine::check_room(device, layout)
         .and_then(|()| Allocation::new(nccl, context, layout.shared_bytes));
@@ -122,7 +122,7 @@ pub fn run(plan: &Plan, venue: Venue) -> Result<()> {
         nccl: Some((nccl, comm)),
         ..links
     };
-    course.measure(&mut engine, Backend::Nccl, &choice, run, started, venue)?;
+    course.measure(&mut engine, Backend::Nccl, &choice, run, started, ctx)?;
     gin.into_iter().for_each(|backend| sink.saw_puts(backend));
     engine.close()?;
     shared.close()?;
@@ -136,14 +136,14 @@ pub fn run(plan: &Plan, venue: Venue) -> Result<()> {
     Ok(())
 }
 
-fn topology(plan: &Plan, abilities: Abilities, venue: Venue) -> Result<Topology> {
-    let (job, size) = (venue.job, venue.job.world.size());
+fn topology(plan: &Plan, abilities: Abilities, ctx: BenchContext) -> Result<Topology> {
+    let (job, size) = (ctx.job, ctx.job.world.size());
     if plan.network_only {
         let own_hosts = Vec::from_iter(0..size);
         return Ok(Topology::new(job.rank(), &own_hosts, None, plan.is_hybrid));
     }
     // A release that has no teams still says in its log whether NVLink spans the job.
-    let is_one_node = venue.sink.log().has(|fact| {
+    let is_one_node = ctx.sink.log().has(|fact| {
         matches!(
             fact,
             Fact::Shape {
@@ -188,12 +188,12 @@ fn check_abilities(
 }
 
 /// Without an RDMA fabric there is nothing better to be had between nodes.
-fn note_downgrade(choice: &Choice, topology: &Topology, venue: Venue) {
+fn note_downgrade(choice: &Choice, topology: &Topology, ctx: BenchContext) {
     let could = match topology.team_size == topology.ranks {
         true => topology.ranks > 1,
-        false => venue.host.fabric().next().is_some(),
+        false => ctx.host.fabric().next().is_some(),
     };
     if let Some(finding) = choice.downgrade().filter(|_| could) {
-        venue.sink.send(Event::Finding(finding));
+        ctx.sink.send(Event::Finding(finding));
     }
 }

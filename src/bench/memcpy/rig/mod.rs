@@ -15,7 +15,7 @@ use super::trial::{Place, Transfer, Trial};
 use crate::backend::cuda::{Context, CopyKernel, CopyKernels, Event, Gate, PayloadKernels, Stream};
 use crate::backend::mpi::Comm;
 use crate::error::{Error, ErrorKind, Result};
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 
 const WARM_UPS: usize = 4;
 /// The driver blocks a thread that has about a thousand calls waiting, so a long sample starts
@@ -275,7 +275,7 @@ impl Rig {
     /// The GPU takes the times, so sleeping costs nothing.
     fn wait(&self, stream: &Stream) -> Result<()> {
         let started = Instant::now();
-        let _wait = pulse::Call::gpu_wait();
+        let _wait = heartbeat::Call::gpu_wait();
         while !stream.is_idle()? {
             if started.elapsed() > self.plan.patience {
                 return Err(ErrorKind::Timeout.error(

@@ -24,7 +24,7 @@ use super::Job;
 use crate::backend::process::exit_now;
 use crate::error::{Error, Result};
 use crate::machine::host_name;
-use crate::measure::pulse;
+use crate::measure::heartbeat;
 use crate::record::{Code, Finding};
 
 /// For saving and printing, which may be what is stuck.
@@ -195,7 +195,7 @@ impl Dog {
             // The time for which a job was suspended does not count.
             let slept = std::mem::replace(&mut woke, Instant::now()).elapsed();
             now += slept.min(2 * tick + BATCH_PAUSE);
-            if pulse::has_moved() {
+            if heartbeat::has_moved() {
                 moved = now;
             }
             if moved == now && letter.is_none() && !is_calling {
@@ -203,8 +203,8 @@ impl Dog {
             }
             let own = Vitals {
                 idle: now - moved,
-                allowance: pulse::allowance(),
-                whereabouts: pulse::whereabouts(),
+                allowance: heartbeat::allowance(),
+                whereabouts: heartbeat::whereabouts(),
                 saw_leaving: self.saw_leaving,
             };
             if let (None, Some(post), Some(roster)) =

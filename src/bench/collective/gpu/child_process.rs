@@ -21,11 +21,11 @@ use super::{Link, connect, survey};
 use crate::backend::nccl::{Nccl, SUBSYSTEMS};
 use crate::backend::process;
 use crate::bench::collective::{Collective, Course, Group, Plan, sweep};
-use crate::bench::{Sink, Venue};
+use crate::bench::{Sink, BenchContext};
 use crate::error::{Error, ErrorKind, Result};
-use crate::job::{Crew, Processes};
+use crate::job::{ThreadGroup, ProcessGroup};
 use crate::record::{DataType, Event, GinBackend, Sweep, Tuning};
-use crate::transport::log::{Reading, tuning};
+use crate::transport::log::{ParsedLog, tuning};
 
 /// Holds a child's task.
 pub const TASK: &str = "BUSBW_SWEEP";
@@ -69,18 +69,18 @@ enum Message {
 
 /// Every process calls this, for a collective with no root, split or threads. The children's logs
 /// go to the sink, and an error of any child is one that all processes agree on.
-pub fn run(plan: &Plan, variables: &[(&str, &str)], venue: Venue) -> Result<()> {
-    let job = venue.job;
+pub fn run(plan: &Plan, variables: &[(&str, &str)], ctx: BenchContext) -> Result<()> {
+    let job = ctx.job;
     let group = Group {
         number: 0,
         comm: job.world,
         init_time: Duration::ZERO,
     };
-    let (survey, offer) = survey::take(plan, group, venue)?;
-    let course = Course::start(plan, group, offer, venue)?;
+    let (survey, offer) = survey::take(plan, group, ctx)?;
+    let course = Course::start(plan, group, offer, ctx)?;
     let indices = survey.devices.iter().map(|device| device.index);
     let task = Task {
-        link: Link::new(&survey, &course, group, venue)?,
+        link: Link::new(&survey, &course, group, ctx)?,
         lanes: indices
             .zip(job.rank() * plan.sweep.ranks_per_process()..)
             .collect(),
@@ -97,8 +97,8 @@ pub fn run(plan: &Plan, variables: &[(&str, &str)], venue: Venue) -> Result<()> 
             "Check the limits of processes, memory and open files.",
         )
     });
-    job.agree(parent)?.attend(venue)?;
-    venue.sink.send(Event::Finished {
+    job.agree(parent)?.attend(ctx)?;
+    ctx.sink.send(Event::Finished {
         gpu_memory: None,
         library_warning: None,
     });
@@ -143,11 +143,11 @@ impl Parent {
         })
     }
 
-    fn attend(mut self, venue: Venue) -> Result<()> {
-        let world = venue.job.world;
+    fn attend(mut self, ctx: BenchContext) -> Result<()> {
+        let world = ctx.job.world;
         loop {
             // A child that has gone is noticed at its next step.
-            let _ = match self.next_step(venue)? {
+            let _ = match self.next_step(ctx)? {
                 Step::Barrier => write_line(&self.line, &()),
                 Step::Max(value) => write_line(&self.line, &world.max(value)?),
                 Step::Gather(bytes) => write_line(&self.line, &world.gather(bytes)?),
@@ -157,17 +157,17 @@ impl Parent {
         // Its GPU memory is free once it has ended.
         while let Ok(message) = self.messages.recv_timeout(LAST_LINES) {
             if let Message::Log(line) = message {
-                venue.sink.add_to_log(&line);
+                ctx.sink.add_to_log(&line);
             }
         }
         Ok(())
     }
 
     /// Returns when every child has asked for it, or as soon as one has failed.
-    fn next_step(&mut self, venue: Venue) -> Result<Step> {
-        let (job, started, mut own) = (venue.job, Instant::now(), None);
+    fn next_step(&mut self, ctx: BenchContext) -> Result<Step> {
+        let (job, started, mut own) = (ctx.job, Instant::now(), None);
         loop {
-            own = own.or_else(|| self.listen(started, venue.sink));
+            own = own.or_else(|| self.listen(started, ctx.sink));
             // The child may share this core, so no parent spins while it waits for the others.
             job.world.rest()?;
             let (ready, waiting, failed) = (0.0, 1.0, 2.0);
@@ -266,7 +266,7 @@ impl Line {
     }
 }
 
-impl Processes for Line {
+impl ProcessGroup for Line {
     fn barrier(&self) -> Result<()> {
         self.ask(Step::Barrier)
     }
@@ -290,8 +290,8 @@ impl Sink for Line {
         Ok(())
     }
 
-    fn log(&self) -> Reading {
-        Reading::default()
+    fn log(&self) -> ParsedLog {
+        ParsedLog::default()
     }
 
     fn add_to_log(&self, _: &str) {}
@@ -351,8 +351,8 @@ fn measure(task: Task, line: &Line) -> Result<()> {
     line.send(Event::Connected { init_time_us });
     // The parent keeps the time.
     let mut engine = GpuEngine::new(nccl, lanes, None);
-    let crew = Crew::new(line, 1);
-    if let Err(error) = sweep::run(&course, &mut engine, crew.member(0), &task.host, line) {
+    let threads = ThreadGroup::new(line, 1);
+    if let Err(error) = sweep::run(&course, &mut engine, threads.member(0), &task.host, line) {
         // To drop the engine would wait for its peers.
         line.fail(error);
     }

@@ -13,13 +13,13 @@ use crate::backend::mpi::Comm;
 use crate::error::Result;
 
 /// How a crew reaches the other processes: through MPI, or through a parent that has it.
-pub trait Processes: Sync {
+pub trait ProcessGroup: Sync {
     fn barrier(&self) -> Result<()>;
     fn max(&self, value: f64) -> Result<f64>;
     fn gather(&self, bytes: Vec<u8>) -> Result<Option<Vec<Vec<u8>>>>;
 }
 
-impl Processes for Comm {
+impl ProcessGroup for Comm {
     fn barrier(&self) -> Result<()> {
         Comm::barrier(self)
     }
@@ -33,8 +33,8 @@ impl Processes for Comm {
     }
 }
 
-pub struct Crew<'a> {
-    world: &'a dyn Processes,
+pub struct ThreadGroup<'a> {
+    world: &'a dyn ProcessGroup,
     meeting: Barrier,
     /// What each thread has brought to the current step.
     brought: Vec<Mutex<Vec<u8>>>,
@@ -43,12 +43,12 @@ pub struct Crew<'a> {
 
 #[derive(Clone, Copy)]
 pub struct Member<'a> {
-    crew: &'a Crew<'a>,
+    group: &'a ThreadGroup<'a>,
     index: usize,
 }
 
-impl<'a> Crew<'a> {
-    pub fn new(world: &'a dyn Processes, threads: usize) -> Self {
+impl<'a> ThreadGroup<'a> {
+    pub fn new(world: &'a dyn ProcessGroup, threads: usize) -> Self {
         Self {
             world,
             meeting: Barrier::new(threads),
@@ -58,41 +58,41 @@ impl<'a> Crew<'a> {
     }
 
     pub fn member(&self, index: usize) -> Member<'_> {
-        Member { crew: self, index }
+        Member { group: self, index }
     }
 }
 
 impl Member<'_> {
     pub fn barrier(self) -> Result<()> {
-        self.meet(|| self.crew.world.barrier()).map(drop)
+        self.meet(|| self.group.world.barrier()).map(drop)
     }
 
     pub fn max(self, value: f64) -> Result<f64> {
         self.bring(&value)?;
         self.meet(|| {
             let local = self.brought()?.into_iter().fold(f64::MIN, f64::max);
-            *lock(&self.crew.answer) = self.crew.world.max(local)?;
+            *lock(&self.group.answer) = self.group.world.max(local)?;
             Ok(())
         })?;
-        Ok(*lock(&self.crew.answer))
+        Ok(*lock(&self.group.answer))
     }
 
     /// Every thread's value, by process, for the first thread of rank 0.
     pub fn gather<T: Serialize + DeserializeOwned>(self, value: &T) -> Result<Option<Vec<Vec<T>>>> {
         self.bring(value)?;
-        let all = self.meet(|| self.crew.world.gather(encode(&self.brought::<T>()?)?))?;
+        let all = self.meet(|| self.group.world.gather(encode(&self.brought::<T>()?)?))?;
         all.flatten()
             .map(|all| all.iter().map(|bytes| decode(bytes)).collect())
             .transpose()
     }
 
     fn bring(self, value: &impl Serialize) -> Result<()> {
-        *lock(&self.crew.brought[self.index]) = encode(value)?;
+        *lock(&self.group.brought[self.index]) = encode(value)?;
         Ok(())
     }
 
     fn brought<T: DeserializeOwned>(self) -> Result<Vec<T>> {
-        self.crew
+        self.group
             .brought
             .iter()
             .map(|slot| decode(&lock(slot)))
@@ -101,12 +101,12 @@ impl Member<'_> {
 
     /// Member 0 acts once all have come, and none leaves before it has done so.
     pub fn meet<T>(self, act: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
-        if self.crew.brought.len() == 1 {
+        if self.group.brought.len() == 1 {
             return act().map(Some);
         }
-        self.crew.meeting.wait();
+        self.group.meeting.wait();
         let outcome = (self.index == 0).then(act).transpose()?;
-        self.crew.meeting.wait();
+        self.group.meeting.wait();
         Ok(outcome)
     }
 }
