@@ -45,22 +45,22 @@ pub fn collective_main(name: &str) -> std::process::ExitCode {
 
 /// Run `memcpy_perf` in the same way.
 pub fn memcpy_main() -> std::process::ExitCode {
-    cli::memcpy_main().into()
+    benchmark_main("memcpy_perf")
 }
 
 /// Run `p2p_perf` in the same way.
 pub fn p2p_main() -> std::process::ExitCode {
-    cli::p2p_main().into()
+    benchmark_main("p2p_perf")
 }
 
 /// Run `dispatch_combine_perf` in the same way.
 pub fn dispatch_combine_main() -> std::process::ExitCode {
-    cli::dispatch_combine_main().into()
+    benchmark_main("dispatch_combine_perf")
 }
 
-/// Run `comm_ops_perf` in the same way.
-pub fn comm_ops_main() -> std::process::ExitCode {
-    cli::comm_ops_main().into()
+/// Run the benchmark executable of this name, such as `comm_ops_perf`, in the same way.
+pub fn benchmark_main(name: &str) -> std::process::ExitCode {
+    cli::benchmark_main(name).into()
 }
 
 /// Run the `busbw` command with the process's arguments and environment.
@@ -93,6 +93,10 @@ pub mod internals {
         pub use crate::verdict::{check, compare, host, platforms, wire};
     }
 }
+
+#[cfg(all(test, feature = "mpi"))]
+#[path = "../tests/rigs/skip.rs"]
+mod skip;
 
 /// Property tests try the same cases on every run.
 #[cfg(test)]

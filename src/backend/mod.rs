@@ -9,7 +9,10 @@ pub mod channel;
 pub mod cuda;
 pub mod fabric;
 pub mod host;
-#[cfg_attr(not(feature = "mpi"), path = "solo.rs")]
+pub mod host_comm;
+#[cfg(not(feature = "mpi"))]
+pub mod local_comm;
+#[cfg(feature = "mpi")]
 pub mod mpi;
 pub mod nccl;
 pub mod nvml;

@@ -1,15 +1,20 @@
 //! A collective's flags and variables, checked against each other and made into a request.
 
-use super::flags::Flags;
+use super::collective_flags::Flags;
+use super::entry;
 use super::output::ends_in;
 use super::variables::Variables;
 use super::{transport, values};
 use crate::bench::collective::{Collective, Flows, Matrix, OpColumn, Plan, Recipe};
+use crate::error::Error;
 use crate::error::{ErrorKind, Result};
 use crate::output::Style;
+use crate::output::table::Table;
 use crate::record::{Blocking, Code, DeviceKernel, Finding, Op, Registration, Sweep, Wire};
-use crate::run::{FileFormat, Outputs, Request, Work};
-use crate::transport::{TransportMode, Feature, TransportRequest};
+use crate::run::Convention;
+use crate::run::{FileFormat, Options, Outputs, Request};
+use crate::transport::{Feature, TransportMode, TransportRequest};
+use clap::CommandFactory;
 
 const DEFAULT_ITERATIONS: usize = 20;
 const DEVICE_BLOCKS: std::ops::RangeInclusive<usize> = 1..=128;
@@ -19,12 +24,25 @@ const MAX_RMA_CONTEXTS: usize = 1024;
 /// `-I` keeps an event and a sample for each.
 const MAX_SAMPLES: usize = 1_000_000;
 
+/// `name` is the collective's, and `program` the name by which the executable was started.
+pub fn main(name: &str, program: &str) -> u8 {
+    let command = Flags::command().about(format!("Time and check {name} over a range of sizes."));
+    let Some(flags) = entry::parse(command, program) else {
+        return 0;
+    };
+    entry::run_with(program, Convention::NcclTests, flags, |flags, variables| {
+        let collective = Collective::named(name)
+            .ok_or_else(|| Error::bug(format!("there is no collective named {name}")))?;
+        request(collective, program, flags, variables)
+    })
+}
+
 pub fn request(
     collective: &'static Collective,
     program: &str,
     flags: Flags,
     variables: Variables,
-) -> Result<Request> {
+) -> Result<Request<Plan>> {
     let flows = collective
         .has_uneven_flows()
         .then(|| variables.flows())
@@ -95,8 +113,14 @@ pub fn request(
     if flags.adaptive && flags.iters.is_some() {
         notices.push(ignored("-n is ignored: --adaptive chooses the iterations"));
     }
+    let style = Style {
+        program: program.into(),
+        cpu_time: flags.report_cputime,
+        timestamps: flags.report_timestamps,
+    };
     Ok(Request {
-        work: Work::Collective(Box::new(Plan {
+        view: Box::new(Table::new(style.clone(), sweep.clone())),
+        work: Plan {
             collective,
             needs_tuning: sweep.tuning || flags.require.require.contains(&Feature::Nvls),
             sweep,
@@ -104,23 +128,29 @@ pub fn request(
                 && variables.switch("NCCL_TESTS_ALLTOALLV_PRINT_SUMMARY")?,
             flows,
             first_gpu: variables.first_gpu()?,
-        })),
-        backend: flags.backend.backend(),
-        require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
-        transport_request: transport_request(
-            &flags,
-            recipe.is_some_and(|recipe| recipe.has_puts),
-            variables,
-        )?,
-        sysroot: transport::sysroot(None, variables)?,
-        min_busbw_gb_s: variables.min_busbw()?,
-        stall_timeout: flags.stall.stall_timeout,
-        outputs: outputs(program, flags, &mut notices)?,
-        notices,
+        },
+        options: Options {
+            backend: flags.backend.backend(),
+            require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
+            transport_request: transport_request(
+                &flags,
+                recipe.is_some_and(|recipe| recipe.has_puts),
+                variables,
+            )?,
+            sysroot: transport::sysroot(None, variables)?,
+            min_busbw_gb_s: variables.min_busbw()?,
+            stall_timeout: flags.stall.stall_timeout,
+            outputs: outputs(style, flags, &mut notices)?,
+            notices,
+        },
     })
 }
 
-fn transport_request(flags: &Flags, gpu_initiated: bool, variables: Variables) -> Result<TransportRequest> {
+fn transport_request(
+    flags: &Flags,
+    gpu_initiated: bool,
+    variables: Variables,
+) -> Result<TransportRequest> {
     let transport_request = TransportRequest {
         required: flags.require.require.clone(),
         gpu_initiated,
@@ -226,7 +256,7 @@ fn switch_off_conflicts(sweep: &mut Sweep) -> Vec<Finding> {
     notices
 }
 
-fn outputs(program: &str, flags: Flags, notices: &mut Vec<Finding>) -> Result<Outputs> {
+fn outputs(style: Style, flags: Flags, notices: &mut Vec<Finding>) -> Result<Outputs> {
     let mut outputs = flags.output.outputs()?;
     let files = &mut outputs.files;
     match flags.output_file {
@@ -238,11 +268,7 @@ fn outputs(program: &str, flags: Flags, notices: &mut Vec<Finding>) -> Result<Ou
         Some(_) => notices.push(ignored("-J is ignored: the name must end in .json")),
         None => {}
     }
-    outputs.style = Style {
-        program: program.into(),
-        cpu_time: flags.report_cputime,
-        timestamps: flags.report_timestamps,
-    };
+    outputs.style = style;
     Ok(outputs)
 }
 

@@ -1,7 +1,8 @@
 //! The flags of `comm_ops_perf`: nccl-tests' own, then ours.
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
+use super::entry;
 use super::output::{OUTPUT, OutputFlags, StallFlag};
 use super::transport::{self, RequireFlag, TransportFlags};
 use super::values::{at_least, one_of, switch};
@@ -10,7 +11,8 @@ use crate::bench::comm_ops::Plan;
 use crate::error::{ErrorKind, Result};
 use crate::output::comm_ops::Table;
 use crate::record::{Backend, CommOperation, CommOps, RankStep};
-use crate::run::{Outputs, Request, Work};
+use crate::run::Convention;
+use crate::run::{Options, Request};
 use crate::transport::{Feature, TransportRequest};
 
 const AFTER_HELP: &str = "\
@@ -85,8 +87,19 @@ pub struct Flags {
     version: (),
 }
 
+pub fn main(program: &str) -> u8 {
+    if std::env::args_os()
+        .nth(1)
+        .is_some_and(|word| word == "help")
+    {
+        entry::print_help(&Flags::command().render_help().to_string());
+        return 0;
+    }
+    entry::parse_and_run(program, Convention::CommOps, Flags::request)
+}
+
 impl Flags {
-    pub fn request(self, variables: Variables) -> Result<Request> {
+    pub fn request(self, variables: Variables) -> Result<Request<Plan>> {
         if self.operation == CommOperation::Split && self.share && self.abort {
             return Err(ErrorKind::Usage.error(
                 "split cannot take both --share and --abort: a child's abort would end its parent",
@@ -115,27 +128,27 @@ impl Flags {
             check: self.check && self.work_iterations > 0,
         };
         Ok(Request {
-            work: Work::CommOps(Plan {
+            view: Box::new(Table {
+                all_timers: self.all_timers,
+                verbose: self.verbose,
+            }),
+            work: Plan {
                 settings,
                 first_gpu: variables.first_gpu()?,
-            }),
-            backend: Some(Backend::Nccl),
-            require_gpu: true,
-            transport_request: TransportRequest {
-                required: self.require.require,
-                ..self.transport.transport_request(variables)?
             },
-            sysroot: transport::sysroot(None, variables)?,
-            min_busbw_gb_s: None,
-            stall_timeout: self.stall.stall_timeout,
-            outputs: Outputs {
-                comm_ops_table: Table {
-                    all_timers: self.all_timers,
-                    verbose: self.verbose,
+            options: Options {
+                backend: Some(Backend::Nccl),
+                require_gpu: true,
+                transport_request: TransportRequest {
+                    required: self.require.require,
+                    ..self.transport.transport_request(variables)?
                 },
-                ..self.output.outputs()?
+                sysroot: transport::sysroot(None, variables)?,
+                min_busbw_gb_s: None,
+                stall_timeout: self.stall.stall_timeout,
+                outputs: self.output.outputs()?,
+                notices: Vec::new(),
             },
-            notices: Vec::new(),
         })
     }
 }

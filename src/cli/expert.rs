@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{ArgAction::Set, Parser, ValueEnum};
+use clap::{ArgAction::Set, CommandFactory, Parser, ValueEnum};
 
-use super::flags::BackendFlag;
+use super::collective_flags::BackendFlag;
+use super::entry;
 use super::output::{OUTPUT, OutputFlags, StallFlag, seconds};
 use super::transport::{self, RequireFlag, TransportFlags};
 use super::values::{self, between, switch};
@@ -14,8 +15,11 @@ use crate::bench::expert::{Gating, Plan, Shape};
 use crate::error::{ErrorKind, Result};
 use crate::measure::tokens::MAX_BIASES;
 use crate::output::expert::Style;
+use crate::output::expert::Table;
 use crate::record::{Code, DataType, ExpertPath, Finding, Wire};
-use crate::run::{Outputs, Request, Work};
+use crate::run::Convention;
+use crate::run::commands::prebuild;
+use crate::run::{Options, Request};
 use crate::transport::{TransportMode, TransportRequest};
 
 const SHAPE: &str = "Shape";
@@ -192,8 +196,19 @@ fn ratio(least: f64, most: f64) -> impl Fn(&str) -> std::result::Result<f64, Str
     }
 }
 
+pub fn main(program: &str) -> u8 {
+    match entry::parse(Flags::command(), program) {
+        None => 0,
+        Some(Ok(Flags {
+            prebuild: Some(folder),
+            ..
+        })) => prebuild(program, &folder),
+        Some(flags) => entry::run_with(program, Convention::NcclTests, flags, Flags::request),
+    }
+}
+
 impl Flags {
-    pub fn request(self, variables: Variables) -> Result<Request> {
+    pub fn request(self, variables: Variables) -> Result<Request<Plan>> {
         let transport_request = TransportRequest {
             required: self.require.require.clone(),
             gpu_initiated: matches!(self.path, None | Some(ExpertPath::Gin)),
@@ -204,17 +219,17 @@ impl Flags {
             percentiles: self.preset == Some(Preset::Decode),
         };
         Ok(Request {
-            work: Work::Experts(Box::new(self.plan(&transport_request)?)),
-            backend: self.backend.backend(),
-            require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
-            transport_request,
-            sysroot: transport::sysroot(None, variables)?,
-            min_busbw_gb_s: None,
-            stall_timeout: self.stall.stall_timeout,
-            notices: self.foreign.notices()?,
-            outputs: Outputs {
-                expert_style: style,
-                ..self.output.outputs()?
+            view: Box::new(Table::new(style)),
+            work: self.plan(&transport_request)?,
+            options: Options {
+                backend: self.backend.backend(),
+                require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
+                transport_request,
+                sysroot: transport::sysroot(None, variables)?,
+                min_busbw_gb_s: None,
+                stall_timeout: self.stall.stall_timeout,
+                notices: self.foreign.notices()?,
+                outputs: self.output.outputs()?,
             },
         })
     }
@@ -232,7 +247,10 @@ impl Flags {
             Some(Payload::All) => Plan::default().datatypes,
         };
         datatypes.truncate(if self.test_first_only { 1 } else { 2 });
-        let path = match (transport_request.mode == TransportMode::Named(Wire::EfaGda), self.path) {
+        let path = match (
+            transport_request.mode == TransportMode::Named(Wire::EfaGda),
+            self.path,
+        ) {
             (true, None) => Some(ExpertPath::Gin),
             (true, Some(ExpertPath::Alltoall)) => {
                 let cause = "efa-gda is for puts that GPUs start themselves, and the alltoall path has none";

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::{CommandFactory, Parser, ValueEnum, value_parser};
 
+use super::entry;
 use super::output::{self, OUTPUT, OutputFlags, StallFlag};
 use super::transport::{self, TransportFlags};
 use super::variables::Variables;
@@ -12,7 +13,8 @@ use crate::error::{ErrorKind, Result};
 use crate::job::Launch;
 use crate::output::nvbandwidth::{Format, Release, Style};
 use crate::record::CopySettings;
-use crate::run::{Request, Work};
+use crate::run::Convention;
+use crate::run::{Options, Request};
 
 const AFTER_HELP: &str = "\
 Variables:
@@ -123,6 +125,23 @@ enum LongFormat {
     Perf,
 }
 
+pub fn main(program: &str) -> u8 {
+    let launch = entry::launch();
+    match entry::parse::<Flags>(Flags::command(), program) {
+        None => 0,
+        Some(Ok(flags)) if flags.is_question() => {
+            entry::print_help(&flags.answer(program, launch));
+            0
+        }
+        Some(flags) => entry::run_with(
+            program,
+            Convention::Nvbandwidth,
+            flags,
+            |flags, variables| flags.request(program, launch, variables),
+        ),
+    }
+}
+
 impl Flags {
     /// Whether it asks only for the version or the list.
     pub fn is_question(&self) -> bool {
@@ -171,7 +190,7 @@ impl Flags {
         program: &str,
         launch: Option<Launch>,
         variables: Variables,
-    ) -> Result<Request> {
+    ) -> Result<Request<Plan>> {
         let (style, ranks) = (self.style(program), launch.map_or(1, |launch| launch.size));
         let (pair, pairs) = (self.pair(ranks)?, self.pairs(ranks)?);
         let format = match self.format {
@@ -182,8 +201,11 @@ impl Flags {
             format,
             save: self.save,
         };
-        let (mut outputs, transport_request) = (output.outputs()?, self.transport.transport_request(variables)?);
-        outputs.copy_style = style;
+        let (mut outputs, transport_request) = (
+            output.outputs()?,
+            self.transport.transport_request(variables)?,
+        );
+        outputs.view_is_document = style.is_document();
         if self.json && self.format == LongFormat::Json {
             return Err(ErrorKind::Usage.error(
                 "-j and --format json would both print a document",
@@ -224,22 +246,25 @@ impl Flags {
             _ => Selection::Default,
         };
         Ok(Request {
-            work: Work::Copies(Plan {
+            view: style.view(),
+            work: Plan {
                 settings,
                 selection,
                 pair,
                 as_nvbandwidth: is_nvbandwidth(program),
                 is_launched: launch.is_some(),
                 patience: self.stall.stall_timeout,
-            }),
-            backend: None,
-            require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
-            transport_request,
-            sysroot: transport::sysroot(None, variables)?,
-            min_busbw_gb_s: None,
-            stall_timeout: self.stall.stall_timeout,
-            outputs,
-            notices: Vec::new(),
+            },
+            options: Options {
+                backend: None,
+                require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
+                transport_request,
+                sysroot: transport::sysroot(None, variables)?,
+                min_busbw_gb_s: None,
+                stall_timeout: self.stall.stall_timeout,
+                outputs,
+                notices: Vec::new(),
+            },
         })
     }
 

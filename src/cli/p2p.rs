@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use clap::Parser;
 
+use super::entry;
 use super::output::{OutputFlags, StallFlag, seconds};
 use super::transport::{self, RequireFlag, TransportFlags};
 use super::values::{self, at_least, between, one_of};
@@ -13,8 +14,10 @@ use crate::backend::verbs::Route;
 use crate::bench::p2p::Plan;
 use crate::error::{ErrorKind, Result};
 use crate::measure::sizes;
+use crate::output::pairs::Table;
 use crate::record::{Backend, Buffers, Mode, Pairing, Queueing, Verb, Wire};
-use crate::run::{Request, Work};
+use crate::run::Convention;
+use crate::run::{Options, Request};
 use crate::transport::{TransportMode, TransportRequest};
 
 const WHAT: &str = "What is measured";
@@ -128,8 +131,12 @@ fn backend(name: &str) -> std::result::Result<Option<Backend>, String> {
     }
 }
 
+pub fn main(program: &str) -> u8 {
+    entry::parse_and_run(program, Convention::NcclTests, Flags::request)
+}
+
 impl Flags {
-    pub fn request(self, variables: Variables) -> Result<Request> {
+    pub fn request(self, variables: Variables) -> Result<Request<Plan>> {
         let transport_request = TransportRequest {
             required: self.require.require.clone(),
             ..self.transport.transport_request(variables)?
@@ -181,19 +188,22 @@ impl Flags {
             command: command(std::env::args_os().map(|word| word.to_string_lossy().into())),
         };
         Ok(Request {
-            backend: match (self.backend, self.buffers) {
-                (Some(Backend::Mpi), _) => Some(Backend::Mpi),
-                (Some(Backend::Nccl), _) | (_, Some(Buffers::Gpu)) => Some(Backend::Nccl),
-                (_, buffers) => buffers.map(|_| Backend::Cpu),
+            view: Box::new(Table),
+            work: plan,
+            options: Options {
+                backend: match (self.backend, self.buffers) {
+                    (Some(Backend::Mpi), _) => Some(Backend::Mpi),
+                    (Some(Backend::Nccl), _) | (_, Some(Buffers::Gpu)) => Some(Backend::Nccl),
+                    (_, buffers) => buffers.map(|_| Backend::Cpu),
+                },
+                require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
+                transport_request,
+                sysroot: transport::sysroot(None, variables)?,
+                min_busbw_gb_s: None,
+                stall_timeout: self.stall.stall_timeout,
+                outputs: self.output.outputs()?,
+                notices: Vec::new(),
             },
-            work: Work::Pairs(Box::new(plan)),
-            require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
-            transport_request,
-            sysroot: transport::sysroot(None, variables)?,
-            min_busbw_gb_s: None,
-            stall_timeout: self.stall.stall_timeout,
-            outputs: self.output.outputs()?,
-            notices: Vec::new(),
         })
     }
 

@@ -12,7 +12,7 @@ use crate::error::{ErrorKind, Result};
 use crate::import::COLLECTIVES;
 use crate::output::report::Kind;
 use crate::record::{ScopeKind, Wire};
-use crate::run::offline::{self, Request, Task};
+use crate::run::commands::offline::{self, Request, Task};
 use crate::verdict::check::{Bound, Limit, Rules};
 use crate::verdict::{compare, platforms};
 
@@ -23,14 +23,6 @@ type Parsed<T> = std::result::Result<T, String>;
 
 #[derive(Debug, Subcommand)]
 pub enum Command {
-    #[command(flatten)]
-    Read(Reading),
-    /// Print a script that completes an executable's flags in a shell
-    Completions(super::completions::Flags),
-}
-
-#[derive(Debug, Subcommand)]
-pub enum Reading {
     /// Read the output of nccl-tests, nvbandwidth or DeepEP V2 into a Record
     Import {
         /// The log, or - for standard input
@@ -114,14 +106,9 @@ pub struct RuleFlags {
 impl Command {
     /// Returns `busbw`'s exit code.
     pub fn run(self) -> u8 {
-        match self {
-            Self::Read(reading) => offline::run(reading.request()),
-            Self::Completions(flags) => flags.run(),
-        }
+        offline::run(self.request())
     }
-}
 
-impl Reading {
     fn request(self) -> Result<Request> {
         let (task, naming) = match self {
             Self::Import {

@@ -34,7 +34,7 @@ pub struct Flags {
 impl Flags {
     /// Returns `busbw`'s exit code.
     pub fn run(self) -> u8 {
-        serve::run(self.settings(Variables(&super::variable)))
+        serve::run(self.settings(Variables(&super::entry::variable)))
     }
 
     fn settings(self, variables: Variables) -> Result<Settings> {

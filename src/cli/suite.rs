@@ -6,18 +6,19 @@ use std::time::Duration;
 
 use clap::{Args, Parser};
 
-use super::flags::BackendFlag;
+use super::collective_flags::BackendFlag;
 use super::output::{OutputFlags, StallFlag};
 use super::results::{oversubscription, percent};
 use super::transport::{self, RequireFlag, TransportFlags};
 use super::variables::Variables;
-use super::{collective, flags, p2p, values};
+use super::{collective, collective_flags, p2p, values};
 use crate::bench::collective::Collective;
 use crate::bench::p2p::Plan as Pairs;
 use crate::error::{Error, ErrorKind, Result};
+use crate::output::suite::Verdict;
 use crate::record::{Sweep, Wire};
 use crate::run::suite::{Level, Part, Plan};
-use crate::run::{Request, Work};
+use crate::run::{Options, Request};
 use crate::transport::{TransportMode, TransportRequest};
 use crate::verdict::expected::TOLERANCE;
 use crate::verdict::suite::{Inventory, Standard};
@@ -81,7 +82,7 @@ pub struct Flags {
 }
 
 impl Flags {
-    pub fn request(self, variables: Variables) -> Result<Request> {
+    pub fn request(self, variables: Variables) -> Result<Request<Plan>> {
         let transport_request = TransportRequest {
             required: self.require.require.clone(),
             gpu_initiated: true,
@@ -119,20 +120,28 @@ impl Flags {
             skipped: self.skip,
         };
         Ok(Request {
-            work: Work::Suite(Box::new(plan)),
-            backend: self.backend.backend(),
-            require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
-            transport_request,
-            sysroot: transport::sysroot(None, variables)?,
-            min_busbw_gb_s: None,
-            stall_timeout: self.stall.stall_timeout,
-            outputs: self.output.outputs()?,
-            notices: Vec::new(),
+            view: Box::new(Verdict),
+            work: plan,
+            options: Options {
+                backend: self.backend.backend(),
+                require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
+                transport_request,
+                sysroot: transport::sysroot(None, variables)?,
+                min_busbw_gb_s: None,
+                stall_timeout: self.stall.stall_timeout,
+                outputs: self.output.outputs()?,
+                notices: Vec::new(),
+            },
         })
     }
 
     /// As `p2p_perf` would run it, so that a suspect comes with a command that shows it again.
-    fn pairs(&self, pattern: &str, transport_request: &TransportRequest, variables: Variables) -> Result<Pairs> {
+    fn pairs(
+        &self,
+        pattern: &str,
+        transport_request: &TransportRequest,
+        variables: Variables,
+    ) -> Result<Pairs> {
         let program = std::env::current_exe()
             .unwrap_or_default()
             .with_file_name("p2p_perf");
@@ -153,26 +162,22 @@ impl Flags {
         if matches!(self.backend, BackendFlag::Mpi) {
             command.extend(["--buffers".into(), "host".into()]);
         }
-        match parsed::<p2p::Flags>(&command)?.request(variables)?.work {
-            Work::Pairs(plan) => Ok(Pairs {
-                command,
-                patience: self.stall.stall_timeout,
-                ..*plan
-            }),
-            _ => Err(Error::bug("p2p_perf has no pairs")),
-        }
+        let plan = parsed::<p2p::Flags>(&command)?.request(variables)?.work;
+        Ok(Pairs {
+            command,
+            patience: self.stall.stall_timeout,
+            ..plan
+        })
     }
 }
 
 /// nccl-tests' defaults. Its variables are for single benchmarks.
 fn sweep() -> Result<Sweep> {
-    let flags = parsed::<flags::Flags>(["all_reduce_perf", "--adaptive"])?;
-    let request = Collective::named("all_reduce")
-        .map(|own| collective::request(own, "", flags, Variables(&|_| None)));
-    match request.transpose()?.map(|request| request.work) {
-        Some(Work::Collective(plan)) => Ok(plan.sweep),
-        _ => Err(Error::bug("all_reduce has no sweep")),
-    }
+    let flags = parsed::<collective_flags::Flags>(["all_reduce_perf", "--adaptive"])?;
+    let all_reduce =
+        Collective::named("all_reduce").ok_or_else(|| Error::bug("there is no all_reduce"))?;
+    let request = collective::request(all_reduce, "", flags, Variables(&|_| None))?;
+    Ok(request.work.sweep)
 }
 
 fn parsed<T: Parser>(words: impl IntoIterator<Item: Into<OsString> + Clone>) -> Result<T> {

@@ -8,7 +8,7 @@ use super::output::{Format, StallFlag};
 use super::transport::{RequireFlag, TransportFlags, sysroot};
 use super::variables::Variables;
 use crate::error::Result;
-use crate::run::{Tool, ToolRequest};
+use crate::run::commands::{Tool, ToolRequest};
 use crate::transport::TransportRequest;
 
 /// Find out how fast a GPU cluster is, over which wire, and which part is slow.
@@ -30,6 +30,8 @@ pub enum Command {
     Inspect(Inspect),
     #[command(flatten)]
     Results(super::results::Command),
+    /// Print a script that completes an executable's flags in a shell
+    Completions(super::completions::Flags),
     /// Run benchmarks on request, over HTTP
     Serve(super::serve::Flags),
 }

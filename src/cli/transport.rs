@@ -7,7 +7,7 @@ use clap::Args;
 use super::variables::Variables;
 use crate::error::{ErrorKind, Result};
 use crate::record::{Wire, spelling};
-use crate::transport::{TransportMode, Feature, TransportRequest};
+use crate::transport::{Feature, TransportMode, TransportRequest};
 
 const HEADING: &str = "Transport";
 const NAMES: &str = "auto, inherit, efa, efa-gda, infiniband, roce, gib, tcpxo or socket";

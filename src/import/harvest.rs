@@ -232,7 +232,12 @@ impl Harvest {
             needs_network: record.transport.proven,
             ..JobFacts::default()
         };
-        let wrong_wires = wire::of_nccl(&record.transport, library, &TransportRequest::default(), &job);
+        let wrong_wires = wire::of_nccl(
+            &record.transport,
+            library,
+            &TransportRequest::default(),
+            &job,
+        );
         record
             .findings
             .extend(troubles.into_iter().chain(wrong_wires));

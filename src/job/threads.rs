@@ -8,37 +8,22 @@ use std::sync::{Barrier, Mutex, MutexGuard, PoisonError};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{decode, encode};
-use crate::backend::mpi::Comm;
+use super::message::{decode, encode};
 use crate::error::Result;
 
-/// How a crew reaches the other processes: through MPI, or through a parent that has it.
+/// How the threads reach the other processes: through the job, or through a parent process.
 pub trait ProcessGroup: Sync {
     fn barrier(&self) -> Result<()>;
     fn max(&self, value: f64) -> Result<f64>;
-    fn gather(&self, bytes: Vec<u8>) -> Result<Option<Vec<Vec<u8>>>>;
-}
-
-impl ProcessGroup for Comm {
-    fn barrier(&self) -> Result<()> {
-        Comm::barrier(self)
-    }
-
-    fn max(&self, value: f64) -> Result<f64> {
-        Comm::max(self, value)
-    }
-
-    fn gather(&self, bytes: Vec<u8>) -> Result<Option<Vec<Vec<u8>>>> {
-        Comm::gather(self, bytes)
-    }
+    fn gather_bytes(&self, bytes: Vec<u8>) -> Result<Option<Vec<Vec<u8>>>>;
 }
 
 pub struct ThreadGroup<'a> {
-    world: &'a dyn ProcessGroup,
-    meeting: Barrier,
-    /// What each thread has brought to the current step.
-    brought: Vec<Mutex<Vec<u8>>>,
-    answer: Mutex<f64>,
+    processes: &'a dyn ProcessGroup,
+    barrier: Barrier,
+    /// What each thread gives to the current step.
+    values: Vec<Mutex<Vec<u8>>>,
+    result: Mutex<f64>,
 }
 
 #[derive(Clone, Copy)]
@@ -48,12 +33,12 @@ pub struct Member<'a> {
 }
 
 impl<'a> ThreadGroup<'a> {
-    pub fn new(world: &'a dyn ProcessGroup, threads: usize) -> Self {
+    pub fn new(processes: &'a dyn ProcessGroup, threads: usize) -> Self {
         Self {
-            world,
-            meeting: Barrier::new(threads),
-            brought: (0..threads).map(|_| Mutex::default()).collect(),
-            answer: Mutex::default(),
+            processes,
+            barrier: Barrier::new(threads),
+            values: (0..threads).map(|_| Mutex::default()).collect(),
+            result: Mutex::default(),
         }
     }
 
@@ -64,36 +49,40 @@ impl<'a> ThreadGroup<'a> {
 
 impl Member<'_> {
     pub fn barrier(self) -> Result<()> {
-        self.meet(|| self.group.world.barrier()).map(drop)
+        self.meet(|| self.group.processes.barrier()).map(drop)
     }
 
     pub fn max(self, value: f64) -> Result<f64> {
-        self.bring(&value)?;
+        self.offer(&value)?;
         self.meet(|| {
-            let local = self.brought()?.into_iter().fold(f64::MIN, f64::max);
-            *lock(&self.group.answer) = self.group.world.max(local)?;
+            let local = self.values()?.into_iter().fold(f64::MIN, f64::max);
+            *lock(&self.group.result) = self.group.processes.max(local)?;
             Ok(())
         })?;
-        Ok(*lock(&self.group.answer))
+        Ok(*lock(&self.group.result))
     }
 
     /// Every thread's value, by process, for the first thread of rank 0.
     pub fn gather<T: Serialize + DeserializeOwned>(self, value: &T) -> Result<Option<Vec<Vec<T>>>> {
-        self.bring(value)?;
-        let all = self.meet(|| self.group.world.gather(encode(&self.brought::<T>()?)?))?;
+        self.offer(value)?;
+        let all = self.meet(|| {
+            self.group
+                .processes
+                .gather_bytes(encode(&self.values::<T>()?)?)
+        })?;
         all.flatten()
             .map(|all| all.iter().map(|bytes| decode(bytes)).collect())
             .transpose()
     }
 
-    fn bring(self, value: &impl Serialize) -> Result<()> {
-        *lock(&self.group.brought[self.index]) = encode(value)?;
+    fn offer(self, value: &impl Serialize) -> Result<()> {
+        *lock(&self.group.values[self.index]) = encode(value)?;
         Ok(())
     }
 
-    fn brought<T: DeserializeOwned>(self) -> Result<Vec<T>> {
+    fn values<T: DeserializeOwned>(self) -> Result<Vec<T>> {
         self.group
-            .brought
+            .values
             .iter()
             .map(|slot| decode(&lock(slot)))
             .collect()
@@ -101,12 +90,12 @@ impl Member<'_> {
 
     /// Member 0 acts once all have come, and none leaves before it has done so.
     pub fn meet<T>(self, act: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
-        if self.group.brought.len() == 1 {
+        if self.group.values.len() == 1 {
             return act().map(Some);
         }
-        self.group.meeting.wait();
+        self.group.barrier.wait();
         let outcome = (self.index == 0).then(act).transpose()?;
-        self.group.meeting.wait();
+        self.group.barrier.wait();
         Ok(outcome)
     }
 }

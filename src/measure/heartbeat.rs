@@ -90,7 +90,7 @@ pub fn allowance() -> Duration {
     work().allowance
 }
 
-pub fn whereabouts() -> String {
+pub fn location() -> String {
     // SAFETY: it is null, or from the static reference that `enter` was given.
     match (unsafe { CALL.load(Relaxed).as_ref() }, &work().step) {
         (Some(call), step) => format!("in {call} during {step}"),

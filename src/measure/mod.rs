@@ -1,9 +1,9 @@
 //! Sizes, statistics, and payloads that can be verified. Nothing here knows of a library.
 
 pub mod adaptive;
+pub mod heartbeat;
 pub mod number;
 pub mod payload;
-pub mod heartbeat;
 pub mod sizes;
 pub mod stats;
 #[cfg(test)]

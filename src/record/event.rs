@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Benchmark, Finding, GpuMemory, GpuState, GpuVersions, PairTotals, PortActivity, Rank, Row,
-    Suspect, Transport,
+    Benchmark, Finding, GpuMemory, GpuState, GpuVersions, Host, Judgement, PairTotals,
+    PortActivity, Rank, Row, Soak, Suspect, Transport,
 };
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -38,5 +38,15 @@ pub enum Event {
     Finished {
         gpu_memory: Option<GpuMemory>,
         library_warning: Option<String>,
+    },
+    /// From a suite: what it found on each host.
+    Hosts(Vec<Host>),
+    /// From a suite: a stage has ended.
+    Stage(Judgement),
+    /// From a suite: the soak's figures so far.
+    Soak(Vec<Soak>),
+    /// From a suite: give each collective so far the rate that its links should reach.
+    ExpectRates {
+        oversubscription: f64,
     },
 }

@@ -8,9 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::backend::process;
 use crate::error::{Error, ErrorKind, Origin};
 use crate::output::{comm_ops, notice, nvbandwidth, table};
-use crate::record::{Code, Finding};
+use crate::record::{Code, Finding, Status};
 
-/// Whose exit codes and marks of failure an executable has.
+/// The tool whose exit codes and failure lines an executable follows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Convention {
     NcclTests,
@@ -32,12 +32,21 @@ impl Convention {
     }
 }
 
+/// The exit code of a `busbw` command that has reached a verdict.
+pub fn exit_code_of(status: Status) -> u8 {
+    match status {
+        Status::Passed => 0,
+        Status::Failed => 1,
+        _ => 3,
+    }
+}
+
 pub struct Console {
     pub program: String,
     pub convention: Convention,
     json: bool,
     stdout: io::Result<File>,
-    is_hushed: AtomicBool,
+    is_muted: AtomicBool,
 }
 
 impl Console {
@@ -48,18 +57,18 @@ impl Console {
             convention,
             json,
             stdout: process::claim_stdout(json),
-            is_hushed: AtomicBool::new(false),
+            is_muted: AtomicBool::new(false),
         }
     }
 
     /// Another rank has ended standard output for the job.
-    pub fn hush(&self) {
-        self.is_hushed.store(true, Relaxed);
+    pub fn mute(&self) {
+        self.is_muted.store(true, Relaxed);
     }
 
     /// In one write, so that nothing else lands inside it.
     pub fn print(&self, text: &[u8]) -> io::Result<()> {
-        if self.is_hushed.load(Relaxed) {
+        if self.is_muted.load(Relaxed) {
             return Ok(());
         }
         let mut stdout = self.stdout.as_ref().map_err(io::Error::kind)?;

@@ -1,33 +1,31 @@
-//! The transport's part in a run: agreed before it, and judged after it.
+//! The proof of the wire: the ranks agree on a transport before a run, and it is checked afterwards.
 
 use std::collections::HashMap;
-use std::ops::Range;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::setup::Setup;
+use super::startup::setup::Setup;
 use crate::backend::affinity;
 use crate::backend::cuda::Driver;
 use crate::backend::nccl::Nccl;
-use crate::bench::BenchContext;
+use crate::bench::{BenchContext, Carrier, NetworkUse, Subset};
 use crate::error::{ErrorKind, Result};
 use crate::job::Job;
 use crate::machine::Counters;
-use crate::record::{Backend, Code, Event, Finding, PortActivity, Severity, Sweep, Transport};
+use crate::record::{Backend, Code, Event, Finding, PortActivity, Severity, Transport};
 use crate::transport::log::{Fact, Facts, ParsedLog};
 use crate::transport::{Feature, TransportRequest};
 use crate::verdict::fleet::Census;
-use crate::verdict::wire::{self, JobFacts, ObservedWire};
+use crate::verdict::wire::{self, JobFacts};
 use crate::verdict::{nvlink, platforms};
 use crate::{output, verdict};
 
 /// Drivers answer from a cache of this age.
 const COUNTER_LIFESPAN: Duration = Duration::from_millis(12);
 
-pub struct Proof<'a> {
-    ctx: BenchContext<'a>,
-    transport_request: &'a TransportRequest,
+pub struct Proof {
+    transport_request: TransportRequest,
     transport: Transport,
     /// Only rank 0's is filled in.
     job: JobFacts,
@@ -39,8 +37,9 @@ pub struct Proof<'a> {
     is_limited: bool,
 }
 
+/// What each process tells rank 0 before any traffic.
 #[derive(Serialize, Deserialize)]
-struct Outset {
+struct BeforeRun {
     host: String,
     group: usize,
     wire: String,
@@ -50,8 +49,9 @@ struct Outset {
     conflicts: Vec<Finding>,
 }
 
+/// What each process tells rank 0 after its last collective.
 #[derive(Serialize, Deserialize)]
-struct Outcome {
+struct AfterRun {
     host: String,
     facts: Option<Facts>,
     has_nvlink: bool,
@@ -61,151 +61,134 @@ struct Outcome {
     activity: Vec<PortActivity>,
 }
 
-impl<'a> Proof<'a> {
-    /// Every process calls this. Without a collective's sweep, all ranks are one group.
+impl Proof {
+    /// Every process calls this. `report` gets what is known of the hosts before any traffic.
     pub fn begin(
         setup: &Setup,
-        transport_request: &'a TransportRequest,
-        sweep: Option<&Sweep>,
-        ctx: BenchContext<'a>,
-    ) -> Result<Self> {
-        let tell = |finding| ctx.sink.send(Event::Finding(finding));
-        Self::begin_telling(setup, transport_request, sweep, ctx, tell)
-    }
-
-    /// `tell` gets what is known of the hosts before any traffic.
-    pub fn begin_telling(
-        setup: &Setup,
-        transport_request: &'a TransportRequest,
-        sweep: Option<&Sweep>,
-        ctx: BenchContext<'a>,
-        tell: impl Fn(Finding),
+        transport_request: &TransportRequest,
+        network_use: NetworkUse,
+        ctx: BenchContext,
+        report: impl Fn(Finding),
     ) -> Result<Self> {
         let BenchContext {
             job, sink, machine, ..
         } = ctx;
-        let speaks_for_host = job.local_rank == 0;
-        let outset = Outset {
+        let is_first_on_host = job.local_rank == 0;
+        let before_run = BeforeRun {
             host: job.host.clone(),
-            group: sweep.map_or(0, |sweep| sweep.group_of(job.rank())),
+            group: network_use.group,
             wire: setup.choice.wire.to_string(),
             has_fabric: setup.choice.has_fabric,
             is_makeshift: setup.choice.is_makeshift,
-            faults: if speaks_for_host {
+            faults: if is_first_on_host {
                 verdict::host::findings(&setup.host)
             } else {
                 Vec::new()
             },
             conflicts: setup.settings.conflicts.clone(),
         };
-        let all = job.gather(&outset)?.unwrap_or_default();
+        let all = job.gather(&before_run)?.unwrap_or_default();
         let mut first_hosts = HashMap::new();
         let spans_hosts = all
             .iter()
-            .any(|own| *first_hosts.entry(own.group).or_insert(&own.host) != &own.host);
+            .any(|rank| *first_hosts.entry(rank.group).or_insert(&rank.host) != &rank.host);
         let needs_network = spans_hosts
             || (transport_request.network_only
-                && job.world.size() * sweep.map_or(1, Sweep::ranks_per_process) > 1);
+                && (job.size() > 1 || network_use.has_several_ranks_per_process));
         let facts = JobFacts {
             needs_network,
-            has_fabric: all.iter().any(|own| own.has_fabric),
+            has_fabric: all.iter().any(|rank| rank.has_fabric),
             makeshift: all
                 .iter()
-                .find(|own| own.is_makeshift)
-                .map(|own| own.host.clone()),
+                .find(|rank| rank.is_makeshift)
+                .map(|rank| rank.host.clone()),
+            hides_nvls: network_use.may_use_nvls && would_hide_nvls(transport_request),
             ..JobFacts::default()
         };
 
         let transport = setup.transport(transport_request);
         sink.send(Event::Transport(Box::new(transport.clone()), Vec::new()));
         let notes = output::transport::variables_note(&transport).into_iter();
-        notes.chain(warnings(&all, needs_network)).for_each(tell);
+        notes.chain(warnings(&all, needs_network)).for_each(report);
 
-        let census = Census::new(all.iter().map(|own| (&*own.host, own.wire.clone())));
-        job.agree_with_first(census.disagreement().map(|disagreement| {
+        let wires = Census::new(all.iter().map(|rank| (&*rank.host, rank.wire.clone())));
+        job.agree_with_first(wires.disagreement().map(|disagreement| {
             let cause = format!("ranks selected different transports: {disagreement}");
             ErrorKind::Unsupported.error(
                 cause,
                 "Run busbw doctor over these hosts, or name one with --transport.",
             )
         }))?;
-        let before = speaks_for_host.then(|| machine.counters());
-        Ok(Self {
-            ctx,
-            transport_request,
+        let before = is_first_on_host.then(|| machine.counters());
+        let mut proof = Self {
+            transport_request: transport_request.clone(),
             transport,
             job: facts,
             before,
             is_idle: false,
             is_limited: false,
-        })
+        };
+        if let Some(subset) = network_use.subset {
+            proof.limit_to(&subset, job)?;
+        }
+        Ok(proof)
     }
 
-    /// Whether the work includes a collective that the switches can run.
-    pub fn may_use_nvls(mut self, may: bool) -> Self {
-        let is_asked = may && self.transport_request.required.contains(&Feature::Nvls);
-        let is_allowed = std::env::var("NCCL_ALGO").map_or(true, |list| allows_nvls(&list));
-        self.job.hides_nvls =
-            is_asked && is_allowed && Nccl::load().is_ok_and(|nccl| !nccl.logs_algorithm());
-        self
-    }
-
-    /// Every process calls this, if only the first `active` ranks call NCCL and data moves only
-    /// within `groups`.
-    pub fn limit_to(&mut self, active: usize, groups: &[Range<usize>]) -> Result<()> {
-        let machines = self.ctx.job.machines()?;
-        self.job.needs_network = groups.iter().any(|group| {
+    fn limit_to(&mut self, subset: &Subset, job: &Job) -> Result<()> {
+        let machines = job.machines()?;
+        self.job.needs_network = subset.groups.iter().any(|group| {
             let mut neighbours = machines[group.clone()].windows(2);
             neighbours.any(|pair| self.transport_request.network_only || pair[0] != pair[1])
         });
-        (self.is_idle, self.is_limited) = (self.ctx.job.rank() >= active, true);
+        (self.is_idle, self.is_limited) = (job.rank() >= subset.active_ranks, true);
         Ok(())
     }
 
     /// Every process calls this, after its last collective: NCCL connects at first use.
-    pub fn finish(mut self, backend: Backend, observed: Option<ObservedWire>) -> Result<()> {
+    pub fn finish(mut self, carrier: Carrier, ctx: BenchContext) -> Result<()> {
+        let Carrier { backend, observed } = carrier;
         let BenchContext {
             job, sink, machine, ..
-        } = self.ctx;
+        } = ctx;
         let since = |before: Counters| {
             std::thread::sleep(COUNTER_LIFESPAN);
             machine.counters().since(&before, &job.host)
         };
-        let mut own = sink.log();
-        let connects_within_machine = connects_within_machine(job, &own);
-        own.infer_connections();
-        let uses_network = own.has(|fact| matches!(fact, Fact::Connection { .. }));
-        let outcome = Outcome {
+        let mut log = ctx.log.parsed();
+        let connects_within_machine = connects_within_machine(job, &log);
+        log.infer_connections();
+        let uses_network = log.has(|fact| matches!(fact, Fact::Connection { .. }));
+        let after_run = AfterRun {
             host: job.host.clone(),
-            facts: (own.lines > 0 || self.is_idle).then(|| own.to_facts()),
+            facts: (log.lines > 0 || self.is_idle).then(|| log.to_facts()),
             has_nvlink: backend == Backend::Nccl && has_nvlink(),
             connects_within_machine,
             shares_core_with_proxy: uses_network && machine.cores(&affinity::cpus()) == 1,
             activity: self.before.map(since).unwrap_or_default(),
         };
-        let (mut reading, mut activity) = (ParsedLog::default(), Vec::new());
-        let outcomes = job.gather(&outcome)?.unwrap_or_default();
-        self.job.has_nvlink = outcomes.iter().all(|outcome| outcome.has_nvlink);
+        let (mut merged, mut activity) = (ParsedLog::default(), Vec::new());
+        let by_rank = job.gather(&after_run)?.unwrap_or_default();
+        self.job.has_nvlink = by_rank.iter().all(|after_run| after_run.has_nvlink);
         self.job.connects_within_machine = !self.transport_request.network_only
-            && (outcomes.iter()).any(|outcome| outcome.connects_within_machine);
-        let bound = outcomes
+            && (by_rank.iter()).any(|after_run| after_run.connects_within_machine);
+        let bound = by_rank
             .iter()
-            .filter(|outcome| outcome.shares_core_with_proxy);
-        let bound = Vec::from_iter(bound.map(|outcome| outcome.host.clone()));
-        for outcome in outcomes {
-            match outcome.facts {
-                Some(facts) => reading.merge(facts, &outcome.host),
-                None => self.job.unread.push(outcome.host),
+            .filter(|after_run| after_run.shares_core_with_proxy);
+        let bound = Vec::from_iter(bound.map(|after_run| after_run.host.clone()));
+        for after_run in by_rank {
+            match after_run.facts {
+                Some(facts) => merged.merge(facts, &after_run.host),
+                None => self.job.unread.push(after_run.host),
             }
-            activity.extend(outcome.activity);
+            activity.extend(after_run.activity);
         }
 
         let mut findings = match backend {
             Backend::Nccl => {
-                reading.describe(&mut self.transport);
+                merged.describe(&mut self.transport);
                 // Containers on different machines may have the same host name.
                 self.job.needs_network |= !self.is_limited
-                    && reading.has(|fact| {
+                    && merged.has(|fact| {
                         matches!(
                             fact,
                             Fact::Shape {
@@ -214,15 +197,17 @@ impl<'a> Proof<'a> {
                             }
                         )
                     });
-                self.job.hides_nvls &= reading.has(|fact| *fact == Fact::NvlsAvailable(true));
+                self.job.hides_nvls &= merged.has(|fact| *fact == Fact::NvlsAvailable(true));
                 // The run has got past whatever the log called fatal.
-                let mut findings =
-                    wire::troubles(&reading, self.transport_request.gpu_initiated && self.job.needs_network);
+                let mut findings = wire::troubles(
+                    &merged,
+                    self.transport_request.gpu_initiated && self.job.needs_network,
+                );
                 findings.iter_mut().for_each(Finding::soften);
                 findings.extend(wire::of_nccl(
                     &self.transport,
-                    &reading,
-                    self.transport_request,
+                    &merged,
+                    &self.transport_request,
                     &self.job,
                 ));
                 // With this, NCCL's threads leave the core that the launcher chose.
@@ -231,7 +216,12 @@ impl<'a> Proof<'a> {
                 }
                 findings
             }
-            Backend::Mpi => wire::of_mpi(&self.transport, &activity, self.transport_request, &self.job),
+            Backend::Mpi => wire::of_mpi(
+                &self.transport,
+                &activity,
+                &self.transport_request,
+                &self.job,
+            ),
             _ => Vec::new(),
         };
         if let Some(observed) = observed.filter(|_| backend != Backend::Nccl) {
@@ -240,7 +230,7 @@ impl<'a> Proof<'a> {
                 &self.transport,
                 &observed,
                 backend == Backend::Mpi,
-                self.transport_request,
+                &self.transport_request,
                 &self.job,
             ));
         }
@@ -263,18 +253,21 @@ impl<'a> Proof<'a> {
 /// Every process of one host calls this, after collectives among them alone.
 pub fn prove_nvlink(ctx: BenchContext) -> Result<()> {
     let BenchContext { job, sink, .. } = ctx;
-    let mut reading = ParsedLog::default();
-    for facts in job.gather(&sink.log().to_facts())?.unwrap_or_default() {
-        reading.merge(facts, &job.host);
+    let mut merged = ParsedLog::default();
+    for facts in job
+        .gather(&ctx.log.parsed().to_facts())?
+        .unwrap_or_default()
+    {
+        merged.merge(facts, &job.host);
     }
     let facts = JobFacts {
         has_nvlink: has_nvlink(),
-        connects_within_machine: connects_within_machine(job, &reading),
+        connects_within_machine: connects_within_machine(job, &merged),
         ..JobFacts::default()
     };
-    let mut findings = wire::troubles(&reading, false);
+    let mut findings = wire::troubles(&merged, false);
     findings.retain(|finding| finding.code == Code::NvlinkDegraded);
-    findings.extend(nvlink::fallback(&reading, &facts));
+    findings.extend(nvlink::fallback(&merged, &facts));
     for finding in findings {
         sink.send(Event::Finding(finding));
     }
@@ -283,16 +276,23 @@ pub fn prove_nvlink(ctx: BenchContext) -> Result<()> {
 
 /// `NCCL_HOSTID` is the usual way to make NCCL treat one machine as several.
 fn connects_within_machine(job: &Job, log: &ParsedLog) -> bool {
-    job.local_size == job.world.size()
+    job.is_on_one_machine()
         && std::env::var_os("NCCL_HOSTID").is_none()
         && log.has(|fact| matches!(fact, Fact::Connection { .. }))
+}
+
+/// Whether NVLS is required and allowed, but this NCCL does not log that it was used.
+fn would_hide_nvls(transport_request: &TransportRequest) -> bool {
+    transport_request.required.contains(&Feature::Nvls)
+        && std::env::var("NCCL_ALGO").map_or(true, |list| allows_nvls(&list))
+        && Nccl::load().is_ok_and(|nccl| !nccl.logs_algorithm())
 }
 
 /// Whether a value of `NCCL_ALGO` leaves NCCL an algorithm that runs in the switches.
 fn allows_nvls(algorithms: &str) -> bool {
     let excluded = algorithms.strip_prefix('^');
     let listed = excluded.unwrap_or(algorithms).split(',');
-    let is_listed = |name: &str| listed.clone().any(|own| own.eq_ignore_ascii_case(name));
+    let is_listed = |name: &str| listed.clone().any(|entry| entry.eq_ignore_ascii_case(name));
     (["NVLS", "NVLSTree"].into_iter()).any(|name| is_listed(name) != excluded.is_some())
 }
 
@@ -303,19 +303,19 @@ fn has_nvlink() -> bool {
 
 /// A host's faults explain a result, but only what was measured decides it. Hosts that have the
 /// same fault share a finding.
-fn warnings(all: &[Outset], needs_network: bool) -> Vec<Finding> {
+fn warnings(all: &[BeforeRun], needs_network: bool) -> Vec<Finding> {
     let matters = |fault: &&Finding| {
         fault.severity == Severity::Error || (needs_network && fault.severity == Severity::Warning)
     };
     let mut warnings: Vec<(Finding, Vec<&str>)> = Vec::new();
-    for own in all {
-        for finding in own.faults.iter().filter(matters).chain(&own.conflicts) {
+    for rank in all {
+        for finding in rank.faults.iter().filter(matters).chain(&rank.conflicts) {
             match warnings
                 .iter_mut()
                 .find(|(old, _)| old.message == finding.message)
             {
-                Some((_, hosts)) => hosts.push(&own.host),
-                None => warnings.push((finding.clone(), vec![&own.host])),
+                Some((_, hosts)) => hosts.push(&rank.host),
+                None => warnings.push((finding.clone(), vec![&rank.host])),
             }
         }
     }

@@ -13,7 +13,7 @@ use super::child::{self, Ended};
 use super::fields::{Order, Ranks};
 use super::{Answer, Refusal, Settings, hosts, log, read_text};
 use crate::backend::cuda::Driver;
-use crate::backend::mpi;
+use crate::job::mpi_version;
 use crate::machine::Machine;
 
 /// Over ssh, Open MPI passes on only the variables that it is told to.
@@ -127,7 +127,7 @@ struct Placement {
 
 impl Placement {
     fn new(ranks: Ranks, settings: &Settings) -> Answer<Self> {
-        let library = mpi::library_version()
+        let library = mpi_version()
             .ok_or_else(|| Refusal::bad_value("np must be 0: this build has no MPI"))?;
         let file = settings.host_file.as_ref().ok_or_else(|| {
             Refusal::bad_value("np must be 0: the server has neither --hostfile nor HOSTFILE")

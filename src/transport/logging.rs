@@ -206,7 +206,10 @@ mod tests {
         assert_eq!(shown(settings("VERSION", "", "")), ["NCCL version 2"]);
         assert_eq!(shown(settings("WARN", "", "")), ["NCCL version 2", log[3]]);
         assert_eq!(shown(settings("INFO", "", "")), log);
-        assert_eq!(shown(settings("INFO", "COLL", "")), [log[0], log[3], log[4]]);
+        assert_eq!(
+            shown(settings("INFO", "COLL", "")),
+            [log[0], log[3], log[4]]
+        );
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use serde::{Deserialize, Serialize};
 
 use super::choice::{self, Choice};
-use super::{TransportMode, Variables, TransportRequest};
+use super::{TransportMode, TransportRequest, Variables};
 use crate::error::{ErrorKind, Result};
 use crate::machine::Machine;
 use crate::record::{Code, Finding, Host, Plugin, PluginKind, Port, Wire};
@@ -61,7 +61,9 @@ pub fn derive(
         wire: choice.wire,
     };
     let is_socket = transport_request.mode == TransportMode::Named(Wire::Socket);
-    if matches!(data_path, DataPath::NcclUnderMpi | DataPath::Direct) || (data_path != DataPath::Nccl && is_socket) {
+    if matches!(data_path, DataPath::NcclUnderMpi | DataPath::Direct)
+        || (data_path != DataPath::Nccl && is_socket)
+    {
         MPI_FOR_BOOTSTRAP
             .into_iter()
             .for_each(|(name, value)| draft.offer(name, value));

@@ -63,9 +63,8 @@ pub struct Standard {
 
 impl Standard {
     /// Of the collectives from this benchmark on: a line about the slowest, and what is wrong.
-    /// Wrong data and errors have been reported as they came.
-    pub fn judge(self, record: &mut Record, first: usize) -> (String, Vec<Finding>) {
-        expected::annotate(record, self.oversubscription, None);
+    /// They must have their expected rates. Wrong data and errors have been reported as they came.
+    pub fn judge(self, record: &Record, first: usize) -> (String, Vec<Finding>) {
         let is_sound = |own: &Benchmark| {
             own.summary
                 .as_ref()

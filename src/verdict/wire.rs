@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::nvlink;
 use crate::record::{Code, Finding, PortActivity, Severity, Transport, Wire};
 use crate::transport::log::{Fact, MAX_HOSTS, ParsedLog, Sighting, TROUBLES, is_kin};
-use crate::transport::{TransportMode, Feature, TransportRequest};
+use crate::transport::{Feature, TransportMode, TransportRequest};
 
 /// What is known of a job apart from its log.
 #[derive(Clone, Debug, Default)]
@@ -191,12 +191,14 @@ fn wrong_wire(
 ) -> Option<Finding> {
     let lost_fabric = reading.has(|fact| matches!(fact, &Fact::Trouble(index) if TROUBLES.get(index).is_some_and(|t| t.loses_fabric)));
     let uses_fabric = reading.has(|fact| matches!(fact, Fact::Connection { network, .. } if reading.wire(network) != Some(Wire::Socket)));
-    let expected = transport
-        .selected
-        .filter(|&wire| wire != Wire::Socket || transport_request.mode == TransportMode::Named(wire));
+    let expected = transport.selected.filter(|&wire| {
+        wire != Wire::Socket || transport_request.mode == TransportMode::Named(wire)
+    });
     let is_wrong = |wire: Wire| match expected {
         // Unless it was named, plain EFA is a downgrade that the benchmark reports.
-        Some(Wire::EfaGda) if transport_request.mode == TransportMode::Named(Wire::EfaGda) => wire != Wire::EfaGda,
+        Some(Wire::EfaGda) if transport_request.mode == TransportMode::Named(Wire::EfaGda) => {
+            wire != Wire::EfaGda
+        }
         Some(expected) => !is_kin(wire, expected),
         // A log from elsewhere has no machine to go with it; a live run has.
         None => {
@@ -249,7 +251,12 @@ fn wrong_wire(
 }
 
 /// `--require`. What was not seen is not met.
-fn unmet(transport: &Transport, transport_request: &TransportRequest, job: &JobFacts, is_split: bool) -> Vec<Finding> {
+fn unmet(
+    transport: &Transport,
+    transport_request: &TransportRequest,
+    job: &JobFacts,
+    is_split: bool,
+) -> Vec<Finding> {
     let no_network = !transport.proven
         && job.unread.is_empty()
         && (!job.needs_network || transport.mnnvl == Some(true));
@@ -287,7 +294,11 @@ fn unmet(transport: &Transport, transport_request: &TransportRequest, job: &JobF
             remedy,
         ))
     };
-    transport_request.required.iter().filter_map(unmet).collect()
+    transport_request
+        .required
+        .iter()
+        .filter_map(unmet)
+        .collect()
 }
 
 /// Without NCCL's log, nothing can show that a job needed no network.

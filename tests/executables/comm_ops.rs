@@ -197,7 +197,7 @@ fn an_old_nccl_is_refused_with_the_release_that_is_needed() {
         (22707, "grow", "2.29"),
     ] {
         if !RELEASES.contains(&version) {
-            eprintln!("skipped: NCCL {version} has no build for this processor");
+            crate::skip::skip(format!("NCCL {version} has no build for this processor"));
             continue;
         }
         let run = Run::gpu(1, &format!("comm_ops {operation}")).nccl(version);

@@ -75,7 +75,7 @@ fn every_sample_reads_as_its_source_says_however_it_was_saved() {
     ] {
         let path = format!("{}/../shared/samples/{name}", env!("CARGO_MANIFEST_DIR"));
         let Ok(log) = std::fs::read_to_string(&path) else {
-            return eprintln!("skipped: {path} is not here");
+            return crate::skip::skip(format!("{path} is not here"));
         };
         let each_line = |dress: &dyn Fn(&str) -> String| String::from_iter(log.lines().map(dress));
         for saved in [

@@ -286,7 +286,7 @@ fn a_missing_library_is_named() {
             .stdout
     };
     if !(installed("libcuda.so") + &installed("libnccl.so")).is_empty() {
-        return eprintln!("skipped: this machine has the real libraries");
+        return crate::skip::skip("this machine has the real libraries");
     }
     let run = || Run::gpu(2, "all_reduce --backend nccl");
     run()

@@ -99,7 +99,7 @@ fn counts_above_two_to_the_31_are_exact() {
         .unwrap()
         < 14 << 20
     {
-        return eprintln!("skipped: it needs 14 GiB of memory");
+        return crate::skip::skip("it needs 14 GiB of memory");
     }
     // One split into several calls, one into messages. Unit tests cover every split at a small limit.
     for name in ["all_reduce", "sendrecv"] {

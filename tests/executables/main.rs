@@ -24,6 +24,8 @@ mod refusals;
 mod results;
 mod rma;
 mod scan;
+#[path = "../rigs/skip.rs"]
+mod skip;
 mod softroce;
 mod stalls;
 mod suite;

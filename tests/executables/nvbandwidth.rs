@@ -71,7 +71,7 @@ fn the_text_is_nvbandwidths() {
 fn the_layouts_are_those_of_the_real_samples() {
     let samples = std::path::Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../shared/samples"));
     if !samples.is_dir() {
-        return eprintln!("skipped: {} is not here", samples.display());
+        return crate::skip::skip(format!("{} is not here", samples.display()));
     }
     let sample = |name| std::fs::read_to_string(samples.join(name)).unwrap();
     let blanked = |text: &str| {

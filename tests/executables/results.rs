@@ -191,7 +191,7 @@ fn the_j_document_has_the_outline_of_a_real_one() {
         "/../shared/samples/nccl-json-v3-all_reduce.json"
     );
     let Ok(sample) = std::fs::read_to_string(path) else {
-        return eprintln!("skipped: {path} is not here");
+        return crate::skip::skip(format!("{path} is not here"));
     };
     let ours = Run::gpu(2, "all_reduce -b 8 -e 8 -f 2 -J j.json")
         .passes()

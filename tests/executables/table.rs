@@ -62,7 +62,7 @@ fn headings_and_rows_line_up_with_a_real_run_of_nccl_tests() {
         "/../shared/samples/nccl-2.18.2-all_reduce.txt"
     );
     let Ok(sample) = std::fs::read_to_string(path) else {
-        return eprintln!("skipped: {path} is not here");
+        return crate::skip::skip(format!("{path} is not here"));
     };
     let ours = Run::host(2, "all_reduce -b 1M -e 1M").passes();
     assert_eq!(layout(&ours.stdout)[7..12], layout(&sample)[7..12]);

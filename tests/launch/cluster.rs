@@ -18,7 +18,7 @@ pub fn tools() -> Option<&'static str> {
         install.arg(FOLDER).status().unwrap().code()
     });
     if *CODE == Some(3) {
-        eprintln!("skipped: installing Kubernetes and sshd needs micromamba");
+        crate::skip::skip("installing Kubernetes and sshd needs micromamba");
         return None;
     }
     assert_eq!(*CODE, Some(0));
@@ -43,7 +43,7 @@ pub fn cluster() -> Option<MutexGuard<'static, Cluster>> {
     tools()?;
     rigs::in_rig("kube.sh", "")?;
     if !Path::new(ROOT).join("../shared/crds").is_dir() {
-        eprintln!("skipped: there are no CRDs in ../shared/crds");
+        crate::skip::skip("there are no CRDs in ../shared/crds");
         return None;
     }
     let cluster = CLUSTER.lock().unwrap_or_else(PoisonError::into_inner);

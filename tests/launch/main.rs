@@ -9,6 +9,8 @@ mod fixtures;
 mod harness;
 #[path = "../rigs/mod.rs"]
 mod rigs;
+#[path = "../rigs/skip.rs"]
+mod skip;
 #[allow(dead_code)]
 #[path = "../executables/trees.rs"]
 mod trees;

@@ -7,7 +7,7 @@ use crate::{ROOT, TABLE, imported, list, with_log};
 
 fn sample(name: &str) -> Option<String> {
     let text = std::fs::read_to_string(format!("{ROOT}/../shared/samples/{name}"));
-    text.inspect_err(|_| eprintln!("skipped: there is no ../shared/samples/{name}"))
+    text.inspect_err(|_| crate::skip::skip(format!("there is no ../shared/samples/{name}")))
         .ok()
 }
 

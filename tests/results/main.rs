@@ -6,6 +6,8 @@ mod fixtures;
 #[allow(dead_code)]
 #[path = "../executables/harness.rs"]
 mod harness;
+#[path = "../rigs/skip.rs"]
+mod skip;
 #[allow(dead_code)]
 #[path = "../executables/trees.rs"]
 mod trees;

@@ -8,7 +8,7 @@ pub fn in_rig(rig: &str, command: &str) -> Option<Run> {
         .exits(0)
         .stdout;
     if may.is_empty() {
-        eprintln!("skipped: making network namespaces needs root");
+        crate::skip::skip("making network namespaces needs root");
         return None;
     }
     let line = format!(

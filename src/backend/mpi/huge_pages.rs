@@ -104,7 +104,7 @@ mod tests {
         let Some(second) = AlignedMapping::of(first.as_mut_ptr() as usize + OFFSET, BYTES) else {
             let size = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size");
             assert_ne!(size.unwrap_or_default(), "2097152\n");
-            return eprintln!("skipped: this kernel has no transparent huge pages of 2 MiB");
+            return crate::skip::skip("this kernel has no transparent huge pages of 2 MiB");
         };
         assert_eq!(second.address % second.huge_page, OFFSET);
         // SAFETY: the memory is unused, and those are its bytes.

@@ -18,13 +18,15 @@ mod window;
 
 use std::ffi::{CStr, c_int};
 use std::ptr::null_mut;
-use std::time::Duration;
 
 use mpi::ffi;
 
-pub use self::channel::MpiNic;
-pub use self::runner::Runner;
-pub use self::window::SharedWindow;
+use self::channel::MpiNic;
+use self::runner::Runner;
+use self::window::Window;
+use super::channel::Nic;
+use super::host::HostBuffers;
+use super::host_comm::{HostComm, SharedWindow, StepRunner};
 use super::process::exit_now;
 use crate::error::{Error, ErrorKind, Result};
 use crate::measure::heartbeat;
@@ -175,15 +177,6 @@ impl Comm {
     pub fn barrier(&self) -> Result<()> {
         // SAFETY: the communicator is live.
         unsafe { call!(MPI_Barrier(self.handle)) }
-    }
-
-    /// A barrier at which the early ones sleep, and leave the processor to those who measure.
-    pub fn rest(&self) -> Result<()> {
-        let mut nap = Duration::from_micros(20);
-        self.barrier_while(|| {
-            std::thread::sleep(nap);
-            nap = (2 * nap).min(Duration::from_millis(1));
-        })
     }
 
     /// A barrier at which the early ones keep doing something.
@@ -404,5 +397,34 @@ impl Comm {
         // SAFETY: the communicator is live.
         unsafe { ffi::MPI_Abort(self.handle, code.into()) };
         exit_now(code)
+    }
+}
+
+impl HostComm for Comm {
+    fn runner(&self, buffers: HostBuffers) -> Box<dyn StepRunner> {
+        Box::new(Runner::new(*self, buffers))
+    }
+
+    fn shared_window(&self, bytes: usize) -> Result<Box<dyn SharedWindow>> {
+        Ok(Box::new(Window::new(*self, bytes)?))
+    }
+
+    unsafe fn all_to_all(
+        &self,
+        from: u64,
+        to: u64,
+        region_bytes: usize,
+        sent: &[usize],
+        received: &[usize],
+    ) -> Result<()> {
+        // SAFETY: the caller makes the same promises.
+        unsafe { self.alltoallv(from, to, region_bytes, sent, received) }
+    }
+
+    fn nic(&self, blocking: bool) -> Result<Box<dyn Nic>> {
+        Ok(Box::new(MpiNic {
+            comm: *self,
+            blocks: blocking,
+        }))
     }
 }

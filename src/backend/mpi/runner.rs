@@ -7,6 +7,7 @@ use mpi::ffi;
 
 use super::{Comm, arithmetic, int};
 use crate::backend::host::HostBuffers;
+use crate::backend::host_comm::StepRunner;
 use crate::backend::step::{Call, Frame, Place, Primitive, Side, Step};
 use crate::error::{Error, Result};
 use crate::record::{DataType, Op};
@@ -81,56 +82,6 @@ impl Runner {
         }
     }
 
-    pub fn bytes(&mut self, frame: Frame, place: Place, count: usize) -> &mut [u8] {
-        self.buffers.bytes(frame, place, count)
-    }
-
-    pub fn select(&mut self, datatype: DataType, op: Op) -> Result<()> {
-        self.free_op()?;
-        self.actions.clear();
-        (self.datatype, self.mpi_type) = (datatype, mpi_type(datatype));
-        (self.op, self.mpi_op) = (op, builtin_op(op));
-        if let function @ Some(_) = arithmetic::user_function(datatype, op) {
-            // SAFETY: the function takes elements of `mpi_type`, the only type it is used with.
-            unsafe { call!(MPI_Op_create(function, 1, &mut self.mpi_op))? };
-            self.op_is_ours = true;
-        }
-        Ok(())
-    }
-
-    /// Make these the steps that `run` takes, at up to `max_shift` bytes beyond the frame.
-    pub fn load(&mut self, steps: &[Step], frame: Frame, max_shift: usize) -> Result<()> {
-        assert_eq!(frame.width, self.datatype.width());
-        (self.frame, self.max_shift) = (frame, max_shift);
-        self.actions.clear();
-        for step in steps {
-            match step {
-                Step::Call(call) => self.load_call(call)?,
-                &Step::Copy { from, to, count } => {
-                    self.actions.push(Action::Copy { from, to, count })
-                }
-                Step::Puts { .. } => return Err(Error::bug("-H reached MPI")),
-                Step::Exchange { sends, receives } => {
-                    for (messages, sending) in [(receives, false), (sends, true)] {
-                        for message in messages {
-                            let data = self.operand(message.place, message.count);
-                            let (count, peer) = (int(message.count)?, int(message.peer)?);
-                            self.actions.push(Action::Post {
-                                sending,
-                                data,
-                                count,
-                                peer,
-                            });
-                        }
-                    }
-                    self.actions.push(Action::WaitAll);
-                }
-            }
-        }
-        self.requests.reserve(self.actions.len());
-        Ok(())
-    }
-
     fn load_call(&mut self, call: &Call) -> Result<()> {
         use Primitive::*;
         let Call {
@@ -181,8 +132,66 @@ impl Runner {
         NonNull::new(self.buffers.pointer(self.frame, place, count))
     }
 
-    #[inline(always)]
-    pub fn run(&mut self, shift: usize) -> Result<()> {
+    fn free_op(&mut self) -> Result<()> {
+        if std::mem::take(&mut self.op_is_ours) {
+            // SAFETY: `select` created it, and no call is under way.
+            unsafe { call!(MPI_Op_free(&mut self.mpi_op))? };
+        }
+        Ok(())
+    }
+}
+
+impl StepRunner for Runner {
+    fn bytes(&mut self, frame: Frame, place: Place, count: usize) -> &mut [u8] {
+        self.buffers.bytes(frame, place, count)
+    }
+
+    fn select(&mut self, datatype: DataType, op: Op) -> Result<()> {
+        self.free_op()?;
+        self.actions.clear();
+        (self.datatype, self.mpi_type) = (datatype, mpi_type(datatype));
+        (self.op, self.mpi_op) = (op, builtin_op(op));
+        if let function @ Some(_) = arithmetic::user_function(datatype, op) {
+            // SAFETY: the function takes elements of `mpi_type`, the only type it is used with.
+            unsafe { call!(MPI_Op_create(function, 1, &mut self.mpi_op))? };
+            self.op_is_ours = true;
+        }
+        Ok(())
+    }
+
+    fn load(&mut self, steps: &[Step], frame: Frame, max_shift: usize) -> Result<()> {
+        assert_eq!(frame.width, self.datatype.width());
+        (self.frame, self.max_shift) = (frame, max_shift);
+        self.actions.clear();
+        for step in steps {
+            match step {
+                Step::Call(call) => self.load_call(call)?,
+                &Step::Copy { from, to, count } => {
+                    self.actions.push(Action::Copy { from, to, count })
+                }
+                Step::Puts { .. } => return Err(Error::bug("-H reached MPI")),
+                Step::Exchange { sends, receives } => {
+                    for (messages, sending) in [(receives, false), (sends, true)] {
+                        for message in messages {
+                            let data = self.operand(message.place, message.count);
+                            let (count, peer) = (int(message.count)?, int(message.peer)?);
+                            self.actions.push(Action::Post {
+                                sending,
+                                data,
+                                count,
+                                peer,
+                            });
+                        }
+                    }
+                    self.actions.push(Action::WaitAll);
+                }
+            }
+        }
+        self.requests.reserve(self.actions.len());
+        Ok(())
+    }
+
+    fn run(&mut self, shift: usize) -> Result<()> {
         use Primitive::*;
         assert!(shift <= self.max_shift);
         let at = |operand: Operand| {
@@ -278,16 +287,8 @@ impl Runner {
         Ok(())
     }
 
-    pub fn close(mut self) -> Result<()> {
+    fn close(mut self: Box<Self>) -> Result<()> {
         self.free_op()
-    }
-
-    fn free_op(&mut self) -> Result<()> {
-        if std::mem::take(&mut self.op_is_ours) {
-            // SAFETY: `select` created it, and no call is under way.
-            unsafe { call!(MPI_Op_free(&mut self.mpi_op))? };
-        }
-        Ok(())
     }
 }
 

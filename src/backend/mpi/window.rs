@@ -8,19 +8,20 @@ use mpi::ffi;
 
 use super::huge_pages::AlignedMapping;
 use super::{Comm, int};
+use crate::backend::host_comm::SharedWindow;
 use crate::error::Result;
 use crate::measure::tokens::LINE;
 
-pub struct SharedWindow {
+pub struct Window {
     comm: Comm,
     handle: ffi::MPI_Win,
     /// Where this process has each rank's part. Each starts at a line.
-    pub members: Vec<u64>,
+    members: Vec<u64>,
     /// What `members` points into, where it does not point into the window itself.
     _mappings: Vec<AlignedMapping>,
 }
 
-impl SharedWindow {
+impl Window {
     /// Every rank of `comm`, which is on one host, calls this.
     pub fn new(comm: Comm, bytes: usize) -> Result<Self> {
         // SAFETY: each pointer is to a value of the type that the call writes, and no rank uses
@@ -67,16 +68,21 @@ impl SharedWindow {
             })
         }
     }
+}
 
-    /// After it, each rank sees what the others stored before.
-    pub fn barrier(&self) -> Result<()> {
+impl SharedWindow for Window {
+    fn members(&self) -> &[u64] {
+        &self.members
+    }
+
+    fn barrier(&self) -> Result<()> {
         fence(SeqCst);
         self.comm.barrier()?;
         fence(SeqCst);
         Ok(())
     }
 
-    pub fn close(mut self) -> Result<()> {
+    fn close(mut self: Box<Self>) -> Result<()> {
         // SAFETY: `new` made it.
         unsafe { call!(MPI_Win_free(&mut self.handle)) }
     }
@@ -88,7 +94,7 @@ impl Comm {
     ///
     /// # Safety
     /// Both addresses are of a region for each rank, they are apart, and no length is above a region's.
-    pub unsafe fn exchange(
+    pub unsafe fn alltoallv(
         &self,
         from: u64,
         to: u64,

@@ -2,6 +2,7 @@
 
 use super::puts::{self, Puts};
 use super::schedule::{self, Case, Schedule};
+use super::shape::Shape;
 use crate::backend::step::Primitive;
 
 /// What nccl-tests' `redop` column shows.
@@ -140,13 +141,6 @@ pub(super) static COLLECTIVES: [Collective; 11] = [
         ..DIVIDED
     },
 ];
-
-/// The first two columns of a row.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shape {
-    pub bytes: usize,
-    pub count: usize,
-}
 
 impl Collective {
     pub fn named(name: &str) -> Option<&'static Self> {

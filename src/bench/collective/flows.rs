@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::catalogue::Shape;
+use super::shape::Shape;
 use crate::error::{Error, ErrorKind, Result};
 use crate::record::{RankTraffic, Traffic};
 

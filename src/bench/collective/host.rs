@@ -6,10 +6,12 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use super::engine::{Engine, Operation, Wrong};
+use super::fitted_plan::{FittedPlan, Group, Resources};
+use super::plan::{Plan, timed_out};
 use super::schedule::Region;
-use super::{Course, Group, Offer, Plan, sweep, timed_out};
+use super::sweep;
 use crate::backend::host::HostBuffers;
-use crate::backend::mpi::Runner;
+use crate::backend::host_comm::StepRunner;
 use crate::backend::step::{Capabilities, Frame};
 use crate::bench::{BenchContext, host_rank};
 use crate::error::{ErrorKind, Result};
@@ -22,7 +24,7 @@ pub fn run(plan: &Plan, group: Group, ctx: BenchContext) -> Result<()> {
     let BenchContext { job, sink, .. } = ctx;
     job.agree(refuse_gpu_flags(&plan.sweep))?;
     let cap = job.agree(memory_cap(&plan.sweep, ctx))?;
-    let offer = Offer {
+    let resources = Resources {
         backend: Backend::Mpi,
         ranks: vec![Rank {
             group: group.number,
@@ -35,19 +37,17 @@ pub fn run(plan: &Plan, group: Group, ctx: BenchContext) -> Result<()> {
             .datatype
             .map_or(DataType::ALL.to_vec(), |only| vec![only]),
     };
-    let course = Course::start(plan, group, offer, ctx)?;
+    let fitted = FittedPlan::start(plan, group, resources, ctx)?;
 
+    let buffers = job.agree(HostBuffers::new(fitted.buffer_bytes()))?;
     let activity = AtomicU64::new(0);
     let mut engine = HostEngine {
-        rank: group.comm.rank(),
-        runner: Runner::new(
-            group.comm,
-            job.agree(HostBuffers::new(course.buffer_bytes()))?,
-        ),
+        rank: group.job.rank(),
+        runner: group.job.host_comm().runner(buffers),
         marks: Vec::new(),
         activity: &activity,
     };
-    let init_time_us = job.world.max(group.init_time.as_secs_f64() * 1e6)?;
+    let init_time_us = job.max(group.job.init_time.as_secs_f64() * 1e6)?;
     sink.send(Event::Connected { init_time_us });
     std::thread::scope(|scope| {
         let (_running, stopped) = mpsc::channel();
@@ -56,13 +56,14 @@ pub fn run(plan: &Plan, group: Group, ctx: BenchContext) -> Result<()> {
             scope.spawn(move || watch(activity, seconds, &stopped, ctx));
         }
         if let Err(error) = sweep::run(
-            &course,
+            &fitted,
             &mut engine,
-            ThreadGroup::new(&job.world, 1).member(0),
+            ThreadGroup::new(job, 1).member(0),
             &job.host,
             sink,
+            ctx.log,
         ) {
-            sink.fail(error);
+            ctx.abort.fail(error);
         }
     });
     engine.runner.close()?;
@@ -121,15 +122,14 @@ fn watch(activity: &AtomicU64, seconds: u64, stopped: &Receiver<()>, ctx: BenchC
         if now != seen {
             (seen, since) = (now, Instant::now());
         } else if now % 2 == 1 && since.elapsed().as_secs() >= seconds {
-            ctx.sink.fail_stuck(timed_out(seconds));
+            ctx.abort.fail_stuck(timed_out(seconds));
         }
     }
 }
 
 struct HostEngine<'a> {
     rank: usize,
-
-    runner: Runner,
+    runner: Box<dyn StepRunner>,
     marks: Vec<Instant>,
     /// Counts the starts and ends of operations, so it is odd during one.
     activity: &'a AtomicU64,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Course;
+use super::fitted_plan::FittedPlan;
 use super::timing::Timing;
 use crate::measure::{number, stats};
 use crate::record::{Average, Code, Finding, Row, spelling};
@@ -45,9 +45,9 @@ impl ThreadReport {
 pub fn combine(
     mut row: Row,
     by_process: Vec<Vec<ThreadReport>>,
-    course: &Course,
+    fitted: &FittedPlan,
 ) -> (Row, Option<Finding>) {
-    let (plan, ranks) = (course.plan, course.ranks);
+    let (plan, ranks) = (fitted.plan, fitted.ranks);
     let reports: Vec<&ThreadReport> = by_process.iter().flatten().collect();
     let rank_of = |thread: usize, lane: usize| thread * plan.sweep.gpus_per_thread + lane;
 

@@ -1,40 +1,42 @@
 //! One thread's way through every type, op, root and size: time it, check it, report it.
 
-use super::Course;
-use super::catalogue::{OpColumn, Shape};
+use super::catalogue::OpColumn;
 use super::engine::{Engine, Operation};
+use super::fitted_plan::FittedPlan;
 use super::report::{self, Mismatch, ThreadReport};
 use super::schedule::{Case, Region};
+use super::shape::Shape;
 use super::timing::Timer;
 use crate::backend::step::Frame;
-use crate::bench::Sink;
+use crate::bench::{EventSink, NcclLog};
 use crate::error::{Error, Result};
 use crate::job::Member;
-use crate::measure::payload::Payload;
 use crate::measure::heartbeat;
+use crate::measure::payload::Payload;
 use crate::measure::sizes;
 use crate::record::{Code, Event, Finding, Op, Row, spelling};
 
 pub fn run<E: Engine>(
-    course: &Course,
+    fitted: &FittedPlan,
     engine: &mut E,
     member: Member,
     host: &str,
-    sink: &dyn Sink,
+    sink: &dyn EventSink,
+    log: &dyn NcclLog,
 ) -> Result<()> {
-    let (collective, sweep) = (course.plan.collective, &course.plan.sweep);
+    let (collective, sweep) = (fitted.plan.collective, &fitted.plan.sweep);
     let ops = match (collective.op_column, sweep.op) {
         (OpColumn::Chosen, None) => Op::ALL.to_vec(),
         (OpColumn::Chosen, Some(op)) => vec![op],
         _ => vec![Op::Sum],
     };
     let mut seed = 0;
-    for &datatype in &course.datatypes {
+    for &datatype in &fitted.datatypes {
         for &op in &ops {
             // Groups differ in size, and must skip together.
             if !engine.reduces_alone(datatype, op)
-                && course.datatypes.len() * ops.len() > 1
-                && member.max(f64::from(course.ranks == 1))? > 0.0
+                && fitted.datatypes.len() * ops.len() > 1
+                && member.max(f64::from(fitted.ranks == 1))? > 0.0
             {
                 let (datatype, op) = (spelling(datatype), spelling(op));
                 let message =
@@ -47,17 +49,18 @@ pub fn run<E: Engine>(
                 continue;
             }
             engine.select(datatype, op)?;
-            for root in course.roots.clone() {
-                let ranks = course.ranks;
+            for root in fitted.roots.clone() {
+                let ranks = fitted.ranks;
                 let mut pass = Pass {
-                    course,
+                    fitted,
                     host,
+                    sink,
                     timer: Timer {
                         engine,
                         member,
                         sweep,
-                        sink,
-                        needs_tuning: course.plan.needs_tuning,
+                        log,
+                        needs_tuning: fitted.plan.needs_tuning,
                     },
                     payload: Payload {
                         datatype,
@@ -77,8 +80,9 @@ pub fn run<E: Engine>(
 
 /// All sizes of one type, op and root.
 struct Pass<'a, E> {
-    course: &'a Course<'a>,
+    fitted: &'a FittedPlan<'a>,
     host: &'a str,
+    sink: &'a dyn EventSink,
     timer: Timer<'a, E>,
     /// Its seed changes with every fill, so that data left from before cannot pass.
     payload: Payload,
@@ -88,7 +92,7 @@ struct Pass<'a, E> {
 impl<E: Engine> Pass<'_, E> {
     fn run(&mut self) -> Result<()> {
         let sweep = self.timer.sweep;
-        let (&min, &max) = (self.course.sizes.start(), self.course.sizes.end());
+        let (&min, &max) = (self.fitted.sizes.start(), self.fitted.sizes.end());
         self.timer.member.barrier()?;
         for size in sizes::sweep(min, max, 0, 2) {
             let operation = self.load(self.shape(size), false)?;
@@ -106,7 +110,7 @@ impl<E: Engine> Pass<'_, E> {
     }
 
     fn shape(&self, size: usize) -> Shape {
-        let Course { plan, ranks, .. } = *self.course;
+        let FittedPlan { plan, ranks, .. } = *self.fitted;
         let even = plan
             .collective
             .shape(size, self.payload.datatype.width(), ranks);
@@ -116,11 +120,11 @@ impl<E: Engine> Pass<'_, E> {
     }
 
     fn load(&mut self, shape: Shape, in_place: bool) -> Result<Operation> {
-        let (plan, width) = (self.course.plan, self.payload.datatype.width());
+        let (plan, width) = (self.fitted.plan, self.payload.datatype.width());
         heartbeat::step(format!("{} of {} bytes", plan.collective.name, shape.bytes));
         let case = |rank| Case {
             rank,
-            ranks: self.course.ranks,
+            ranks: self.fitted.ranks,
             root: self.root,
             count: shape.count,
             width,
@@ -140,7 +144,7 @@ impl<E: Engine> Pass<'_, E> {
             },
             slot_bytes: shape.bytes,
             slots: self
-                .course
+                .fitted
                 .sizes
                 .end()
                 .checked_div(shape.bytes)
@@ -152,7 +156,7 @@ impl<E: Engine> Pass<'_, E> {
 
     /// Returns how many iterations were timed.
     fn row(&mut self, shape: Shape, in_place: bool, iterations: Option<usize>) -> Result<usize> {
-        let plan = self.course.plan;
+        let plan = self.fitted.plan;
         let operation = self.load(shape, in_place)?;
         let defined = !in_place || plan.collective.works_in_place;
         let rounds = if defined { plan.sweep.check_rounds } else { 0 };
@@ -175,8 +179,8 @@ impl<E: Engine> Pass<'_, E> {
             self.timer.run_once(&operation)?;
         }
 
-        let sink = self.timer.sink;
-        self.timer.member.meet(|| sink.relay_logs())?;
+        let (sink, log) = (self.sink, self.timer.log);
+        self.timer.member.meet(|| log.flush())?;
         let (iterations, tuning) = (timing.iterations, std::mem::take(&mut timing.tuning));
         let report = ThreadReport::new(timing, mismatches, self.host);
         if let Some(reports) = self.timer.member.gather(&report)? {
@@ -192,7 +196,7 @@ impl<E: Engine> Pass<'_, E> {
                 tuning,
                 ..Row::default()
             };
-            let (row, finding) = report::combine(heading, reports, self.course);
+            let (row, finding) = report::combine(heading, reports, self.fitted);
             sink.send(Event::Row(Box::new(row)));
             if let Some(finding) = finding {
                 sink.send(Event::Finding(finding));

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::engine::{Engine, Operation};
-use crate::bench::Sink;
+use crate::bench::NcclLog;
 use crate::error::Result;
 use crate::job::Member;
 use crate::measure::adaptive::Pace;
@@ -29,7 +29,7 @@ pub struct Timer<'a, E> {
     pub engine: &'a mut E,
     pub member: Member<'a>,
     pub sweep: &'a Sweep,
-    pub sink: &'a dyn Sink,
+    pub log: &'a dyn NcclLog,
     /// As in the plan.
     pub needs_tuning: bool,
 }
@@ -104,7 +104,7 @@ impl<E: Engine> Timer<'_, E> {
         if self.engine.ranks().start > 0 {
             return Tuning::default();
         }
-        let logged = self.sink.take_tuning().unwrap_or_default();
+        let logged = self.log.take_tuning().unwrap_or_default();
         logged.or(self.engine.take_tuning())
     }
 

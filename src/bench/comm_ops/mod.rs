@@ -1,23 +1,25 @@
 //! The time to create, split, shrink and grow communicators, over a sweep of their sizes.
 
+mod all_reduce;
 mod rounds;
 mod sizes;
 mod timers;
-mod workload;
 
-use std::ops::Range;
 use std::time::Instant;
 
+use serde_json::{Value, json};
+
+use self::all_reduce::AllReduce;
 use self::rounds::Rounds;
 use self::sizes::{Size, sizes};
 use self::timers::Timers;
-use self::workload::Workload;
-use super::{BenchContext, gpus};
 use crate::backend::cuda::Driver;
 use crate::backend::nccl::CommFactory;
+use crate::bench::{BenchContext, Carrier, NetworkUse, Subset, Workload, gpus};
 use crate::error::Result;
 use crate::job::Job;
 use crate::measure::heartbeat;
+use crate::record::Wire;
 use crate::record::{
     Backend, Benchmark, Code, CommOps, Event, Finding, Rank, Row, Timer, spelling,
 };
@@ -29,22 +31,31 @@ pub struct Plan {
     pub first_gpu: Option<usize>,
 }
 
-impl Plan {
-    /// How many of the job's first ranks call NCCL at all.
-    pub fn active_ranks(&self, job_ranks: usize) -> usize {
-        let sizes = sizes(&self.settings, job_ranks).into_iter();
-        sizes.map(|size| size.ranks).max().unwrap_or(0)
+impl Workload for Plan {
+    fn settings(&self) -> Value {
+        json!(self.settings)
     }
 
-    /// The ranks of each communicator that moves data.
-    pub fn working_groups(&self, job_ranks: usize) -> Vec<Range<usize>> {
-        let sizes = sizes(&self.settings, job_ranks).into_iter();
-        let sizes = sizes.filter(|_| self.settings.work_iterations > 0);
-        Vec::from_iter(sizes.flat_map(|size| size.groups(self.settings.operation)))
+    fn run(&self, _: bool, _: Wire, ctx: BenchContext) -> Result<Carrier> {
+        run(self, ctx).map(|()| Backend::Nccl.into())
+    }
+
+    fn network_use(&self, job: &Job) -> Option<NetworkUse> {
+        let settings = &self.settings;
+        let sizes = sizes(settings, job.size());
+        let working = sizes.iter().filter(|_| settings.work_iterations > 0);
+        let subset = Subset {
+            active_ranks: sizes.iter().map(|size| size.ranks).max().unwrap_or(0),
+            groups: Vec::from_iter(working.flat_map(|size| size.groups(settings.operation))),
+        };
+        Some(NetworkUse {
+            subset: Some(subset),
+            ..NetworkUse::default()
+        })
     }
 }
 
-pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
+fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
     let (BenchContext { job, sink, .. }, settings) = (ctx, &plan.settings);
     let name = format!("comm_{}", spelling(settings.operation));
     let mut start_up = Timers::new(job, sink, usize::MAX);
@@ -61,15 +72,15 @@ pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
     });
     sink.send(Event::Started(Box::new(Benchmark {
         comm_ops: Some(settings.clone()),
-        ..Benchmark::new(&name, Backend::Nccl, job.world.size())
+        ..Benchmark::new(&name, Backend::Nccl, job.size())
     })));
 
     let context = job.agree(claimed.devices[0].open())?;
     let started = Instant::now();
-    let workload = Workload::new(context);
+    let all_reduce = AllReduce::new(context);
     start_up.record(Timer::Allocate, Some(started.elapsed()))?;
-    let workload = job.agree(workload)?;
-    job.agree(workload.fill(job.rank()))?;
+    let all_reduce = job.agree(all_reduce)?;
+    job.agree(all_reduce.fill(job.rank()))?;
     send_rows(start_up.finish()?, ctx);
 
     let factory = CommFactory {
@@ -77,8 +88,8 @@ pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
         context,
         share: settings.share,
     };
-    let sizes = sizes(settings, job.world.size());
-    if let Some(finding) = size_lowered(settings, job.world.size()) {
+    let sizes = sizes(settings, job.size());
+    if let Some(finding) = size_lowered(settings, job.size()) {
         sink.send(Event::Finding(finding));
     }
     for &size in &sizes {
@@ -91,20 +102,20 @@ pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
                 size,
                 job: &part,
                 factory,
-                workload: &workload,
+                all_reduce: &all_reduce,
                 timers: Timers::new(&part, sink, settings.flush_interval),
                 wrong: 0,
             };
             measure(rounds, &ranks, ctx)?;
         }
-        part.world.close()?;
-        job.world.rest()?;
-        sink.relay_logs()?;
+        part.close()?;
+        job.sleeping_barrier()?;
+        ctx.log.flush()?;
     }
     if sizes.is_empty() {
         sink.send(Event::Finding(nothing_measured(settings, job)));
     }
-    job.agree(workload.close())?;
+    job.agree(all_reduce.close())?;
     sink.send(Event::Finished {
         gpu_memory: None,
         library_warning: None,
@@ -158,7 +169,7 @@ fn size_lowered(settings: &CommOps, ranks: usize) -> Option<Finding> {
 fn nothing_measured(settings: &CommOps, job: &Job) -> Finding {
     let message = format!(
         "nothing was measured: with {} rank(s), no size of the sweep allows a {}",
-        job.world.size(),
+        job.size(),
         spelling(settings.operation),
     );
     let remedy = "Start two ranks or more, and choose -b, -e and -r so that each part has a rank.";

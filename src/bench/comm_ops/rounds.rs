@@ -2,10 +2,9 @@
 
 use std::ops::Range;
 
+use super::all_reduce::AllReduce;
 use super::sizes::Size;
 use super::timers::Timers;
-use super::workload::Workload;
-use crate::backend::mpi::Comm;
 use crate::backend::nccl::{CommFactory, PlainComm, UNIQUE_ID_BYTES};
 use crate::error::Result;
 use crate::job::Job;
@@ -17,7 +16,7 @@ pub struct Rounds<'a> {
     /// The ranks of this size. They have the numbers that they have in the whole job.
     pub job: &'a Job,
     pub factory: CommFactory,
-    pub workload: &'a Workload,
+    pub all_reduce: &'a AllReduce,
     pub timers: Timers<'a>,
     /// Elements, over all of this rank's communicators.
     pub wrong: u64,
@@ -53,19 +52,19 @@ impl Rounds<'_> {
     }
 
     fn init(&mut self) -> Result<Option<PlainComm>> {
-        let roots = self.exchange_roots(Some(&self.job.world))?;
+        let roots = self.exchange_roots(Some(self.job))?;
         self.timed_barrier()?;
         self.connect(self.size.ranks, roots)
     }
 
     fn divide(&mut self) -> Result<()> {
         let (Size { ranks, kept }, settings) = (self.size, self.settings);
-        let roots = self.exchange_roots(Some(&self.job.world))?;
+        let roots = self.exchange_roots(Some(self.job))?;
         let parent = self.connect(ranks, roots)?;
         let is_kept = self.job.rank() < kept;
         let mut excluded = Vec::from_iter(kept as i32..ranks as i32);
         self.repeat(|Self { job, timers, .. }| {
-            job.world.barrier()?;
+            job.barrier()?;
             match settings.operation {
                 CommOperation::Split => timers.time_with(Timer::Split, parent.as_ref(), |parent| {
                     parent.split(usize::from(!is_kept))
@@ -83,17 +82,17 @@ impl Rounds<'_> {
 
     fn grow(&mut self) -> Result<()> {
         let (Size { ranks, kept }, rank) = (self.size, self.job.rank());
-        let part = self.job.world.split(usize::from(rank < kept))?;
+        let part = self.job.split(usize::from(rank < kept))?;
         let roots = self.exchange_roots((rank < kept).then_some(&part))?;
         part.close()?;
         let parent = self.connect(kept, roots)?;
         self.work(parent.as_ref(), 0..kept)?;
         self.repeat(|rounds| {
-            let (world, factory) = (&rounds.job.world, rounds.factory);
-            world.barrier()?;
+            let (job, factory) = (rounds.job, rounds.factory);
+            job.barrier()?;
             let root = parent.as_ref().filter(|_| rank == 0);
             let id = root.map(PlainComm::grow_id).transpose()?;
-            let id = world.broadcast(id.unwrap_or_default())?;
+            let id = job.broadcast(&id.unwrap_or_default())?;
             let grow = || match &parent {
                 Some(parent) => parent.grow(ranks, root.and(Some(&id))),
                 None => factory.join(ranks, rank, &id),
@@ -104,17 +103,17 @@ impl Rounds<'_> {
     }
 
     /// The ids of the bootstrap roots, for the ranks that have `members`.
-    fn exchange_roots(&mut self, members: Option<&Comm>) -> Result<Option<Vec<u8>>> {
+    fn exchange_roots(&mut self, members: Option<&Job>) -> Result<Option<Vec<u8>>> {
         let root_every = self.settings.root_every.unwrap_or(usize::MAX);
         let is_root = |rank: usize| rank.is_multiple_of(root_every);
         let id = match members {
             Some(members) if is_root(members.rank()) => self.factory.nccl.unique_id()?,
             _ => Vec::new(),
         };
-        let ranks = 0..members.map_or(0, Comm::size);
+        let ranks = 0..members.map_or(0, Job::size);
         let lengths =
             Vec::from_iter(ranks.map(|rank| UNIQUE_ID_BYTES * usize::from(is_root(rank))));
-        let exchange = |members: &Comm| members.all_gather(&id, &lengths);
+        let exchange = |members: &Job| members.all_gather_bytes(&id, &lengths);
         self.timers
             .time_with(Timer::MpiAllgatherv, members, exchange)
     }
@@ -125,15 +124,15 @@ impl Rounds<'_> {
     }
 
     fn work(&mut self, comm: Option<&PlainComm>, members: Range<usize>) -> Result<()> {
-        let (timers, workload) = (&mut self.timers, self.workload);
+        let (timers, all_reduce) = (&mut self.timers, self.all_reduce);
         for _ in 0..self.settings.work_iterations {
-            timers.time_with(Timer::AllReduce, comm, |comm| workload.issue(comm))?;
-            timers.time_with(Timer::StreamSynchronize, comm, |comm| workload.wait(comm))?;
+            timers.time_with(Timer::AllReduce, comm, |comm| all_reduce.issue(comm))?;
+            timers.time_with(Timer::StreamSynchronize, comm, |comm| all_reduce.wait(comm))?;
         }
         if let Some(comm) = comm {
             comm.check_health()?;
             if self.settings.check {
-                self.wrong += workload.count_wrong(members)?;
+                self.wrong += all_reduce.count_wrong(members)?;
             }
         }
         Ok(())
@@ -151,7 +150,6 @@ impl Rounds<'_> {
     }
 
     fn timed_barrier(&mut self) -> Result<()> {
-        self.timers
-            .time(Timer::MpiBarrier, || self.job.world.barrier())
+        self.timers.time(Timer::MpiBarrier, || self.job.barrier())
     }
 }

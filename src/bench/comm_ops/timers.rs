@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use crate::bench::Sink;
+use crate::bench::EventSink;
 use crate::error::Result;
 use crate::job::Job;
 use crate::measure::{heartbeat, stats};
@@ -12,7 +12,7 @@ use crate::record::{Event, Row, TimedCall, Timer};
 /// Every rank of the job makes the same series of `record`s.
 pub struct Timers<'a> {
     job: &'a Job,
-    sink: &'a dyn Sink,
+    sink: &'a dyn EventSink,
     flush_interval: usize,
     /// Off during the warm-up.
     pub is_on: bool,
@@ -23,7 +23,7 @@ pub struct Timers<'a> {
 }
 
 impl<'a> Timers<'a> {
-    pub fn new(job: &'a Job, sink: &'a dyn Sink, flush_interval: usize) -> Self {
+    pub fn new(job: &'a Job, sink: &'a dyn EventSink, flush_interval: usize) -> Self {
         Self {
             job,
             sink,
@@ -64,13 +64,13 @@ impl<'a> Timers<'a> {
             return Ok(());
         }
         self.gather(true)?;
-        self.job.world.barrier()
+        self.job.barrier()
     }
 
     /// Rank 0 gets a row for each timer.
     pub fn finish(mut self) -> Result<Vec<Row>> {
         self.gather(false)?;
-        let ranks = self.job.world.size();
+        let ranks = self.job.size();
         let rows = self.tallies.into_iter();
         Ok(rows.map(|(timer, tally)| tally.row(timer, ranks)).collect())
     }

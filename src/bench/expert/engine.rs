@@ -18,7 +18,10 @@ pub trait Engine {
 
     fn read(&mut self, area: Area) -> Result<Vec<u8>>;
 
-    fn kernel(&mut self, kernel: &Kernel) -> Result<()>;
+    /// # Safety
+    /// Every address in `kernel` is that of an area of this engine's layout, at its `bases`. No
+    /// other rank stores to the bytes that it reads or writes, until the next barrier.
+    unsafe fn kernel(&mut self, kernel: &Kernel) -> Result<()>;
 
     fn barrier(&mut self) -> Result<()>;
 
@@ -115,7 +118,9 @@ impl<'a> Runner<'a> {
     fn run(&mut self, steps: &[Step]) -> Result<()> {
         steps.iter().try_for_each(|step| match step {
             &Step::Zero(area) => self.engine.fill(area, 0),
-            Step::Kernel(kernel) => self.engine.kernel(kernel),
+            // SAFETY: the program was made from this engine's layout and bases, and has a barrier
+            // between each hop's stores and their use.
+            Step::Kernel(kernel) => unsafe { self.engine.kernel(kernel) },
             Step::Barrier => self.engine.barrier(),
             &Step::Learn { hop } => {
                 let (outbox, inbox) = (self.layout.hops[hop].outbox, self.layout.hops[hop].inbox);

@@ -9,10 +9,11 @@ use super::layout::{Area, Bases, Layout};
 use super::shape::Topology;
 use super::{Course, Plan, choice};
 use crate::backend::host::{reserve, shared_memory_free};
-use crate::backend::mpi::{Comm, SharedWindow};
+use crate::backend::host_comm::SharedWindow;
 use crate::backend::nccl::Puts;
 use crate::bench::{BenchContext, host_rank};
 use crate::error::{Error, ErrorKind, Result};
+use crate::job::Job;
 use crate::measure::tokens::Kernel;
 use crate::record::{Backend, Event, ExpertPath, ExpertRun, GpuVersions};
 
@@ -101,9 +102,9 @@ struct HostEngine {
     bases: Bases,
     /// What `bases` points into, besides the window.
     _memory: Vec<MmapMut>,
-    window: Option<SharedWindow>,
+    window: Option<Box<dyn SharedWindow>>,
     /// By hop.
-    teams: Vec<Comm>,
+    teams: Vec<Job>,
     marks: [Instant; 3],
 }
 
@@ -121,12 +122,12 @@ impl HostEngine {
                 .collect(),
         )?;
         let window = is_window
-            .then(|| SharedWindow::new(job.world, layout.shared_bytes))
+            .then(|| job.host_comm().shared_window(layout.shared_bytes))
             .transpose()?;
         let [private, own] = [0, 1].map(|index| memory[index].as_mut_ptr() as u64);
         let team = window
             .as_ref()
-            .map_or(vec![own], |window| window.members.clone());
+            .map_or(vec![own], |window| window.members().to_vec());
         let mut engine = Self {
             bases: Bases {
                 private,
@@ -138,7 +139,7 @@ impl HostEngine {
             teams: layout
                 .hops
                 .iter()
-                .map(|hop| job.world.split(hop.team.first))
+                .map(|hop| job.split(hop.team.first))
                 .collect::<Result<_>>()?,
             marks: [Instant::now(); 3],
         };
@@ -158,7 +159,7 @@ impl HostEngine {
 
     fn close(self) -> Result<()> {
         self.window.map(SharedWindow::close).transpose()?;
-        self.teams.into_iter().try_for_each(Comm::close)
+        self.teams.into_iter().try_for_each(Job::close)
     }
 }
 
@@ -182,14 +183,14 @@ impl Engine for HostEngine {
     }
 
     /// An exchange reads what was packed at once, so there the rows are left in the cache.
-    fn kernel(&mut self, kernel: &Kernel) -> Result<()> {
-        // SAFETY: its addresses are of areas of the layout, and barriers keep peers' stores apart.
+    unsafe fn kernel(&mut self, kernel: &Kernel) -> Result<()> {
+        // SAFETY: the caller vouches for the addresses.
         unsafe { kernel.run(self.window.is_some()) };
         Ok(())
     }
 
     fn barrier(&mut self) -> Result<()> {
-        self.window.iter().try_for_each(SharedWindow::barrier)
+        self.window.iter().try_for_each(|window| window.barrier())
     }
 
     fn exchange(
@@ -198,9 +199,12 @@ impl Engine for HostEngine {
         areas: [Area; 2],
         [sent, received]: [Vec<usize>; 2],
     ) -> Result<()> {
-        let ([from, to], team) = (areas.map(|area| self.bases.address(area)), self.teams[hop]);
+        let ([from, to], team) = (areas.map(|area| self.bases.address(area)), &self.teams[hop]);
         // SAFETY: the areas differ, and the runner keeps each length within its region.
-        unsafe { team.exchange(from, to, areas[0].bytes / team.size(), &sent, &received) }
+        unsafe {
+            team.host_comm()
+                .all_to_all(from, to, areas[0].bytes / team.size(), &sent, &received)
+        }
     }
 
     fn put(&mut self, _: &Puts) -> Result<()> {

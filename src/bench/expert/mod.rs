@@ -24,6 +24,7 @@ pub mod virtual_ranks;
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
+use serde_json::{Value, json};
 
 use self::census::Census;
 use self::check::Checker;
@@ -37,8 +38,10 @@ pub use self::shape::Shape;
 use self::shape::Topology;
 use self::trial::Trials;
 use super::BenchContext;
+use crate::bench::{Carrier, Workload, collective_backend};
 use crate::error::Result;
 use crate::measure::heartbeat;
+use crate::record::Wire;
 use crate::record::{
     Backend, Benchmark, Code, DataType, Event, Expert, ExpertPath, ExpertRun, Finding,
 };
@@ -135,11 +138,21 @@ impl Plan {
     }
 }
 
+impl Workload for Plan {
+    fn settings(&self) -> Value {
+        json!(self)
+    }
+
+    fn run(&self, has_gpus: bool, _: Wire, ctx: BenchContext) -> Result<Carrier> {
+        let backend = collective_backend(has_gpus);
+        run(self, backend, ctx).map(|()| backend.into())
+    }
+}
+
 pub fn run(plan: &Plan, backend: Backend, ctx: BenchContext) -> Result<()> {
     heartbeat::step("the set-up of dispatch and combine");
-    ctx
-        .job
-        .agree(plan.shape.check(&plan.datatypes, ctx.job.world.size()))?;
+    ctx.job
+        .agree(plan.shape.check(&plan.datatypes, ctx.job.size()))?;
     match backend {
         Backend::Nccl => gpu::run(plan, ctx),
         _ => host::run(plan, ctx),
@@ -157,7 +170,12 @@ struct Course<'a> {
 
 impl<'a> Course<'a> {
     /// Every process calls this.
-    fn new(plan: &'a Plan, topology: Topology, path: ExpertPath, ctx: BenchContext) -> Result<Self> {
+    fn new(
+        plan: &'a Plan,
+        topology: Topology,
+        path: ExpertPath,
+        ctx: BenchContext,
+    ) -> Result<Self> {
         let shape = plan.shape;
         let stages = match path {
             ExpertPath::Gin => plan
@@ -205,7 +223,7 @@ impl<'a> Course<'a> {
             },
             BenchContext { job, sink, .. },
         ) = (self, ctx);
-        let init_time_us = job.world.max(started.elapsed().as_secs_f64() * 1e6)?;
+        let init_time_us = job.max(started.elapsed().as_secs_f64() * 1e6)?;
         let imbalance =
             routing::imbalance(&job.gather(&census.received.len())?.unwrap_or_default());
         let expert = Expert {
@@ -228,7 +246,7 @@ impl<'a> Course<'a> {
                 ..run
             }),
         };
-        sink.relay_logs()?;
+        ctx.log.flush()?;
         sink.send(Event::Started(Box::new(Benchmark {
             expert: Some(expert),
             ..Benchmark::new("dispatch_combine", backend, topology.ranks)
@@ -252,7 +270,7 @@ impl<'a> Course<'a> {
         }
         .run()?;
         // Nobody frees what a peer may still write to.
-        job.world.barrier()
+        job.barrier()
     }
 
     fn warnings(&self, imbalance: Option<f64>) -> impl Iterator<Item = Finding> {

@@ -117,7 +117,7 @@ impl Trials<'_> {
         }
         if checks {
             // A peer may still be writing here until all have finished.
-            self.ctx.job.world.barrier()?;
+            self.ctx.job.barrier()?;
             self.checker.poison(&mut self.runner, phase, variant)?;
             self.once()?;
         }
@@ -126,7 +126,7 @@ impl Trials<'_> {
 
     fn once(&mut self) -> Result<[f64; 2]> {
         // It keeps one operation's stores and signals from meeting the next one's.
-        self.ctx.job.world.barrier()?;
+        self.ctx.job.barrier()?;
         self.runner.time()
     }
 
@@ -160,7 +160,7 @@ impl Trials<'_> {
             times_us,
             wrong,
         })?;
-        sink.relay_logs()?;
+        self.ctx.log.flush()?;
         if let Some(reports) = reports {
             let finding = wrong_data(operation, &reports);
             sink.send(Event::Row(Box::new(row(operation, reports))));

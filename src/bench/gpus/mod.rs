@@ -20,7 +20,12 @@ pub struct Claimed {
 }
 
 /// Every process calls this. `first` is the GPU that the user named.
-pub fn claim(first: Option<usize>, wanted: usize, group: usize, ctx: BenchContext) -> Result<Claimed> {
+pub fn claim(
+    first: Option<usize>,
+    wanted: usize,
+    group: usize,
+    ctx: BenchContext,
+) -> Result<Claimed> {
     let job = ctx.job;
     let (driver, nccl) =
         job.agree(Driver::load().and_then(|driver| Ok((driver, Nccl::load()?))))?;
@@ -62,7 +67,7 @@ pub fn gin_kernels(nccl: Nccl, device: Device, ctx: BenchContext) -> Result<Vec<
         nccl.gin_kernels(device.describe()?.compute_capability)
     });
     let first = (job.local_rank == 0).then(build).transpose();
-    job.world.rest()?;
+    job.sleeping_barrier()?;
     let first = job.agree(first)?;
     job.agree(first.map_or_else(build, Ok))
 }
@@ -115,7 +120,6 @@ fn check_unshared(ranks: &[Rank], ctx: BenchContext) -> Result<()> {
     };
     let claims: Vec<Claim> = ranks.iter().filter_map(claim).collect();
     let all = ctx.job.gather(&claims)?.unwrap_or_default();
-    ctx
-        .job
+    ctx.job
         .agree_with_first(placement::check_unshared(&all.concat()).err())
 }

@@ -62,7 +62,7 @@ impl Arenas {
         let bytes = room.get(&Place::Gpu(job.rank())).copied().unwrap_or(1);
         let own = job.agree(Shareable::allocate(context, bytes))?;
         let token = job.agree(own.as_ref().map(Shareable::export).transpose())?;
-        let all = job.share(&(job.host.clone(), token))?;
+        let all = job.all_gather(&(job.host.clone(), token))?;
         if let Some((host, _)) = all.iter().find(|(_, token)| token.is_none()) {
             own.into_iter().try_for_each(Shareable::close)?;
             return Ok(Err(format!(
@@ -91,8 +91,7 @@ impl Arenas {
 
     /// Every process calls this.
     pub fn add_multicast(&mut self, bytes: usize, context: Context, job: &Job) -> Result<()> {
-        let created =
-            (job.rank() == 0).then(|| Shareable::multicast(context, bytes, job.world.size()));
+        let created = (job.rank() == 0).then(|| Shareable::multicast(context, bytes, job.size()));
         let created = job.agree(created.transpose())?;
         let token = job.agree(created.as_ref().map(Shareable::export).transpose())?;
         let token = job.broadcast(&token)?.unwrap_or_default();

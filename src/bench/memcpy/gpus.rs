@@ -37,8 +37,8 @@ struct Offer {
 }
 
 /// The multinode cases' rig, and why some or all of them cannot run.
-pub struct Shared {
-    pub rig: Possible<Rig>,
+pub struct Shared<'a> {
+    pub rig: Possible<Rig<'a>>,
     abilities: Abilities,
 }
 
@@ -50,7 +50,7 @@ struct Abilities {
     has_pairs: bool,
 }
 
-impl Shared {
+impl Shared<'_> {
     pub fn waiver(&self, case: &Case) -> Option<String> {
         let obstacle = self.rig.as_ref().err().cloned();
         obstacle.or_else(|| self.abilities.waiver(case))
@@ -124,7 +124,7 @@ impl Gpus {
             [Ok(a), Ok(b)] => {
                 self.topology.chosen = Some(vec![(a.min(b), a.max(b)), (a.max(b), a.min(b))])
             }
-            [Err(error), _] | [_, Err(error)] if job.world.size() == 1 => return Err(error),
+            [Err(error), _] | [_, Err(error)] if job.size() == 1 => return Err(error),
             _ => {}
         }
         self.own = find(&uuids[job.rank() % 2])?;
@@ -161,7 +161,12 @@ impl Gpus {
     }
 
     /// For cases within this host, none of them waived.
-    pub fn local_rig(&mut self, cases: &[&Case], plan: &Plan, ctx: BenchContext) -> Result<Rig> {
+    pub fn local_rig(
+        &mut self,
+        cases: &[&Case],
+        plan: &Plan,
+        ctx: BenchContext,
+    ) -> Result<Rig<'static>> {
         let room = trial::room(
             cases
                 .iter()
@@ -205,7 +210,12 @@ impl Gpus {
     }
 
     /// Every process calls this.
-    pub fn shared_rig(&self, cases: &[&Case], plan: &Plan, ctx: BenchContext) -> Result<Shared> {
+    pub fn shared_rig<'a>(
+        &self,
+        cases: &[&Case],
+        plan: &Plan,
+        ctx: BenchContext<'a>,
+    ) -> Result<Shared<'a>> {
         let (job, device) = (ctx.job, self.devices[self.own]);
         let offer = Offer {
             state: self.states[self.own].clone(),
@@ -236,8 +246,8 @@ impl Gpus {
             });
         }
         let topology = match plan.settings.pairs {
-            Some(pairs) => Topology::sampled(job.world.size(), pairs),
-            None => Topology::complete(job.world.size()),
+            Some(pairs) => Topology::sampled(job.size(), pairs),
+            None => Topology::complete(job.size()),
         };
         let cases = cases.iter().filter(|case| abilities.waiver(case).is_none());
         let room = trial::room(
@@ -260,7 +270,7 @@ impl Gpus {
             topology,
             &[(job.rank(), context)],
             arenas,
-            Some(job.world),
+            Some(job),
             &job.host,
             plan,
         );

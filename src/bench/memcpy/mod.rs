@@ -33,10 +33,14 @@ pub use self::topology::Topology;
 use self::trial::Trial;
 pub use self::trial::trials;
 use super::BenchContext;
+use crate::bench::{Carrier, NetworkUse, Workload};
 use crate::error::{ErrorKind, Result};
+use crate::job::Job;
 use crate::machine::Machine;
 use crate::measure::heartbeat;
+use crate::record::Wire;
 use crate::record::{Backend, Benchmark, CopyCase, CopySettings, Event, Finding, Row, Suspect};
+use serde_json::{Value, json};
 
 const NO_GPU: &str = "no NVIDIA GPU was found";
 
@@ -71,6 +75,30 @@ enum Note {
     Corruption(Finding),
 }
 
+impl Workload for Plan {
+    fn settings(&self) -> Value {
+        json!({
+            "copies": self.settings,
+            "cases": self.selection,
+            "pair": self.pair,
+            "as_nvbandwidth": self.as_nvbandwidth,
+        })
+    }
+
+    fn run(&self, has_gpus: bool, _: Wire, ctx: BenchContext) -> Result<Carrier> {
+        let backend = if has_gpus {
+            Backend::Cuda
+        } else {
+            Backend::Cpu
+        };
+        run(self, has_gpus, ctx).map(|()| backend.into())
+    }
+
+    fn network_use(&self, _: &Job) -> Option<NetworkUse> {
+        None
+    }
+}
+
 /// Every process calls this. `has_gpus` is the same for all.
 pub fn run(plan: &Plan, has_gpus: bool, ctx: BenchContext) -> Result<()> {
     let BenchContext { job, sink, .. } = ctx;
@@ -82,10 +110,7 @@ pub fn run(plan: &Plan, has_gpus: bool, ctx: BenchContext) -> Result<()> {
         gpus => gpus,
     })?;
     if let Some(uuids) = &plan.pair {
-        job.agree(
-            gpus.iter_mut()
-                .try_for_each(|gpus| gpus.choose(uuids, ctx)),
-        )?;
+        job.agree(gpus.iter_mut().try_for_each(|gpus| gpus.choose(uuids, ctx)))?;
     }
     report::gpus(gpus.as_ref(), ctx)?;
     report::ranks(gpus.as_ref(), ctx)?;
@@ -123,7 +148,7 @@ pub fn run(plan: &Plan, has_gpus: bool, ctx: BenchContext) -> Result<()> {
             Backend::Cpu
         };
         let group_size = if case.is_some_and(Case::is_multinode) {
-            job.world.size()
+            job.size()
         } else {
             1
         };
@@ -158,9 +183,9 @@ struct Runner<'a> {
     ctx: BenchContext<'a>,
     gpus: Option<Gpus>,
     /// Only a host's first process has this and `host`.
-    local: Option<Rig>,
+    local: Option<Rig<'a>>,
     host: Option<HostRig>,
-    shared: Option<Shared>,
+    shared: Option<Shared<'a>>,
 }
 
 impl Runner<'_> {
@@ -204,7 +229,7 @@ impl Runner<'_> {
     fn numbers(&self, case: &Case) -> Vec<usize> {
         match (&self.host, &self.gpus) {
             (Some(host), _) if case.engine == Engine::Cpu => host.numbers(),
-            _ if case.is_multinode() => (0..self.ctx.job.world.size()).collect(),
+            _ if case.is_multinode() => (0..self.ctx.job.size()).collect(),
             (_, gpus) => (0..gpus.as_ref().map_or(0, |gpus| gpus.states.len())).collect(),
         }
     }
@@ -304,7 +329,10 @@ fn send(note: Note, ctx: BenchContext) {
 }
 
 /// Every process calls this. The first of each host does the work, and the others sleep.
-fn on_each_host(ctx: BenchContext, work: impl FnOnce(&mut dyn FnMut(Note)) -> Result<()>) -> Result<()> {
+fn on_each_host(
+    ctx: BenchContext,
+    work: impl FnOnce(&mut dyn FnMut(Note)) -> Result<()>,
+) -> Result<()> {
     let (job, mut kept) = (ctx.job, Vec::new());
     let mut note = |note| {
         if job.rank() == 0 {
@@ -318,7 +346,7 @@ fn on_each_host(ctx: BenchContext, work: impl FnOnce(&mut dyn FnMut(Note)) -> Re
         Some(Err(error)) if error.kind == ErrorKind::Timeout => return Err(error),
         outcome => outcome.unwrap_or(Ok(())),
     };
-    job.world.rest()?;
+    job.sleeping_barrier()?;
     job.gather(&kept)?
         .into_iter()
         .flatten()

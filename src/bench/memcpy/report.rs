@@ -22,7 +22,7 @@ pub fn ranks(gpus: Option<&Gpus>, ctx: BenchContext) -> Result<()> {
         gpu: state.map(|state| state.gpu.clone()),
     };
     let own = match gpus {
-        Some(gpus) if job.world.size() == 1 => gpus
+        Some(gpus) if job.size() == 1 => gpus
             .states
             .iter()
             .map(|state| rank(state.gpu.index, Some(state)))
@@ -91,7 +91,7 @@ pub fn flags(plan: &Plan, cases: &[&Case], ctx: BenchContext) -> Result<()> {
             "Add -p device_to_device.",
         ));
     }
-    let ranks = job.world.size();
+    let ranks = job.size();
     if let Some(pairs) = settings
         .pairs
         .filter(|&pairs| pairs > 0 && pairs < ranks.div_ceil(2))

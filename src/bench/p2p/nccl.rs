@@ -3,12 +3,11 @@
 use std::rc::Rc;
 use std::time::Instant;
 
-use super::Plan;
+use super::engine::{End, Engine, Timed};
 use super::memory::{Gpu, Side};
-use super::station::{End, Mover, Timed};
+use super::plan::Plan;
 use super::task::{Part, Watch};
 use crate::backend::cuda::Event;
-use crate::backend::mpi;
 use crate::backend::nccl::{Comm, Config, Nccl};
 use crate::error::{Error, Result};
 use crate::job::Job;
@@ -19,26 +18,26 @@ use crate::record::Mode;
 /// thread cannot give up.
 const LAUNCHES: usize = 128;
 
-pub struct NcclMover<'a> {
+pub struct NcclEngine<'a> {
     plan: &'a Plan,
-    world: mpi::Comm,
+    job: &'a Job,
     nccl: Nccl,
     comm: Comm,
     gpu: Rc<Gpu>,
 }
 
-impl<'a> NcclMover<'a> {
+impl<'a> NcclEngine<'a> {
     /// Every process calls this.
-    pub fn open(plan: &'a Plan, gpu: Rc<Gpu>, job: &Job) -> Result<Self> {
+    pub fn open(plan: &'a Plan, gpu: Rc<Gpu>, job: &'a Job) -> Result<Self> {
         let nccl = Nccl::load()?;
         let id = job.agree((job.rank() == 0).then(|| nccl.unique_id()).transpose())?;
         let id = job.broadcast(&id)?.unwrap_or_default();
-        let (rank, ranks) = (job.rank(), job.world.size());
+        let (rank, ranks) = (job.rank(), job.size());
         let comm =
             nccl.set_up(|| Comm::join(nccl, gpu.context, &id, rank, ranks, Config::default()))?;
         Ok(Self {
             plan,
-            world: job.world,
+            job,
             nccl,
             comm,
             gpu,
@@ -111,7 +110,7 @@ impl<'a> NcclMover<'a> {
     }
 
     /// The GPU takes the times, so they leave out the wait for the host.
-    fn rally(&self, end: &End, part: Part) -> Result<Vec<f64>> {
+    fn ping_pong(&self, end: &End, part: Part) -> Result<Vec<f64>> {
         let (stream, trips) = (&self.gpu.stream, part.warmups + part.count);
         let events: Vec<_> = (0..=LAUNCHES + 1)
             .map(|_| Event::new(self.gpu.context))
@@ -136,7 +135,7 @@ impl<'a> NcclMover<'a> {
     }
 }
 
-impl Mover for NcclMover<'_> {
+impl Engine for NcclEngine<'_> {
     fn connect(&mut self, ends: &mut [End]) -> Result<Vec<Result<()>>> {
         Ok(ends.iter().map(|_| Ok(())).collect())
     }
@@ -147,11 +146,11 @@ impl Mover for NcclMover<'_> {
                 .zip(parts)
                 .filter_map(|(end, &part)| Some((end, part?))),
         );
-        self.world.barrier()?;
+        self.job.barrier()?;
         let timed = match flows[..] {
             [] => Ok(Timed::No),
             [(end, part)] if self.plan.mode == Mode::Latency => {
-                self.rally(end, part).map(Timed::Trips)
+                self.ping_pong(end, part).map(Timed::Trips)
             }
             _ => self
                 .stream(&flows, |part| part.warmups)
@@ -159,7 +158,7 @@ impl Mover for NcclMover<'_> {
                 .map(Timed::Seconds),
         };
         if timed.is_ok() {
-            self.world.rest()?;
+            self.job.sleeping_barrier()?;
         }
         Ok(parts
             .iter()

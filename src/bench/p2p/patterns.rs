@@ -1,8 +1,8 @@
 //! One pair over a range of sizes, and the two patterns that load the fabric.
 
-use super::conductor::Conductor;
+use super::controller::Controller;
+use super::protocol::Flow;
 use super::report::{self, Reporter};
-use super::station::Flow;
 use crate::error::Result;
 use crate::record::{Backend, Code, Event, PairTotals, Pairing, Stage};
 use crate::verdict::culprit::quantile;
@@ -13,24 +13,24 @@ const MAX_SENDERS: usize = 128;
 const STARVED: f64 = 0.2;
 
 /// The inner error is the pair's, after which the job can still end in good order.
-pub fn pair(conductor: &mut Conductor, reporter: &Reporter) -> Result<Result<()>> {
+pub fn pair(controller: &mut Controller, reporter: &Reporter) -> Result<Result<()>> {
     const FLOW: Flow = [0, 1];
     reporter.start("p2p_pair");
-    conductor.connect(&[FLOW])?;
+    controller.connect(&[FLOW])?;
     for &bytes in &reporter.plan.sizes {
-        let reading = conductor.measure(bytes)?.remove(0);
-        reporter.row(FLOW, bytes, &reading, Stage::First);
-        if let Some(error) = &reading.failure {
+        let measurement = controller.measure(bytes)?.remove(0);
+        reporter.row(FLOW, bytes, &measurement, Stage::First);
+        if let Some(error) = &measurement.failure {
             return Ok(Err(report::between(reporter.layout, FLOW, error)));
         }
-        reporter.trouble(FLOW, bytes, &reading);
+        reporter.trouble(FLOW, bytes, &measurement);
     }
     reporter.finish();
     Ok(Ok(()))
 }
 
 /// Every port sends to the node half-way round the job: along its rail, then across to another.
-pub fn bisection(conductor: &mut Conductor, reporter: &Reporter) -> Result<()> {
+pub fn bisection(controller: &mut Controller, reporter: &Reporter) -> Result<()> {
     let layout = reporter.layout;
     let (nodes, rails) = (layout.nodes.len(), layout.rails);
     let flows = |shift: usize| {
@@ -42,13 +42,13 @@ pub fn bisection(conductor: &mut Conductor, reporter: &Reporter) -> Result<()> {
             ])
         }))
     };
-    load("p2p_bisection", &flows(0), false, conductor, reporter)?;
+    load("p2p_bisection", &flows(0), false, controller, reporter)?;
     if rails > 1 {
         load(
             "p2p_bisection_across_rails",
             &flows(rails / 2),
             true,
-            conductor,
+            controller,
             reporter,
         )?;
     }
@@ -56,7 +56,7 @@ pub fn bisection(conductor: &mut Conductor, reporter: &Reporter) -> Result<()> {
 }
 
 /// The other nodes all send to the first, along every rail.
-pub fn incast(conductor: &mut Conductor, reporter: &Reporter) -> Result<()> {
+pub fn incast(controller: &mut Controller, reporter: &Reporter) -> Result<()> {
     let layout = reporter.layout;
     let others = layout.nodes.len() - 1;
     let senders = Vec::from_iter(
@@ -77,7 +77,7 @@ pub fn incast(conductor: &mut Conductor, reporter: &Reporter) -> Result<()> {
         "p2p_incast",
         &Vec::from_iter(flows),
         false,
-        conductor,
+        controller,
         reporter,
     )
 }
@@ -86,11 +86,18 @@ fn load(
     name: &str,
     flows: &[Flow],
     crosses_rails: bool,
-    conductor: &mut Conductor,
+    controller: &mut Controller,
     reporter: &Reporter,
 ) -> Result<()> {
-    let (bytes, readings) = (reporter.plan.largest_size(), conductor.measure_anew(flows)?);
-    let live = || readings.iter().filter(|reading| reading.failure.is_none());
+    let (bytes, measurements) = (
+        reporter.plan.largest_size(),
+        controller.measure_anew(flows)?,
+    );
+    let live = || {
+        measurements
+            .iter()
+            .filter(|measurement| measurement.failure.is_none())
+    };
     if crosses_rails && live().next().is_none() {
         let remedy = "Some fabrics are built so. NCCL then needs NCCL_CROSS_NIC=0.";
         reporter.finding(
@@ -100,7 +107,7 @@ fn load(
         );
         return Ok(());
     }
-    if reporter.means.backend == Backend::Nccl {
+    if reporter.method.backend == Backend::Nccl {
         let message = "under NCCL the flows of a rank advance together, so each shows the rate of the slowest";
         reporter.finding(
             Code::FlowsCoupled,
@@ -109,11 +116,11 @@ fn load(
         );
     }
     reporter.start(name);
-    for (&flow, reading) in flows.iter().zip(&readings) {
-        reporter.row(flow, bytes, reading, Stage::First);
-        reporter.trouble(flow, bytes, reading);
+    for (&flow, measurement) in flows.iter().zip(&measurements) {
+        reporter.row(flow, bytes, measurement, Stage::First);
+        reporter.trouble(flow, bytes, measurement);
     }
-    let rates = Vec::from_iter(live().filter_map(|reading| reporter.gb_s(bytes, reading)));
+    let rates = Vec::from_iter(live().filter_map(|measurement| reporter.gb_s(bytes, measurement)));
     let (worst, usual) = (
         rates.iter().copied().fold(f64::MAX, f64::min),
         quantile(rates, 0.5).unwrap_or(0.0),
@@ -130,10 +137,10 @@ fn load(
     }
     // A sum of rates would flatter: a flow runs faster once others have ended.
     let moved = live()
-        .map(|reading| (reading.count * bytes) as f64)
+        .map(|measurement| (measurement.count * bytes) as f64)
         .sum::<f64>();
     let total_gb_s = live()
-        .map(|reading| reading.seconds)
+        .map(|measurement| measurement.seconds)
         .reduce(f64::max)
         .map(|longest| moved / longest / 1e9);
     (reporter.send)(Event::Totals(Box::new(PairTotals {

@@ -3,20 +3,20 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use super::Plan;
-use super::station::{End, Mover, Timed};
-use super::task::{Part, Rally, Stream, Watch};
+use super::engine::{End, Engine, Timed};
+use super::plan::Plan;
+use super::task::{Part, PingPong, Stream, Watch};
 use crate::backend::channel::{Channel, Counts, Nic};
-use crate::backend::mpi::Comm;
 use crate::error::{Error, ErrorKind, Result};
+use crate::job::Job;
 use crate::record::Mode;
 
 /// A link is given this long for each byte of a message, beside the timeout: it is slow, not dead.
 const SECONDS_PER_BYTE: f64 = 1e-6;
 
-pub struct Queued<'a> {
+pub struct QueuedEngine<'a> {
     plan: &'a Plan,
-    world: Comm,
+    job: &'a Job,
     /// By port.
     nics: HashMap<usize, Result<Box<dyn Nic>>>,
     /// By end. `None` if it could not be opened.
@@ -25,16 +25,16 @@ pub struct Queued<'a> {
     is_fragile: bool,
 }
 
-impl<'a> Queued<'a> {
+impl<'a> QueuedEngine<'a> {
     pub fn new(
         plan: &'a Plan,
-        world: Comm,
+        job: &'a Job,
         nics: HashMap<usize, Result<Box<dyn Nic>>>,
         is_fragile: bool,
     ) -> Self {
         Self {
             plan,
-            world,
+            job,
             nics,
             channels: Vec::new(),
             is_fragile,
@@ -53,20 +53,22 @@ impl<'a> Queued<'a> {
         own.min(self.plan.patience)
     }
 
-    fn rally(&mut self, index: usize, part: Part) -> Result<Result<Timed>> {
+    fn ping_pong(&mut self, index: usize, part: Part) -> Result<Result<Timed>> {
         let patience = self.patience(part);
         let channel = self.channels[index]
             .as_deref_mut()
             .ok_or_else(|| Error::bug("a closed channel was run"))?;
-        let rally = Rally::new(part, channel, patience);
-        self.world.barrier_while(std::thread::yield_now)?;
-        Ok(rally.and_then(|rally| rally.play(channel)).map(|times| {
-            if part.leads {
-                Timed::Trips(times)
-            } else {
-                Timed::No
-            }
-        }))
+        let ping_pong = PingPong::new(part, channel, patience);
+        self.job.barrier_while(std::thread::yield_now)?;
+        Ok(ping_pong
+            .and_then(|ping_pong| ping_pong.play(channel))
+            .map(|times| {
+                if part.leads {
+                    Timed::Trips(times)
+                } else {
+                    Timed::No
+                }
+            }))
     }
 
     fn streams(&mut self, parts: &[Option<Part>]) -> Result<Vec<Result<Timed>>> {
@@ -87,7 +89,7 @@ impl<'a> Queued<'a> {
                 }
             }
         }
-        self.world.barrier_while(std::thread::yield_now)?;
+        self.job.barrier_while(std::thread::yield_now)?;
         let mut left = running.len();
         while left > 0 {
             for (index, slot, watch, channel) in &mut running {
@@ -124,14 +126,14 @@ fn keep_moving(channel: &mut dyn Channel, outcome: &mut Result<Timed>) {
     }
 }
 
-impl Mover for Queued<'_> {
+impl Engine for QueuedEngine<'_> {
     fn connect(&mut self, ends: &mut [End]) -> Result<Vec<Result<()>>> {
         let open = |end: &mut End| {
             let nic = self
                 .nics
                 .get_mut(&end.port)
                 .ok_or_else(|| Error::bug("a port has no NIC"))?;
-            // SAFETY: the station keeps an end's memory until it has disconnected, and touches it
+            // SAFETY: the worker keeps an end's memory until it has disconnected, and touches it
             // only between runs.
             unsafe {
                 nic.as_mut().map_err(|error| error.clone())?.channel(
@@ -155,7 +157,7 @@ impl Mover for Queued<'_> {
                 .map(|(end, channel)| (end.peer_rank, address(channel))),
         );
         let mut outcomes = Vec::new();
-        for (mut channel, peer) in opened.into_iter().zip(self.world.swap(&addresses)?) {
+        for (mut channel, peer) in opened.into_iter().zip(self.job.exchange(&addresses)?) {
             outcomes.push(match (&mut channel, peer.split_first()) {
                 (Ok(channel), Some((_, address))) => channel.connect(address),
                 // The peer has the better story to tell.
@@ -171,17 +173,17 @@ impl Mover for Queued<'_> {
 
     fn run(&mut self, _ends: &[End], parts: &[Option<Part>]) -> Result<Vec<Result<Timed>>> {
         let mut outcomes = match parts {
-            &[Some(part)] if self.plan.mode == Mode::Latency => vec![self.rally(0, part)?],
+            &[Some(part)] if self.plan.mode == Mode::Latency => vec![self.ping_pong(0, part)?],
             _ => self.streams(parts)?,
         };
         if self.is_fragile && outcomes.iter().any(Result::is_err) {
             return Ok(outcomes);
         }
         if parts.iter().all(Option::is_none) {
-            self.world.rest()?;
+            self.job.sleeping_barrier()?;
             return Ok(outcomes);
         }
-        self.world.barrier_while(|| {
+        self.job.barrier_while(|| {
             for ((channel, outcome), part) in self.channels.iter_mut().zip(&mut outcomes).zip(parts)
             {
                 // Asking MPI whether the barrier is over takes far longer than a poll.

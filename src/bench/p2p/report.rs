@@ -1,18 +1,18 @@
-//! From readings to rows and findings.
+//! From measurements to rows and findings.
 
 use std::collections::HashSet;
 
-use super::conductor::Reading;
 use super::layout::Layout;
 use super::memory::Mismatch;
-use super::station::Flow;
-use super::{Means, Plan};
+use super::plan::{Method, Plan};
+use super::protocol::Flow;
+use super::protocol::Measurement;
 use crate::error::Error;
 use crate::record::{self, Benchmark, Code, End, Event, Finding, PairTotals, Pairs, Row, Stage};
 
 pub struct Reporter<'a> {
     pub plan: &'a Plan,
-    pub means: &'a Means,
+    pub method: &'a Method,
     pub layout: &'a Layout,
     pub send: &'a dyn Fn(Event),
 }
@@ -34,15 +34,15 @@ impl Reporter<'_> {
     pub fn start(&self, name: &str) {
         let Self {
             plan,
-            means,
+            method,
             layout,
             ..
         } = self;
         let pairs = Pairs {
             pattern: plan.pattern,
-            op: means.verb,
+            op: method.verb,
             mode: plan.mode,
-            buffers: means.buffers,
+            buffers: method.buffers,
             queueing: plan.queueing,
             ports: layout.ports.clone(),
             totals: PairTotals::default(),
@@ -50,7 +50,7 @@ impl Reporter<'_> {
         let ranks = HashSet::<usize>::from_iter(layout.ports.iter().map(|port| port.rank));
         (self.send)(Event::Started(Box::new(Benchmark {
             pairs: Some(pairs),
-            ..Benchmark::new(name, means.backend, ranks.len())
+            ..Benchmark::new(name, method.backend, ranks.len())
         })));
     }
 
@@ -66,32 +66,32 @@ impl Reporter<'_> {
     }
 
     /// The time of one message.
-    fn seconds(&self, reading: &Reading) -> Option<f64> {
-        let messages = reading.count * self.plan.ways(self.means.verb);
-        reading
+    fn seconds(&self, measurement: &Measurement) -> Option<f64> {
+        let messages = measurement.count * self.plan.ways(self.method.verb);
+        measurement
             .failure
             .is_none()
-            .then(|| reading.seconds / messages as f64)
+            .then(|| measurement.seconds / messages as f64)
     }
 
-    pub fn gb_s(&self, bytes: usize, reading: &Reading) -> Option<f64> {
-        Some(bytes as f64 / self.seconds(reading)? / 1e9)
+    pub fn gb_s(&self, bytes: usize, measurement: &Measurement) -> Option<f64> {
+        Some(bytes as f64 / self.seconds(measurement)? / 1e9)
     }
 
-    pub fn row(&self, flow: Flow, bytes: usize, reading: &Reading, stage: Stage) {
-        let (seconds, gb_s) = (self.seconds(reading), self.gb_s(bytes, reading));
-        let wrong = seconds.map(|_| reading.mismatch.map_or(0, |mismatch| mismatch.wrong));
+    pub fn row(&self, flow: Flow, bytes: usize, measurement: &Measurement, stage: Stage) {
+        let (seconds, gb_s) = (self.seconds(measurement), self.gb_s(bytes, measurement));
+        let wrong = seconds.map(|_| measurement.mismatch.map_or(0, |mismatch| mismatch.wrong));
         let [src, dst] = flow.map(|port| Some(End::Rank(self.layout.ports[port].rank)));
         (self.send)(Event::Row(Box::new(Row {
             bytes,
             count: bytes,
-            iterations: reading.count,
+            iterations: measurement.count,
             time_us: seconds.map(|seconds| seconds * 1e6),
             algbw_gb_s: gb_s,
             busbw_gb_s: gb_s,
             wrong,
             failed_checks: wrong.unwrap_or(0).min(1),
-            per_iteration: reading
+            per_iteration: measurement
                 .latency
                 .as_deref()
                 .filter(|_| seconds.is_some())
@@ -102,15 +102,18 @@ impl Reporter<'_> {
                 ports: flow,
                 messages_per_s: seconds.map(f64::recip),
                 stage,
-                failure: reading.failure.as_ref().map(|error| error.cause.clone()),
+                failure: measurement
+                    .failure
+                    .as_ref()
+                    .map(|error| error.cause.clone()),
             }),
             ..Row::default()
         })));
     }
 
     /// Of a flow that failed, or brought wrong data.
-    pub fn trouble(&self, flow: Flow, bytes: usize, reading: &Reading) {
-        if let Some(error) = &reading.failure {
+    pub fn trouble(&self, flow: Flow, bytes: usize, measurement: &Measurement) {
+        if let Some(error) = &measurement.failure {
             self.finding(
                 Code::DeadFlow,
                 between(self.layout, flow, error).cause,
@@ -121,7 +124,7 @@ impl Reporter<'_> {
             offset,
             expected,
             found,
-        }) = reading.mismatch
+        }) = measurement.mismatch
         {
             let message = format!(
                 "wrong data {}: {wrong} word(s) of {bytes} bytes; the first, at offset {offset}, is {found:#x} where {expected:#x} was expected",

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use super::layout::{Layout, NicOffer, Offer, Shape};
-use super::{Means, Plan};
+use super::plan::{Method, Plan};
 use crate::backend::cuda::Driver;
 use crate::backend::nccl::Nccl;
 use crate::backend::nvml;
@@ -23,14 +23,14 @@ const MAX_TOPOLOGY_BYTES: u64 = 16 << 20;
 /// Every process calls this. Only rank 0 gets the switches.
 pub fn take(
     plan: &Plan,
-    means: &Means,
+    method: &Method,
     host: &Host,
     ctx: BenchContext,
 ) -> Result<(Layout, Vec<Switch>)> {
     let BenchContext { job, sink, .. } = ctx;
     let file = plan.topology.as_deref().filter(|_| job.rank() == 0);
     let file = job.agree(file.map(read_topology).transpose())?;
-    let (mut ranks, versions) = job.agree(gpus(means, ctx))?;
+    let (mut ranks, versions) = job.agree(gpus(method, ctx))?;
     let offer = Offer {
         host: job.host.clone(),
         boot_id: ctx.machine.boot_id(),
@@ -38,11 +38,11 @@ pub fn take(
             .iter()
             .filter_map(|rank| Some(format!("{}.0", rank.gpu.as_ref()?.pci)))
             .collect(),
-        nics: job.agree(nics(plan, means, host))?,
+        nics: job.agree(nics(plan, method, host))?,
     };
     let shape = Shape {
         is_pair: plan.pattern == Pairing::Pair,
-        rank_is_rail: means.backend == Backend::Nccl,
+        rank_is_rail: method.backend == Backend::Nccl,
         names_two: plan.devices.len() == 2,
     };
     let mut layout = job.decide(&offer, |offers| {
@@ -64,8 +64,8 @@ pub fn take(
         .find(|port| port.rank == job.rank())
         .and_then(|port| port.gpu);
     let own = ranks.swap_remove(own.unwrap_or(0));
-    let all = job.share(&own.gpu.as_ref().map(|gpu| gpu.index))?;
-    if means.backend == Backend::Nccl {
+    let all = job.all_gather(&own.gpu.as_ref().map(|gpu| gpu.index))?;
+    if method.backend == Backend::Nccl {
         layout
             .ports
             .iter_mut()
@@ -152,15 +152,15 @@ pub fn read_topology(path: &Path) -> Result<Switches> {
 }
 
 /// This rank, once for each GPU that it may use.
-fn gpus(means: &Means, ctx: BenchContext) -> Result<(Vec<Rank>, GpuVersions)> {
+fn gpus(method: &Method, ctx: BenchContext) -> Result<(Vec<Rank>, GpuVersions)> {
     let job = ctx.job;
     let plain = host_rank(job);
-    if means.buffers == Buffers::Host {
+    if method.buffers == Buffers::Host {
         return Ok((vec![plain], GpuVersions::default()));
     }
     let driver = Driver::load()?;
     let count = driver.device_count()?.max(1);
-    let is_nccl = means.backend == Backend::Nccl;
+    let is_nccl = method.backend == Backend::Nccl;
     let indices = (0..count).filter(|&index| !is_nccl || index == job.local_rank % count);
     let rank = |index| {
         let device = driver.device(index)?;
@@ -188,8 +188,8 @@ pub fn port_named<'a>(host: &'a Host, name: &str) -> Option<&'a Port> {
         .find(|port| port.device == name || port.name() == name)
 }
 
-fn nics(plan: &Plan, means: &Means, host: &Host) -> Result<Vec<NicOffer>> {
-    if !means.has_ports() {
+fn nics(plan: &Plan, method: &Method, host: &Host) -> Result<Vec<NicOffer>> {
+    if !method.has_ports() {
         return Ok(plan
             .devices
             .iter()
@@ -199,7 +199,7 @@ fn nics(plan: &Plan, means: &Means, host: &Host) -> Result<Vec<NicOffer>> {
             })
             .collect());
     }
-    let mut ports = match means.wire.port_kind() {
+    let mut ports = match method.wire.port_kind() {
         Some(kind) if plan.devices.is_empty() => fabric::members(host, kind),
         _ => plan
             .devices

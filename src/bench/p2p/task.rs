@@ -191,24 +191,24 @@ impl Stream {
 }
 
 /// Round trips, one at a time: a message and its answer, or a read.
-pub struct Rally {
+pub struct PingPong {
     part: Part,
     counts: Counts,
     expected: usize,
     watch: Watch,
 }
 
-impl Rally {
+impl PingPong {
     /// It posts the first receives, so it comes before the peer may start.
     pub fn new(part: Part, channel: &mut dyn Channel, patience: Duration) -> Result<Self> {
-        let mut rally = Self {
+        let mut ping_pong = Self {
             part,
             counts: Counts::default(),
             expected: 0,
             watch: Watch::new(patience),
         };
-        rally.expect(channel)?;
-        Ok(rally)
+        ping_pong.expect(channel)?;
+        Ok(ping_pong)
     }
 
     /// A sample runs from one post to the next, so there is one more trip than samples.

@@ -1,12 +1,13 @@
 //! The watchdog: a thread in every process that ends a job which has stalled, and says who stopped.
 //!
-//! It never calls MPI. `sentry` decides, `post` carries its messages, and `stall` finds the words.
+//! It never calls MPI. `protocol` decides, `udp` carries its messages, and `report` describes a stall.
 
-mod post;
-mod sentry;
-mod stall;
+mod liveness;
+mod protocol;
+mod report;
 #[cfg(test)]
 mod tests;
+mod udp;
 
 use std::net::SocketAddr;
 use std::sync::atomic::AtomicBool;
@@ -17,37 +18,38 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use self::post::{Key, Letter, Post};
-use self::sentry::{BATCH_PAUSE, INQUIRY, Message, Sentry, Vitals};
-pub use self::stall::Verdict;
-use super::Job;
+use self::liveness::Liveness;
+use self::protocol::{ALARM_TIMEOUT, BATCH_PAUSE, Message, Monitor};
+pub use self::report::StallReport;
+use self::udp::{Datagram, Endpoint, Key};
+use super::processes::Job;
 use crate::backend::process::exit_now;
 use crate::error::{Error, Result};
 use crate::machine::host_name;
 use crate::measure::heartbeat;
 use crate::record::{Code, Finding};
 
-/// For saving and printing, which may be what is stuck.
-const LAST_WORDS: Duration = Duration::from_secs(4);
-/// Ranks that time out alone all get to say so before the launcher ends them.
+/// The most that saving and printing may take, since they may be what is stuck.
+const REPORT_TIMEOUT: Duration = Duration::from_secs(4);
+/// Gives every rank that times out alone the time to say so, before the launcher ends it.
 const LINGER: Duration = Duration::from_secs(1);
 
 pub enum Ending {
     /// This rank is the one to report it.
-    Found(Verdict),
-    /// Another has, taking rank 0 for dead. Only rank 0 gets this.
-    Told(Verdict),
+    Found(StallReport),
+    /// Another rank has reported it, believing that rank 0 is dead. Only rank 0 gets this.
+    Told(StallReport),
 }
 
-pub struct Watch {
+pub struct Watchdog {
     shared: Arc<Shared>,
     thread: JoinHandle<()>,
 }
 
 #[derive(Default)]
 struct Shared {
-    post: OnceLock<Post>,
-    roster: OnceLock<Roster>,
+    endpoint: OnceLock<Endpoint>,
+    peers: OnceLock<Peers>,
     is_clear: AtomicBool,
     has_woken: AtomicBool,
     is_stopped: AtomicBool,
@@ -56,12 +58,12 @@ struct Shared {
 
 /// By rank.
 #[derive(Serialize, Deserialize)]
-struct Roster {
+struct Peers {
     addresses: Vec<SocketAddr>,
     hosts: Vec<String>,
 }
 
-impl Watch {
+impl Watchdog {
     /// `rank` and `turn_to_leave` follow from the launcher. After `end`, the process exits with `code`.
     pub fn start(
         timeout: Duration,
@@ -71,17 +73,17 @@ impl Watch {
         end: impl Fn(Ending) + Send + 'static,
     ) -> Self {
         let shared = Arc::<Shared>::default();
-        let mut dog = Dog {
+        let mut watchdog = WatchdogThread {
             shared: shared.clone(),
             timeout,
             rank,
             turn_to_leave,
             code,
             end: Box::new(end),
-            sentry: None,
+            monitor: None,
             saw_leaving: false,
         };
-        let thread = thread::spawn(move || dog.run());
+        let thread = thread::spawn(move || watchdog.run());
         Self { shared, thread }
     }
 
@@ -93,48 +95,52 @@ impl Watch {
         let _ = self.thread.join();
     }
 
-    /// Every process calls this. With a warning, the watchdogs stay alone.
+    /// Every process calls this. A warning means that the watchdogs cannot reach each other.
     pub fn connect(&self, job: &Job) -> Result<Option<Finding>> {
-        let (rank, size) = (job.rank(), job.world.size());
+        let (rank, size) = (job.rank(), job.size());
         if size == 1 {
             return Ok(None);
         }
         let mut key = Key::default();
         getrandom::fill(&mut key).map_err(Error::bug)?;
-        let mut post = Post::open(job.broadcast(&key)?, rank, job.local_size == size).ok();
-        let addresses = post.iter().flat_map(|post| post.addresses.clone());
+        let mut endpoint = Endpoint::open(job.broadcast(&key)?, rank, job.local_size == size).ok();
+        let addresses = endpoint
+            .iter()
+            .flat_map(|endpoint| endpoint.addresses.clone());
         let offer = (job.host.clone(), Vec::from_iter(addresses));
         if rank > 0 {
-            self.listen(post.take());
+            self.listen(endpoint.take());
         }
-        let roster = job.decide(&offer, |offers| {
-            let greeted = post.as_ref().map_or(Err(0), |post| post.greet(&offers));
+        let peers = job.decide(&offer, |offers| {
+            let found = endpoint
+                .as_ref()
+                .map_or(Err(0), |endpoint| endpoint.find_addresses(&offers));
             let hosts = Vec::from_iter(offers.into_iter().map(|(host, _)| host));
-            match greeted {
-                Ok(addresses) => Ok(Roster { addresses, hosts }),
+            match found {
+                Ok(addresses) => Ok(Peers { addresses, hosts }),
                 Err(rank) => Err(format!("rank {rank} (host {})", hosts[rank])),
             }
         })?;
-        self.listen(post);
-        let unreached = roster.map(|roster| self.shared.roster.set(roster)).err();
+        self.listen(endpoint);
+        let unreached = peers.map(|peers| self.shared.peers.set(peers)).err();
         Ok(unreached.map(|rank| {
             Finding::new(Code::WatchdogAlone, format!("the watchdog cannot reach {rank}, so after a stall it will not know who stopped"), "Allow UDP between the job's hosts.")
         }))
     }
 
-    fn listen(&self, post: Option<Post>) {
-        if post.is_some_and(|post| self.shared.post.set(post).is_ok()) {
+    fn listen(&self, endpoint: Option<Endpoint>) {
+        if endpoint.is_some_and(|endpoint| self.shared.endpoint.set(endpoint).is_ok()) {
             self.thread.thread().unpark();
         }
     }
 
     /// A wait has failed, perhaps because a peer is gone. If one is, the job ends in its name.
-    pub fn inquire(&self) {
-        self.wake(&self.shared.is_clear, Message::Alarm, INQUIRY);
+    pub fn check_peers(&self) {
+        self.wake(&self.shared.is_clear, Message::Alarm, ALARM_TIMEOUT);
     }
 
-    /// A signal may follow from a verdict that is still in the post. If so, that ends the process.
-    pub fn read_post(&self) {
+    /// A signal may be the result of a stall whose report is still unread. If so, this ends the process.
+    pub fn read_pending(&self) {
         self.wake(
             &self.shared.has_woken,
             Message::Wake,
@@ -144,11 +150,11 @@ impl Watch {
 
     fn wake(&self, answer: &AtomicBool, message: Message, patience: Duration) {
         let (shared, started) = (&self.shared, Instant::now());
-        let (Some(post), Some(roster)) = (shared.post.get(), shared.roster.get()) else {
+        let (Some(endpoint), Some(peers)) = (shared.endpoint.get(), shared.peers.get()) else {
             return;
         };
         answer.store(false, Relaxed);
-        post.send(roster.addresses[post.rank], message);
+        endpoint.send(peers.addresses[endpoint.rank], message);
         while !(answer.load(Relaxed) || started.elapsed() > patience)
             || shared.is_ending.load(Relaxed)
         {
@@ -159,36 +165,38 @@ impl Watch {
     /// MPI has ended, so from now on silence is no fault. Of the ranks that remain, one is the
     /// neighbour of one that has left.
     pub fn leave(&self) {
-        if let (Some(post), Some(roster)) = (self.shared.post.get(), self.shared.roster.get()) {
-            let near = roster.addresses.iter().skip(post.rank.saturating_sub(1));
-            near.take(3).for_each(|&to| post.send(to, Message::Left));
+        if let (Some(endpoint), Some(peers)) = (self.shared.endpoint.get(), self.shared.peers.get())
+        {
+            let near = peers.addresses.iter().skip(endpoint.rank.saturating_sub(1));
+            near.take(3)
+                .for_each(|&to| endpoint.send(to, Message::Left));
         }
     }
 }
 
-struct Dog {
+struct WatchdogThread {
     shared: Arc<Shared>,
     timeout: Duration,
     rank: usize,
     turn_to_leave: Duration,
     code: u8,
     end: Box<dyn Fn(Ending) + Send>,
-    sentry: Option<Sentry>,
+    monitor: Option<Monitor>,
     saw_leaving: bool,
 }
 
-impl Dog {
+impl WatchdogThread {
     fn run(&mut self) {
         let shared = self.shared.clone();
         let tick = (self.timeout / 20).clamp(BATCH_PAUSE, Duration::from_secs(1));
         let (mut now, mut moved, mut woke) = (Duration::ZERO, Duration::ZERO, Instant::now());
         while !shared.is_stopped.load(Relaxed) {
-            let is_calling = self.sentry.as_ref().is_some_and(Sentry::is_calling);
-            let nap = if is_calling { BATCH_PAUSE } else { tick };
-            let letter = match shared.post.get() {
-                Some(post) => post.receive(nap).map(|letter| (post, letter)),
+            let is_polling = self.monitor.as_ref().is_some_and(Monitor::is_polling);
+            let pause = if is_polling { BATCH_PAUSE } else { tick };
+            let datagram = match shared.endpoint.get() {
+                Some(endpoint) => endpoint.receive(pause).map(|datagram| (endpoint, datagram)),
                 None => {
-                    thread::park_timeout(nap);
+                    thread::park_timeout(pause);
                     None
                 }
             };
@@ -198,43 +206,49 @@ impl Dog {
             if heartbeat::has_moved() {
                 moved = now;
             }
-            if moved == now && letter.is_none() && !is_calling {
+            if moved == now && datagram.is_none() && !is_polling {
                 continue;
             }
-            let own = Vitals {
+            let local = Liveness {
                 idle: now - moved,
                 allowance: heartbeat::allowance(),
-                whereabouts: heartbeat::whereabouts(),
+                location: heartbeat::location(),
                 saw_leaving: self.saw_leaving,
             };
-            if let (None, Some(post), Some(roster)) =
-                (&self.sentry, shared.post.get(), shared.roster.get())
+            if let (None, Some(endpoint), Some(peers)) =
+                (&self.monitor, shared.endpoint.get(), shared.peers.get())
             {
-                self.sentry = Some(Sentry::new(post.rank, roster.hosts.len(), self.timeout));
+                self.monitor = Some(Monitor::new(endpoint.rank, peers.hosts.len(), self.timeout));
             }
-            if let Some((post, (letter, source))) = letter {
-                self.read(post, letter, source, &own);
+            if let Some((endpoint, (datagram, source))) = datagram {
+                self.read(endpoint, datagram, source, &local);
             }
-            self.look(now, &own);
+            self.look(now, &local);
         }
     }
 
-    fn read(&mut self, post: &Post, letter: Letter, source: SocketAddr, own: &Vitals) {
-        match (letter.message, &mut self.sentry) {
-            (Message::Call { is_alarm }, sentry) => {
-                post.send(source, Message::Answer(own.clone()));
-                let sentry = sentry.as_mut();
-                sentry
+    fn read(
+        &mut self,
+        endpoint: &Endpoint,
+        datagram: Datagram,
+        source: SocketAddr,
+        local: &Liveness,
+    ) {
+        match (datagram.message, &mut self.monitor) {
+            (Message::Ping { is_alarm }, monitor) => {
+                endpoint.send(source, Message::Answer(local.clone()));
+                let monitor = monitor.as_mut();
+                monitor
                     .into_iter()
-                    .for_each(|sentry| sentry.called(letter.from, is_alarm));
+                    .for_each(|monitor| monitor.pinged(datagram.from, is_alarm));
             }
-            (Message::Answer(vitals), Some(sentry)) => sentry.answered(letter.from, vitals),
+            (Message::Answer(liveness), Some(monitor)) => monitor.answered(datagram.from, liveness),
             (Message::Clear, _) => self.shared.is_clear.store(true, Relaxed),
-            (Message::Alarm, Some(sentry)) => sentry.alarm(),
+            (Message::Alarm, Some(monitor)) => monitor.alarm(),
             (Message::Wake, _) => self.shared.has_woken.store(true, Relaxed),
             (Message::Left, _) => self.saw_leaving = true,
-            (Message::End(verdict), _) => {
-                self.conclude(verdict.map(|verdict| Ending::Told(*verdict)));
+            (Message::End(report), _) => {
+                self.conclude(report.map(|report| Ending::Told(*report)));
                 thread::sleep(self.turn_to_leave);
                 exit_now(self.code)
             }
@@ -242,33 +256,33 @@ impl Dog {
         }
     }
 
-    fn look(&mut self, now: Duration, own: &Vitals) {
+    fn look(&mut self, now: Duration, local: &Liveness) {
         let shared = self.shared.clone();
-        let (Some(sentry), Some(post), Some(roster)) =
-            (&mut self.sentry, shared.post.get(), shared.roster.get())
+        let (Some(monitor), Some(endpoint), Some(peers)) =
+            (&mut self.monitor, shared.endpoint.get(), shared.peers.get())
         else {
-            if own.patience(self.timeout).is_zero() {
-                let verdict = Verdict::alone(self.rank, &host_name(), own);
-                self.conclude(Some(Ending::Found(verdict)));
+            if local.patience(self.timeout).is_zero() {
+                let report = StallReport::alone(self.rank, &host_name(), local);
+                self.conclude(Some(Ending::Found(report)));
                 thread::sleep(LINGER + self.turn_to_leave);
                 exit_now(self.code)
             }
             return;
         };
 
-        let stall = sentry.tick(now, own);
-        for (rank, message) in sentry.outbox.drain(..) {
-            post.send(roster.addresses[rank], message);
+        let stall = monitor.tick(now, local);
+        for (rank, message) in monitor.outbox.drain(..) {
+            endpoint.send(peers.addresses[rank], message);
         }
         let Some(stall) = stall else {
             return;
         };
-        let (verdict, others) = (stall.verdict(&roster.hosts), sentry.others());
-        // The first exit has the launcher end all, so the others hear of it last.
-        self.conclude(Some(Ending::Found(verdict.clone())));
+        let (report, others) = (stall.report(&peers.hosts), monitor.others());
+        // The launcher ends all ranks when one exits, so the others are told only after the report.
+        self.conclude(Some(Ending::Found(report.clone())));
         for rank in others {
-            let verdict = (rank == 0).then(|| Box::new(verdict.clone()));
-            post.send(roster.addresses[rank], Message::End(verdict));
+            let report = (rank == 0).then(|| Box::new(report.clone()));
+            endpoint.send(peers.addresses[rank], Message::End(report));
         }
         exit_now(self.code)
     }
@@ -277,7 +291,7 @@ impl Dog {
         self.shared.is_ending.store(true, Relaxed);
         let code = self.code;
         thread::spawn(move || {
-            thread::sleep(LAST_WORDS);
+            thread::sleep(REPORT_TIMEOUT);
             exit_now(code)
         });
         ending.into_iter().for_each(&self.end);

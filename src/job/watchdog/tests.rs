@@ -1,13 +1,14 @@
-//! Whole jobs of sentries, on a simulated clock and network.
+//! Whole jobs of monitors, on a simulated clock and network.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 use proptest::prelude::*;
 
-use super::Verdict;
-use super::post::Post;
-use super::sentry::{BATCH_PAUSE, Message, Sentry, Vitals};
+use super::StallReport;
+use super::liveness::Liveness;
+use super::protocol::{BATCH_PAUSE, Message, Monitor};
+use super::udp::Endpoint;
 
 const TIMEOUT: Duration = Duration::from_secs(12);
 const RANKS_PER_HOST: usize = 8;
@@ -25,7 +26,7 @@ struct Cluster {
 
 #[derive(Debug, Default)]
 struct Outcome {
-    verdicts: Vec<Verdict>,
+    verdicts: Vec<StallReport>,
     time: Duration,
     messages: usize,
     cleared: BTreeSet<usize>,
@@ -43,39 +44,39 @@ impl Cluster {
         }
     }
 
-    fn vitals(&self, rank: usize, now: Duration) -> Vitals {
+    fn liveness(&self, rank: usize, now: Duration) -> Liveness {
         let period = self.worker.filter(|worker| worker.0 == rank);
         let period = period.map_or(u128::MAX, |(_, period)| period.as_millis());
-        Vitals {
+        Liveness {
             idle: Duration::from_millis((now.as_millis() % period) as u64),
             allowance: self.allowance,
-            ..Vitals::default()
+            ..Liveness::default()
         }
     }
 
-    /// Until the first verdict.
+    /// Until the first report.
     fn run(&self, limit: Duration) -> Outcome {
         let hosts =
             Vec::from_iter((0..self.size).map(|rank| format!("n{}", rank / RANKS_PER_HOST)));
-        let sentry = |rank| Sentry::new(rank, self.size, TIMEOUT);
-        let mut sentries = Vec::from_iter((0..self.size).map(sentry));
+        let monitor = |rank| Monitor::new(rank, self.size, TIMEOUT);
+        let mut monitors = Vec::from_iter((0..self.size).map(monitor));
         let living = Vec::from_iter((0..self.size).filter(|rank| !self.dead.contains(rank)));
         self.alarmed
             .into_iter()
-            .for_each(|rank| sentries[rank].alarm());
+            .for_each(|rank| monitors[rank].alarm());
         let (mut outcome, mut wire) = (Outcome::default(), VecDeque::new());
         while outcome.time < limit && outcome.verdicts.is_empty() {
             outcome.time += BATCH_PAUSE;
             let (now, is_tick) = (outcome.time, outcome.time.as_millis() % 600 == 0);
             for &rank in &living {
-                let sentry = &mut sentries[rank];
-                if is_tick || sentry.is_calling() {
-                    let stall = sentry.tick(now, &self.vitals(rank, now));
+                let monitor = &mut monitors[rank];
+                if is_tick || monitor.is_polling() {
+                    let stall = monitor.tick(now, &self.liveness(rank, now));
                     outcome
                         .verdicts
-                        .extend(stall.map(|stall| stall.verdict(&hosts)));
+                        .extend(stall.map(|stall| stall.report(&hosts)));
                     wire.extend(
-                        sentry
+                        monitor
                             .outbox
                             .drain(..)
                             .map(|(to, message)| (rank, to, message)),
@@ -89,19 +90,19 @@ impl Cluster {
                     continue;
                 }
                 match message {
-                    Message::Call { is_alarm } => {
-                        wire.push_back((to, from, Message::Answer(self.vitals(to, now))));
-                        sentries[to].called(from, is_alarm);
+                    Message::Ping { is_alarm } => {
+                        wire.push_back((to, from, Message::Answer(self.liveness(to, now))));
+                        monitors[to].pinged(from, is_alarm);
                     }
-                    Message::Answer(vitals) => sentries[to].answered(from, vitals),
+                    Message::Answer(liveness) => monitors[to].answered(from, liveness),
                     _ => drop(outcome.cleared.insert(to)),
                 }
-                let stall = sentries[to].tick(now, &self.vitals(to, now));
+                let stall = monitors[to].tick(now, &self.liveness(to, now));
                 outcome
                     .verdicts
-                    .extend(stall.map(|stall| stall.verdict(&hosts)));
+                    .extend(stall.map(|stall| stall.report(&hosts)));
                 wire.extend(
-                    sentries[to]
+                    monitors[to]
                         .outbox
                         .drain(..)
                         .map(|(next, message)| (to, next, message)),
@@ -166,7 +167,7 @@ fn an_alarm_is_settled_without_waiting_for_the_timeout() {
         alarmed: Some(77),
         ..Cluster::new(100, dead)
     };
-    let limit = super::sentry::INQUIRY;
+    let limit = super::protocol::ALARM_TIMEOUT;
     assert_eq!(alarmed(0..1).run(limit).suspects(), ["n0"]);
     let sound = alarmed(0..0).run(Duration::from_secs(1));
     assert!(sound.verdicts.is_empty() && sound.cleared.contains(&77));
@@ -175,7 +176,7 @@ fn an_alarm_is_settled_without_waiting_for_the_timeout() {
 #[test]
 fn a_letter_without_the_jobs_key_is_dropped() {
     let [own, peer, stranger] =
-        [1, 1, 2].map(|key| Post::open([key; 16], key.into(), true).unwrap());
+        [1, 1, 2].map(|key| Endpoint::open([key; 16], key.into(), true).unwrap());
     assert!(own.addresses[0].ip().is_loopback());
     stranger.send(own.addresses[0], Message::End(None));
     peer.send(own.addresses[0], Message::Clear);

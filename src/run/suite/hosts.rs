@@ -1,291 +1,256 @@
-//! The stages that each host goes through by itself. One that fails any is left out.
+//! The stages that test each host by itself. A host that fails one is left out of the rest.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
-use super::desk::Reach;
-use super::{Ground, Node, Part, Said, Suite};
+use super::collector::TeamScope;
+use super::context::SuiteContext;
+use super::plan::MIN_CHILD_BYTES;
+use super::state::{Node, StageResult, Suite};
 use crate::backend::cuda::Driver;
-use crate::bench::{BenchContext, collective, gpus, host_rank, memcpy};
+use crate::bench::{BenchContext, EventSink, collective, gpus, host_rank, memcpy};
 use crate::error::{ErrorKind, Result};
 use crate::output;
-use crate::record::{
-    Access, Benchmark, Code, Event, GpuVersions, Host, Outcome, Rank, Record, Status,
-};
-use crate::run::setup::UserSettings;
-use crate::run::{choice, console, doctor};
+use crate::record::{Access, Benchmark, Code, Event, GpuVersions, Host, Outcome, Record, Status};
+use crate::run::console;
+use crate::run::proof::prove_nvlink;
+use crate::run::startup::{diagnosis, memory};
 use crate::verdict::suite::Inventory;
 use crate::verdict::{self, copies, figures, fleet};
 
-/// A child's ranks start a little apart, which would show in smaller sizes.
-pub const MIN_CHILD_BYTES: usize = 1 << 20;
-
-impl Suite<'_> {
-    pub(super) fn within_hosts(&mut self, user: &UserSettings) -> Result<()> {
-        let Ground {
-            plan,
-            has_gpus,
-            request,
-            desk,
-            ..
-        } = self.ground;
-        desk.tell(choice::note(request, has_gpus, ""));
-        self.stage("doctor", None, true, |suite| suite.doctor(user))?;
-
-        let (mut own, host_memory) = (None, (!has_gpus).then_some("this run measures host memory"));
-        self.stage("GPUs", host_memory, true, |suite| {
-            suite.claim_gpus(&mut own)
-        })?;
-        self.enrol(own)?;
-        let unpinned = (plan.inventory == Inventory::default()).then_some("--expect was not given");
-        self.stage("inventory", unpinned, true, Self::inventory)?;
-
-        let is_alone = !has_gpus && self.processes() == self.nodes.len();
-        let unfit = self
-            .skipped(Part::Node)
-            .or(is_alone.then_some("each host has one rank"));
-        self.stage("node collectives", unfit, true, |suite| {
-            suite.node_collectives()
-        })?;
-        let copies = plan.local_copies(has_gpus);
-        self.stage("copies", self.skipped(Part::Copies), true, |suite| {
-            suite.copies(&copies)
-        })
-    }
-
-    fn doctor(&mut self, user: &UserSettings) -> Said {
-        let Ground {
-            job,
-            machine,
-            request,
-            desk,
-            session,
-            setup,
-            ..
-        } = self.ground;
-        let examine = || {
-            let (host, mut findings) =
-                doctor::examine(machine, Some(&job.host), &request.transport_request, user);
-            let is_known = findings
-                .iter()
-                .any(|own| own.code == Code::TransportUnavailable);
-            let error = setup.as_ref().err().filter(|_| !is_known);
-            findings.extend(error.map(|error| console::finding(error, None).at(&job.host)));
-            let node = Node {
-                name: job.host.clone(),
-                first: job.rank(),
-                processes: job.local_size,
-                has_clique: host.links().clique.is_some() || host.imex_channel == Access::Open,
-            };
-            (node, host, findings)
+pub fn doctor(suite: &mut Suite) -> StageResult {
+    let SuiteContext {
+        job,
+        machine,
+        options,
+        user,
+        collector,
+        session,
+        setup,
+        ..
+    } = suite.context;
+    let examine = || {
+        let (host, mut findings) =
+            diagnosis::examine(machine, Some(&job.host), &options.transport_request, user);
+        let is_reported = findings
+            .iter()
+            .any(|finding| finding.code == Code::TransportUnavailable);
+        let error = setup.as_ref().err().filter(|_| !is_reported);
+        findings.extend(error.map(|error| console::finding(error, None).at(&job.host)));
+        let node = Node {
+            name: job.host.clone(),
+            first_rank: job.rank(),
+            processes: job.local_size,
+            has_clique: host.links().clique.is_some() || host.imex_channel == Access::Open,
         };
-        let all = job.gather(&(job.local_rank == 0).then(examine))?;
-        let (mut hosts, mut sound) = (Vec::new(), Vec::new());
-        for (node, host, findings) in all.into_iter().flatten().flatten() {
-            // Broken hosts must not outvote the sound ones.
-            if verdict::status_of_findings(&findings) == Status::Passed {
-                sound.push(host.clone());
-            }
-            desk.tell(findings);
-            self.nodes.push(node);
-            hosts.push(host);
+        (node, host, findings)
+    };
+    let all = job.gather(&(job.local_rank == 0).then(examine))?;
+    let (mut hosts, mut healthy) = (Vec::new(), Vec::new());
+    for (node, host, findings) in all.into_iter().flatten().flatten() {
+        // Broken hosts must not outvote the healthy ones.
+        if verdict::status_of_findings(&findings) == Status::Passed {
+            healthy.push(host.clone());
         }
-        self.nodes = job.broadcast(&self.nodes)?;
-        self.all_nodes = self.nodes.len();
-        let (findings, suspects) = fleet::compare(&sound, false);
-        desk.tell(findings);
-        suspects
-            .into_iter()
-            .for_each(|own| desk.take(Reach::JOB, Event::Suspect(own)));
-        if let Ok(setup) = setup {
-            let transport = setup.transport(&request.transport_request);
-            desk.tell(output::transport::variables_note(&transport));
-            desk.take(
-                Reach::JOB,
-                Event::Transport(Box::new(transport), Vec::new()),
-            );
-        }
-        let first = hosts
-            .first()
-            .map(output::diagnosis::outline)
-            .unwrap_or_default();
-        session.edit(|record| record.hosts = hosts);
-        Ok((
-            Outcome::Passed,
-            format!("{} host(s), each with {first}", self.all_nodes),
-        ))
+        collector.report(findings);
+        suite.nodes.push(node);
+        hosts.push(host);
     }
+    suite.nodes = job.broadcast(&suite.nodes)?;
+    suite.all_nodes = suite.nodes.len();
+    let (findings, suspects) = fleet::compare(&healthy, false);
+    collector.report(findings);
+    collector.report_suspects(suspects);
+    if let Ok(setup) = setup {
+        let transport = setup.transport(&options.transport_request);
+        collector.report(output::transport::variables_note(&transport));
+        let event = Event::Transport(Box::new(transport), Vec::new());
+        collector.receive(TeamScope::JOB, event);
+    }
+    let outline = hosts.first().map(output::diagnosis::outline);
+    session.send(Event::Hosts(hosts));
+    let (count, outline) = (suite.all_nodes, outline.unwrap_or_default());
+    Ok((
+        Outcome::Passed,
+        format!("{count} host(s), each with {outline}"),
+    ))
+}
 
-    /// The processes of a host share out the GPUs that they see.
-    fn claim_gpus(&mut self, own: &mut Option<(Vec<Rank>, GpuVersions)>) -> Said {
-        let Ground {
-            job,
-            machine,
-            request,
-            ..
-        } = self.ground;
-        let count = self
-            .place()
-            .map(|_| Driver::load().and_then(Driver::device_count));
-        let visible = count.and_then(Result::ok).unwrap_or(0);
-        let most = job.world.max(visible as f64)? as usize;
-        let busiest = self.nodes.iter().map(|node| node.processes).max();
-        self.lanes = (most / busiest.unwrap_or(1)).max(1);
-        self.in_groups(self.own_node, Reach::NODE, |ctx| {
-            choice::has_gpus(request, machine, ctx.job)?;
-            ctx.job.agree(if 0 < visible && visible < most {
-                Err(ErrorKind::Unsupported.error(
-                    format!("the driver shows {visible} GPU(s) here, and {most} at other hosts"),
-                    "Check this host with nvidia-smi, and look for Xid errors in its kernel's log.",
-                ))
-            } else {
-                Ok(())
-            })?;
-            let claimed = gpus::claim(None, self.lanes, 0, ctx)?;
-            *own = Some((claimed.ranks, claimed.versions));
+/// The processes of a host share out the GPUs that they see.
+pub fn claim_gpus(suite: &mut Suite) -> StageResult {
+    let SuiteContext {
+        job,
+        machine,
+        options,
+        ..
+    } = suite.context;
+    let count = suite
+        .node_index()
+        .map(|_| Driver::load().and_then(Driver::device_count));
+    let visible = count.and_then(Result::ok).unwrap_or(0);
+    let most = job.max(visible as f64)? as usize;
+    suite.gpus_per_process = (most / suite.most_processes_per_host()).max(1);
+    let mut claimed = None;
+    suite.in_groups(suite.this_node, TeamScope::NODE, |ctx| {
+        memory::has_gpus(options, machine, ctx.job)?;
+        ctx.job.agree(if 0 < visible && visible < most {
+            Err(ErrorKind::Unsupported.error(
+                format!("the driver shows {visible} GPU(s) here, and {most} at other hosts"),
+                "Check this host with nvidia-smi, and look for Xid errors in its kernel's log.",
+            ))
+        } else {
             Ok(())
         })?;
-        let gpu = own.as_ref().and_then(|own| own.0.first());
-        self.first_gpu = gpu
-            .and_then(|rank| rank.gpu.as_ref())
-            .map_or(0, |gpu| gpu.index);
-        let name = gpu.map(|rank| rank.device.as_str()).unwrap_or_default();
-        Ok((
-            Outcome::Passed,
-            format!(
-                "{} x {name}, with a driver and NCCL",
-                self.processes() * self.lanes
-            ),
-        ))
-    }
+        let gpus = gpus::claim(None, suite.gpus_per_process, 0, ctx)?;
+        claimed = Some((gpus.ranks, gpus.versions));
+        Ok(())
+    })?;
+    let first = claimed.as_ref().and_then(|(ranks, _)| ranks.first());
+    let gpu = first.and_then(|rank| rank.gpu.as_ref());
+    suite.first_gpu = gpu.map_or(0, |gpu| gpu.index);
+    let name = first.map(|rank| rank.device.as_str()).unwrap_or_default();
+    let line = format!("{} x {name}, with a driver and NCCL", suite.ranks());
+    suite.claimed_gpus = claimed;
+    Ok((Outcome::Passed, line))
+}
 
-    /// The Record has every process, whether or not it has come this far.
-    fn enrol(&mut self, own: Option<(Vec<Rank>, GpuVersions)>) -> Result<()> {
-        let Ground {
-            job,
-            desk,
-            has_gpus,
-            session,
-            ..
-        } = self.ground;
-        let (mut ranks, versions) =
-            own.unwrap_or_else(|| (vec![host_rank(job)], GpuVersions::default()));
-        for rank in &mut ranks {
-            rank.process = job.rank();
-            if has_gpus && rank.gpu.is_none() {
-                rank.device.clear();
+/// The Record lists every process, also those of hosts that have been left out.
+pub fn record_ranks(suite: &mut Suite) -> Result<()> {
+    let SuiteContext {
+        job,
+        collector,
+        has_gpus,
+        session,
+        ..
+    } = suite.context;
+    let without_gpus = || (vec![host_rank(job)], GpuVersions::default());
+    let (mut ranks, versions) = suite.claimed_gpus.take().unwrap_or_else(without_gpus);
+    for rank in &mut ranks {
+        rank.process = job.rank();
+        if has_gpus && rank.gpu.is_none() {
+            rank.device.clear();
+        }
+    }
+    let (ranks, versions): (Vec<_>, Vec<_>) = job
+        .gather(&(ranks, versions))?
+        .into_iter()
+        .flatten()
+        .unzip();
+    let versions = versions
+        .into_iter()
+        .find(|versions| versions.nccl.is_some());
+    collector.set_ranks(ranks.concat(), versions.unwrap_or_default());
+
+    let used = if has_gpus { suite.ranks() } else { 0 };
+    let present: usize = session.record().map_or(0, |record| {
+        let hosts = remaining_hosts(suite, &record);
+        hosts.map(|(host, _)| host.gpus.len()).sum()
+    });
+    if present > used {
+        let detail = format!(
+            "{} of the hosts' {present} GPUs have no rank",
+            present - used
+        );
+        session.send(Event::Stage(Outcome::NotTested.of("other GPUs", detail)));
+    }
+    Ok(())
+}
+
+fn remaining_hosts<'a>(
+    suite: &'a Suite,
+    record: &'a Record,
+) -> impl Iterator<Item = (&'a Host, &'a Node)> {
+    let nodes = suite.nodes.iter().rev();
+    let nodes = HashMap::<_, _>::from_iter(nodes.map(|node| (&node.name, node)));
+    (record.hosts.iter()).filter_map(move |host| Some((host, *nodes.get(&host.name)?)))
+}
+
+pub fn no_inventory(suite: &Suite) -> Option<&'static str> {
+    (suite.context.plan.inventory == Inventory::default()).then_some("--expect was not given")
+}
+
+pub fn inventory(suite: &mut Suite) -> StageResult {
+    let context = suite.context;
+    let gpus_per_process = suite.gpus_per_process * usize::from(context.has_gpus);
+    let inventory = context.plan.inventory;
+    let findings = context.session.record().map(|record| {
+        let of_hosts = remaining_hosts(suite, &record)
+            .flat_map(|(host, node)| inventory.of_host(host, node.processes * gpus_per_process));
+        Vec::from_iter(inventory.of_job(&record.hosts).into_iter().chain(of_hosts))
+    });
+    context.collector.report(findings.unwrap_or_default());
+    Ok((Outcome::Passed, "it is as --expect says".into()))
+}
+
+pub fn no_local_peers(suite: &Suite) -> Option<&'static str> {
+    let is_alone = !suite.context.has_gpus && suite.processes() == suite.nodes.len();
+    is_alone.then_some("each host has one rank")
+}
+
+/// With GPUs they run in child processes, so that a host where NCCL fails or hangs ends nothing else.
+pub fn node_collectives(suite: &mut Suite) -> StageResult {
+    let SuiteContext {
+        plan,
+        options,
+        has_gpus,
+        ..
+    } = suite.context;
+    let names: &[&str] = plan
+        .level
+        .pick(&["all_reduce"], &["all_reduce", "all_gather", "alltoall"]);
+    let largest = plan.largest(1, has_gpus);
+    let run = |ctx: BenchContext| {
+        for name in names {
+            let sweep = plan.collective(name, MIN_CHILD_BYTES, largest, suite.gpus_per_process)?;
+            match has_gpus {
+                true => collective::child_process::run(&sweep, &[], ctx)?,
+                false => collective::run(&sweep, suite.context.backend(), ctx)?,
             }
         }
-        let (ranks, versions): (Vec<_>, Vec<_>) = job
-            .gather(&(ranks, versions))?
-            .into_iter()
-            .flatten()
-            .unzip();
-        let versions = versions.into_iter().find(|own| own.nccl.is_some());
-        desk.enrol(ranks.concat(), versions.unwrap_or_default());
+        match has_gpus && !options.transport_request.network_only {
+            true => prove_nvlink(ctx),
+            false => Ok(()),
+        }
+    };
+    suite.run_and_judge(suite.this_node, TeamScope::NODE, run)
+}
 
-        let used = HashSet::<String>::from_iter(self.nodes.iter().map(|node| node.name.clone()));
-        let ranks = if has_gpus {
-            self.processes() * self.lanes
-        } else {
-            0
-        };
-        session.edit(move |record| {
-            let hosts = record.hosts.iter().filter(|host| used.contains(&host.name));
-            let there: usize = hosts.map(|host| host.gpus.len()).sum();
-            let idle = (there > ranks)
-                .then(|| format!("{} of the hosts' {there} GPUs have no rank", there - ranks));
-            record
-                .stages
-                .extend(idle.map(|detail| Outcome::NotTested.of("other GPUs", detail)));
-        });
-        Ok(())
-    }
+pub fn local_copies(suite: &mut Suite) -> StageResult {
+    let plan = suite.context.plan.local_copies(suite.context.has_gpus);
+    run_copies(suite, &plan)
+}
 
-    fn inventory(&mut self) -> Said {
-        let Ground {
-            plan,
-            session,
-            desk,
-            has_gpus,
-            ..
-        } = self.ground;
-        let (inventory, nodes) = (plan.inventory, self.nodes.clone());
-        let lanes = if has_gpus { self.lanes } else { 0 };
-        let count = move |record: &mut Record| {
-            let of_host = |host: &Host| {
-                let node = nodes.iter().find(|node| node.name == host.name)?;
-                Some(inventory.of_host(host, node.processes * lanes))
-            };
-            let of_hosts = record.hosts.iter().filter_map(of_host).flatten();
-            Vec::from_iter(inventory.of_job(&record.hosts).into_iter().chain(of_hosts))
-        };
-        desk.tell(session.edit(count).unwrap_or_default());
-        Ok((Outcome::Passed, "it is as --expect says".into()))
-    }
+pub fn nvlink_copies(suite: &mut Suite) -> StageResult {
+    let plan = suite.context.plan.nvlink_copies(suite.processes());
+    run_copies(suite, &plan)
+}
 
-    /// With GPUs they run in children, so that a host where NCCL fails or hangs ends nothing else.
-    fn node_collectives(&self) -> Said {
-        let Ground { plan, has_gpus, .. } = self.ground;
-        let names: &[&str] = plan
-            .level
-            .pick(&["all_reduce"], &["all_reduce", "all_gather", "alltoall"]);
-        let largest = plan.largest(1, has_gpus);
-        let run = |ctx: BenchContext| {
-            names.iter().try_for_each(|name| {
-                let own = plan.collective(name, MIN_CHILD_BYTES, largest, self.lanes)?;
-                match has_gpus {
-                    true => collective::child_process::run(&own, &[], ctx),
-                    false => collective::run(&own, self.ground.backend(), ctx),
-                }
-            })?;
-            match has_gpus && !self.ground.request.transport_request.network_only {
-                true => crate::run::proof::prove_nvlink(ctx),
-                false => Ok(()),
-            }
-        };
-        self.rated(|| self.in_groups(self.own_node, Reach::NODE, run).map(drop))
-    }
+/// All hosts run together, so that each GPU is compared with those of the whole job.
+fn run_copies(suite: &mut Suite, plan: &memcpy::Plan) -> StageResult {
+    let (context, first) = (suite.context, suite.benchmark_count());
+    suite.run_with_retries(1, |ctx| memcpy::run(plan, context.has_gpus, ctx))?;
+    let Some(record) = context.session.record() else {
+        return Ok((Outcome::Passed, String::new()));
+    };
+    let (findings, mut suspects) = copies::judge(&record);
+    suspects.retain(|new| !record.suspects.iter().any(|old| old.is_same_part(new)));
+    let result = describe_copies(&record.benchmarks[first..]);
+    drop(record);
+    context.collector.report(findings);
+    context.collector.report_suspects(suspects);
+    Ok(result)
+}
 
-    /// All hosts together, so that each GPU is held against the whole fleet's.
-    pub(super) fn copies(&mut self, copies: &memcpy::Plan) -> Said {
-        let (
-            Ground {
-                session,
-                desk,
-                has_gpus,
-                ..
-            },
-            first,
-        ) = (self.ground, self.benchmarks());
-        self.persist(1, |ctx| memcpy::run(copies, has_gpus, ctx))?;
-        let judge = move |record: &mut Record| {
-            let (findings, mut suspects) = copies::judge(record);
-            suspects.retain(|new| !record.suspects.iter().any(|old| old.is_same_part(new)));
-            let cases = &record.benchmarks[first..];
-            let slowest = |case: &Benchmark| {
-                Some(format!(
-                    "{} {}",
-                    case.name,
-                    figures::number(figures::rate(case, None)?.value)
-                ))
-            };
-            let rates = Vec::from_iter(cases.iter().filter_map(slowest));
-            let said = match cases.iter().find_map(|case| case.waived.clone()) {
-                Some(reason) if rates.is_empty() => (Outcome::NotTested, reason),
-                _ => (
-                    Outcome::Passed,
-                    format!("the slowest, in GB/s: {}", rates.join(", ")),
-                ),
-            };
-            (findings, suspects, said)
-        };
-        let Some((findings, suspects, said)) = session.edit(judge) else {
-            return Ok((Outcome::Passed, String::new()));
-        };
-        desk.tell(findings);
-        suspects
-            .into_iter()
-            .for_each(|own| desk.take(Reach::JOB, Event::Suspect(own)));
-        Ok(said)
+fn describe_copies(cases: &[Benchmark]) -> (Outcome, String) {
+    let slowest = |case: &Benchmark| {
+        let rate = figures::number(figures::rate(case, None)?.value);
+        Some(format!("{} {rate}", case.name))
+    };
+    let rates = Vec::from_iter(cases.iter().filter_map(slowest));
+    match cases.iter().find_map(|case| case.waived.clone()) {
+        Some(reason) if rates.is_empty() => (Outcome::NotTested, reason),
+        _ => (
+            Outcome::Passed,
+            format!("the slowest, in GB/s: {}", rates.join(", ")),
+        ),
     }
 }

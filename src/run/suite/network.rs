@@ -1,327 +1,311 @@
-//! The stages that take the hosts that are left together.
+//! The stages that test the remaining hosts together.
 
-use super::desk::Reach;
-use super::hosts::MIN_CHILD_BYTES;
-use super::{Ground, Level, Part, Said, Suite};
-use crate::bench::{BenchContext, collective, expert, p2p};
-use crate::error::Result;
+use super::collector::TeamScope;
+use super::context::SuiteContext;
+use super::plan::MIN_CHILD_BYTES;
+use super::state::{JobProof, StageResult, Suite};
+use crate::bench::{BenchContext, EventSink, NetworkUse, Workload, collective, expert, p2p};
+use crate::error::{Error, Result};
 use crate::output;
 use crate::record::{
-    Backend, Benchmark, ExpertPath, Outcome, Phase, Record, Requirement, ScopeKind, Wire, spelling,
+    Backend, Benchmark, Event, ExpertPath, Host, Outcome, Phase, Requirement, ScopeKind, Wire,
+    spelling,
 };
 use crate::run::proof::Proof;
-use crate::transport::{TransportMode, Feature, TransportRequest, gda};
+use crate::transport::{Feature, TransportMode, TransportRequest, gda};
 use crate::verdict::figures::number;
 
-/// A rail has one rank at each host, so nothing else keeps it off the NICs.
+/// A rail has one rank at each host, so only NVLink between hosts could keep it off the NICs.
 const NO_NVLINK: [(&str, &str); 2] = [("NCCL_MNNVL_ENABLE", "0"), ("NCCL_NVLS_ENABLE", "0")];
-/// Dispatch and combine take no more.
+/// The most ranks that dispatch and combine take.
 const MAX_EXPERT_RANKS: usize = 1024;
 const ONE_HOST: &str = "the job has one host";
 
-impl Suite<'_> {
-    pub(super) fn between_hosts(&mut self) -> Result<()> {
-        let Ground {
-            plan,
-            has_gpus,
-            desk,
-            ..
-        } = self.ground;
-        for (name, part, pairs) in [
-            ("pair scan", Part::Scan, &plan.scan),
-            ("bisection", Part::Bisection, &plan.bisection),
-        ] {
-            // The copies have been between a host's GPUs. In host memory, ranks can stand in for hosts.
-            let is_alone = self.nodes.len() == 1 && (has_gpus || self.processes() == 1);
-            let unfit = self.skipped(part).or(is_alone.then_some(ONE_HOST));
-            // Of two hosts, either may be the one at fault.
-            self.stage(name, unfit, self.nodes.len() > 2, |suite| {
-                suite.pairs(pairs)
-            })?;
-        }
-        if self.spans_nvlink() {
-            let unfit = (plan.level == Level::Quick).then_some("they are part of --level full");
-            let copies = plan.nvlink_copies(self.processes());
-            self.stage(
-                "NVLink copies",
-                self.skipped(Part::Copies).or(unfit),
-                true,
-                |suite| suite.copies(&copies),
-            )?;
-            let inherits = (self.ground.request.transport_request.mode == TransportMode::Inherit)
-                .then_some("--transport inherit keeps NVLink in use");
-            self.stage(
-                "NIC collectives",
-                self.skipped(Part::Rails).or(inherits),
-                false,
-                |suite| suite.rails(true),
-            )?;
-        }
+pub fn nvlink_spans_hosts(suite: &Suite) -> bool {
+    has_gpus_on_several_hosts(suite) && suite.nodes.iter().any(|node| node.has_clique)
+}
 
-        // One proof covers all that follows: a process has one log.
-        let (team, transport_request, mut proof) = (self.team(0, Reach::JOB)?, self.transport_request(), None);
-        desk.begin("choice of transport", false);
-        if self.halt.is_none()
-            && !team.run(|ctx| self.ground.prove(&transport_request, ctx).map(|own| proof = Some(own)))?
-        {
-            desk.end(Outcome::Failed, String::new(), "");
-            self.halt = Some("the hosts have no transport in common");
-        }
-        let first = self.benchmarks();
-        self.over_the_job()?;
-        let is_idle = self.ground.job.broadcast(&(self.benchmarks() == first))?
-            && self.ground.request.transport_request.required.is_empty();
-        let backend = self.ground.backend();
-        let finish = |_| proof.map_or(Ok(()), |proof| proof.finish(backend, None));
-        self.stage(
-            "transport",
-            is_idle.then_some("no collective was run"),
-            true,
-            |suite| team.run(finish).map(|_| suite.wire()),
-        )?;
-        team.close()?;
-        let unrated =
-            (!has_gpus).then_some("host memory has no ideal rate, so a slow fleet would pass");
-        self.ground.session.edit(move |record| {
-            record
-                .stages
-                .extend(unrated.map(|why| Outcome::NotTested.of("expected rates", why)))
-        });
-        Ok(())
+fn has_gpus_on_several_hosts(suite: &Suite) -> bool {
+    suite.context.has_gpus && suite.nodes.len() > 1
+}
+
+/// GPUs at several hosts need GPUDirect, unless sockets were asked for.
+fn job_transport(suite: &Suite) -> TransportRequest {
+    let mut request = suite.context.options.transport_request.clone();
+    let is_needed =
+        has_gpus_on_several_hosts(suite) && request.mode != TransportMode::Named(Wire::Socket);
+    if is_needed && !request.required.contains(&Feature::Gpudirect) {
+        request.required.push(Feature::Gpudirect);
     }
+    request
+}
 
-    fn over_the_job(&mut self) -> Result<()> {
-        let Ground { plan, has_gpus, .. } = self.ground;
-        let ranks = self.processes() * self.lanes;
-        if !self.spans_nvlink() {
-            let unfit = match self.nodes.len() {
-                1 => Some(ONE_HOST),
-                nodes => {
-                    (nodes == ranks).then_some("each host has one rank, so the job is one rail")
-                }
-            };
-            self.stage(
-                "rail collectives",
-                self.skipped(Part::Rails).or(unfit),
-                false,
-                |suite| suite.rails(false),
-            )?;
-        }
-        let names = ["all_reduce", "all_gather", "alltoall", "reduce_scatter"];
-        for name in &names[..plan.level.pick(3, 4)] {
-            let own = plan.collective(name, 8, plan.largest(ranks, has_gpus), self.lanes)?;
-            self.stage(name, self.skipped(Part::Collectives), false, |suite| {
-                let run = |ctx: BenchContext| collective::run(&own, suite.ground.backend(), ctx);
-                suite.rated(|| suite.in_groups(0, Reach::JOB, run).map(drop))
-            })?;
-        }
-        self.stage(
-            "dispatch/combine",
-            self.skipped(Part::Experts),
-            false,
-            |suite| suite.experts(),
-        )?;
-        let unasked = plan.soak.is_none().then_some("--soak was not given");
-        self.stage("soak", unasked, false, |suite| {
-            suite.soak(plan.soak.unwrap_or_default())
-        })
+/// For a stage that uses no feature of the wire but GPUDirect.
+fn plain_transport(suite: &Suite) -> TransportRequest {
+    let mut request = job_transport(suite);
+    request
+        .required
+        .retain(|&feature| feature == Feature::Gpudirect);
+    if request.mode == TransportMode::Named(Wire::EfaGda) {
+        request.mode = TransportMode::Named(Wire::Efa);
     }
+    request
+}
 
-    fn spans_nvlink(&self) -> bool {
-        self.ground.has_gpus
-            && self.nodes.len() > 1
-            && self.nodes.iter().any(|node| node.has_clique)
-    }
+fn new_proof(
+    context: SuiteContext,
+    request: &TransportRequest,
+    ctx: BenchContext,
+) -> Result<Proof> {
+    let network_use = NetworkUse {
+        may_use_nvls: true,
+        ..NetworkUse::default()
+    };
+    // The first stage has reported the hosts' faults already.
+    Proof::begin(context.setup()?, request, network_use, ctx, drop)
+}
 
-    /// GPUs at several hosts need GPUDirect, unless sockets were asked for.
-    fn transport_request(&self) -> TransportRequest {
-        let mut transport_request = self.ground.request.transport_request.clone();
-        let is_needed =
-            self.ground.has_gpus && self.nodes.len() > 1 && transport_request.mode != TransportMode::Named(Wire::Socket);
-        if is_needed && !transport_request.required.contains(&Feature::Gpudirect) {
-            transport_request.required.push(Feature::Gpudirect);
-        }
-        transport_request
-    }
+/// The copies have tested a host's own GPUs. In host memory, its ranks can stand in for hosts.
+pub fn no_pairs(suite: &Suite) -> Option<&'static str> {
+    let is_alone = suite.nodes.len() == 1 && (suite.context.has_gpus || suite.processes() == 1);
+    is_alone.then_some(ONE_HOST)
+}
 
-    /// For a stage that shows only some of what the wire can do.
-    fn plain_transport_request(&self) -> TransportRequest {
-        let mut transport_request = self.transport_request();
-        transport_request.required
-            .retain(|&feature| feature == Feature::Gpudirect);
-        if transport_request.mode == TransportMode::Named(Wire::EfaGda) {
-            transport_request.mode = TransportMode::Named(Wire::Efa);
-        }
-        transport_request
-    }
+pub fn pairs(suite: &mut Suite, plan: &p2p::Plan) -> StageResult {
+    let (context, first) = (suite.context, suite.benchmark_count());
+    let request = TransportRequest {
+        required: Vec::new(),
+        ..plain_transport(suite)
+    };
+    // The NICs of one host may be in rails that never meet.
+    let backend = (suite.nodes.len() == 1).then_some(Backend::Mpi);
+    let plan = p2p::Plan {
+        backend: backend.or(plan.backend),
+        ..plan.clone()
+    };
+    suite.run_with_retries(2, |ctx| {
+        let proof = new_proof(context, &request, ctx)?;
+        let wire = context.setup()?.choice.wire;
+        proof.finish(plan.run(context.has_gpus, wire, ctx)?, ctx)
+    })?;
+    Ok(describe(suite, first, describe_pairs))
+}
 
-    fn pairs(&mut self, pairs: &p2p::Plan) -> Said {
-        let (ground, first) = (self.ground, self.benchmarks());
-        let transport_request = TransportRequest {
-            required: Vec::new(),
-            ..self.plain_transport_request()
-        };
-        // The NICs of one host may be in rails that never meet.
-        let backend = (self.nodes.len() == 1)
-            .then_some(Backend::Mpi)
-            .or(pairs.backend);
-        let pairs = p2p::Plan {
-            backend,
-            ..pairs.clone()
-        };
-        self.persist(2, |ctx| {
-            let proof = ground.prove(&transport_request, ctx)?;
-            let means = pairs.means(ground.setup()?.choice.wire, ground.has_gpus, ctx)?;
-            let observed = p2p::run(&pairs, &means, ctx.host, ctx)?;
-            proof.finish(means.backend, Some(observed))
-        })?;
-        Ok(self.describe(first, |benchmark| {
-            let (totals, backend) = (
-                &benchmark.pairs.as_ref()?.totals,
-                spelling(benchmark.backend),
-            );
-            Some(match &totals.scan {
-                Some(scan) => format!(
-                    "{} flows by {backend} in {} of {} rounds; the usual one reaches {} GB/s",
-                    scan.flows,
-                    scan.rounds,
-                    scan.all_rounds,
-                    number(scan.usual_gb_s?)
-                ),
-                None => format!(
-                    "{} flows by {backend} carry {} GB/s together",
-                    benchmark.rows.len(),
-                    number(totals.total_gb_s?)
-                ),
-            })
-        }))
-    }
+fn describe_pairs(benchmark: &Benchmark) -> Option<String> {
+    let totals = &benchmark.pairs.as_ref()?.totals;
+    let backend = spelling(benchmark.backend);
+    Some(match &totals.scan {
+        Some(scan) => format!(
+            "{} flows by {backend} in {} of {} rounds; the usual one reaches {} GB/s",
+            scan.flows,
+            scan.rounds,
+            scan.all_rounds,
+            number(scan.usual_gb_s?)
+        ),
+        None => format!(
+            "{} flows by {backend} carry {} GB/s together",
+            benchmark.rows.len(),
+            number(totals.total_gb_s?)
+        ),
+    })
+}
 
-    /// All rails run at once. With `network_only`, children run them with NVLink off.
-    fn rails(&self, network_only: bool) -> Said {
-        let ground = self.ground;
-        let reach = Reach {
-            kind: ScopeKind::Rail,
-            network_only,
-        };
-        // A GPU's NICs have a fraction of its NVLink's rate.
-        let largest = ground
-            .plan
-            .max_bytes
-            .unwrap_or(ground.plan.largest(self.nodes.len(), ground.has_gpus) / 4);
-        let transport_request = TransportRequest {
-            network_only,
-            ..self.plain_transport_request()
-        };
-        let run = |ctx: BenchContext| {
-            let proof = network_only
-                .then(|| ground.prove(&transport_request, ctx))
-                .transpose()?;
-            for lane in 0..self.lanes {
-                let own = collective::Plan {
-                    first_gpu: ground.has_gpus.then_some(self.first_gpu + lane),
-                    ..ground
-                        .plan
-                        .collective("all_reduce", MIN_CHILD_BYTES, largest, 1)?
-                };
-                match network_only {
-                    true => collective::child_process::run(&own, &NO_NVLINK, ctx)?,
-                    false => collective::run(&own, ground.backend(), ctx)?,
-                }
-            }
-            proof.map_or(Ok(()), |proof| proof.finish(Backend::Nccl, None))
-        };
-        self.rated(|| self.in_groups(ground.job.local_rank, reach, run).map(drop))
-    }
+pub fn cannot_switch_nvlink_off(suite: &Suite) -> Option<&'static str> {
+    (suite.context.options.transport_request.mode == TransportMode::Inherit)
+        .then_some("--transport inherit keeps NVLink in use")
+}
 
-    fn experts(&self) -> Said {
-        let (
-            Ground {
-                session,
-                desk,
-                request,
-                ..
-            },
-            first,
-        ) = (self.ground, self.benchmarks());
-        let could = |record: &mut Record| {
-            let mut hosts = record.hosts.iter();
-            hosts.any(|host| {
-                host.is_product(&gda::PLATFORMS)
-                    && host.selected.and_then(Wire::port_kind) == Some(Wire::Efa)
-            })
-        };
-        let is_wanted = matches!(
-            request.transport_request.mode,
-            TransportMode::Auto | TransportMode::Inherit | TransportMode::Named(Wire::EfaGda)
-        );
-        if self.ground.has_gpus
-            && self.nodes.len() > 1
-            && is_wanted
-            && session.edit(could) == Some(true)
-        {
-            desk.require(Requirement::EfaGda);
-        }
-        self.dispatch_and_combine()?;
-        Ok(self.describe(first, |benchmark| {
-            let time = |phase| benchmark.rows.iter().find(|row| row.phase == Some(phase))?.time_us.map(number);
-            let expert = benchmark.expert.as_ref()?;
-            Some(format!(
-                "{} tokens by the {} path: {} us to dispatch, {} us to combine; no rate is expected",
-                expert.tokens, spelling(expert.run.as_ref()?.path), time(Phase::Dispatch)?, time(Phase::Combine)?
-            ))
-        }))
-    }
-
-    /// A job that is too large for one group has several, of whole hosts.
-    pub(super) fn dispatch_and_combine(&self) -> Result<bool> {
-        let (ground, nodes) = (self.ground, self.nodes.len());
-        let busiest = self
-            .nodes
-            .iter()
-            .map(|node| node.processes)
-            .max()
-            .unwrap_or(1);
-        let groups = nodes.div_ceil((MAX_EXPERT_RANKS / busiest).max(1));
-        let group = self.place().map_or(0, |place| place * groups / nodes);
-        let needs_gin = ground.request.transport_request.mode == TransportMode::Named(Wire::EfaGda);
-        self.in_groups(group, Reach::JOB, |ctx| {
-            let plan = expert::Plan {
-                path: needs_gin.then_some(ExpertPath::Gin),
-                ..ground.plan.experts(ctx.job.world.size(), ground.has_gpus)
-            };
-            expert::run(&plan, ground.backend(), ctx)
-        })
-    }
-
-    /// By the first of a stage's benchmarks that has its figures.
-    fn describe(&self, first: usize, line: fn(&Benchmark) -> Option<String>) -> (Outcome, String) {
-        let find = move |record: &mut Record| record.benchmarks[first..].iter().find_map(line);
-        match self.ground.session.edit(find).flatten() {
-            Some(line) => (Outcome::Passed, line),
-            None => (Outcome::Inconclusive, "nothing was measured".into()),
-        }
-    }
-
-    fn wire(&self) -> (Outcome, String) {
-        let transport = self
-            .ground
-            .session
-            .edit(|record| record.transport.clone())
-            .unwrap_or_default();
-        let summary = output::transport::summary(&transport);
-        match self.nodes.len() {
-            1 => (Outcome::NotTested, ONE_HOST.into()),
-            _ if transport.proven || transport.mnnvl == Some(true) => (Outcome::Passed, summary),
-            _ => (Outcome::NotTested, summary),
-        }
+pub fn no_rails(suite: &Suite) -> Option<&'static str> {
+    match suite.nodes.len() {
+        1 => Some(ONE_HOST),
+        nodes if nodes == suite.ranks() => Some("each host has one rank, so the job is one rail"),
+        _ => None,
     }
 }
 
-impl Ground<'_> {
-    /// The first stage has told of the hosts' faults.
-    fn prove<'p>(self, transport_request: &'p TransportRequest, ctx: BenchContext<'p>) -> Result<Proof<'p>> {
-        Proof::begin_telling(self.setup()?, transport_request, None, ctx, drop)
-            .map(|proof| proof.may_use_nvls(true))
+/// All rails run at once. With `network_only`, child processes run them with NVLink off.
+pub fn rails(suite: &mut Suite, network_only: bool) -> StageResult {
+    let context = suite.context;
+    let SuiteContext { plan, has_gpus, .. } = context;
+    let scope = TeamScope {
+        kind: ScopeKind::Rail,
+        network_only,
+    };
+    // A GPU's NICs have a fraction of its NVLink's rate.
+    let largest = plan
+        .max_bytes
+        .unwrap_or(plan.largest(suite.nodes.len(), has_gpus) / 4);
+    let request = TransportRequest {
+        network_only,
+        ..plain_transport(suite)
+    };
+    let run = |ctx: BenchContext| {
+        let proof = network_only.then(|| new_proof(context, &request, ctx));
+        let proof = proof.transpose()?;
+        for gpu in 0..suite.gpus_per_process {
+            let sweep = collective::Plan {
+                first_gpu: has_gpus.then_some(suite.first_gpu + gpu),
+                ..plan.collective("all_reduce", MIN_CHILD_BYTES, largest, 1)?
+            };
+            match network_only {
+                true => collective::child_process::run(&sweep, &NO_NVLINK, ctx)?,
+                false => collective::run(&sweep, context.backend(), ctx)?,
+            }
+        }
+        proof.map_or(Ok(()), |proof| proof.finish(Backend::Nccl.into(), ctx))
+    };
+    suite.run_and_judge(context.job.local_rank, scope, run)
+}
+
+/// Over the whole job.
+pub fn collective(suite: &mut Suite, name: &str) -> StageResult {
+    let context = suite.context;
+    let largest = context.plan.largest(suite.ranks(), context.has_gpus);
+    let sweep = context
+        .plan
+        .collective(name, 8, largest, suite.gpus_per_process)?;
+    suite.run_and_judge(0, TeamScope::JOB, |ctx| {
+        collective::run(&sweep, context.backend(), ctx)
+    })
+}
+
+pub fn experts(suite: &mut Suite) -> StageResult {
+    let (context, first) = (suite.context, suite.benchmark_count());
+    let supports_gda = |host: &Host| {
+        host.is_product(&gda::PLATFORMS)
+            && host.selected.and_then(Wire::port_kind) == Some(Wire::Efa)
+    };
+    let allows_gda = matches!(
+        context.options.transport_request.mode,
+        TransportMode::Auto | TransportMode::Inherit | TransportMode::Named(Wire::EfaGda)
+    );
+    if has_gpus_on_several_hosts(suite)
+        && allows_gda
+        && (context.session.record()).is_some_and(|record| record.hosts.iter().any(supports_gda))
+    {
+        context.collector.require(Requirement::EfaGda);
     }
+    dispatch_and_combine(suite)?;
+    Ok(describe(suite, first, describe_experts))
+}
+
+fn describe_experts(benchmark: &Benchmark) -> Option<String> {
+    let time = |phase| {
+        let row = benchmark.rows.iter().find(|row| row.phase == Some(phase))?;
+        row.time_us.map(number)
+    };
+    let expert = benchmark.expert.as_ref()?;
+    Some(format!(
+        "{} tokens by the {} path: {} us to dispatch, {} us to combine; no rate is expected",
+        expert.tokens,
+        spelling(expert.run.as_ref()?.path),
+        time(Phase::Dispatch)?,
+        time(Phase::Combine)?
+    ))
+}
+
+/// A job that is too large for one group is split into several, of whole hosts. Returns whether
+/// every group finished.
+pub fn dispatch_and_combine(suite: &Suite) -> Result<bool> {
+    let (context, nodes) = (suite.context, suite.nodes.len());
+    let groups = nodes.div_ceil((MAX_EXPERT_RANKS / suite.most_processes_per_host()).max(1));
+    let group = suite.node_index().map_or(0, |index| index * groups / nodes);
+    let needs_gin = context.options.transport_request.mode == TransportMode::Named(Wire::EfaGda);
+    suite.in_groups(group, TeamScope::JOB, |ctx| {
+        let plan = expert::Plan {
+            path: needs_gin.then_some(ExpertPath::Gin),
+            ..context.plan.experts(ctx.job.size(), context.has_gpus)
+        };
+        expert::run(&plan, context.backend(), ctx)
+    })
+}
+
+/// A stage's line comes from the first of its benchmarks that has figures.
+fn describe(
+    suite: &Suite,
+    first: usize,
+    line: fn(&Benchmark) -> Option<String>,
+) -> (Outcome, String) {
+    let record = suite.context.session.record();
+    match record.and_then(|record| record.benchmarks[first..].iter().find_map(line)) {
+        Some(line) => (Outcome::Passed, line),
+        None => (Outcome::Inconclusive, "nothing was measured".into()),
+    }
+}
+
+/// It is listed in the verdict only if it fails.
+pub fn begin_proof(suite: &mut Suite) -> Result<()> {
+    let (context, request) = (suite.context, job_transport(suite));
+    let (team, mut proof) = (suite.team(0, TeamScope::JOB)?, None);
+    let begin = |ctx: BenchContext| new_proof(context, &request, ctx).map(|new| proof = Some(new));
+    context.collector.begin_stage("choice of transport", false);
+    if suite.halt.is_none() && !team.run(begin)? {
+        context
+            .collector
+            .end_stage(Outcome::Failed, String::new(), "");
+        suite.halt = Some("the hosts have no transport in common");
+    }
+    suite.job_proof = Some(JobProof {
+        team,
+        proof,
+        benchmarks_before: suite.benchmark_count(),
+        has_nothing_to_prove: false,
+    });
+    Ok(())
+}
+
+/// Only rank 0 knows whether any collective has run since the proof began.
+pub fn check_for_traffic(suite: &mut Suite) -> Result<()> {
+    let (context, count) = (suite.context, suite.benchmark_count());
+    let job_proof = job_proof(suite)?;
+    let is_idle = context
+        .job
+        .broadcast(&(count == job_proof.benchmarks_before))?;
+    job_proof.has_nothing_to_prove =
+        is_idle && context.options.transport_request.required.is_empty();
+    Ok(())
+}
+
+pub fn no_traffic(suite: &Suite) -> Option<&'static str> {
+    let job_proof = suite.job_proof.as_ref()?;
+    job_proof
+        .has_nothing_to_prove
+        .then_some("no collective was run")
+}
+
+pub fn finish_proof(suite: &mut Suite) -> StageResult {
+    let context = suite.context;
+    let JobProof { team, proof, .. } = job_proof(suite)?;
+    team.run(|ctx| match proof.take() {
+        Some(proof) => proof.finish(context.backend().into(), ctx),
+        None => Ok(()),
+    })?;
+    let transport = context
+        .session
+        .record()
+        .map(|record| record.transport.clone());
+    let transport = transport.unwrap_or_default();
+    let summary = output::transport::summary(&transport);
+    Ok(match suite.nodes.len() {
+        1 => (Outcome::NotTested, ONE_HOST.into()),
+        _ if transport.proven || transport.mnnvl == Some(true) => (Outcome::Passed, summary),
+        _ => (Outcome::NotTested, summary),
+    })
+}
+
+fn job_proof<'s, 'a>(suite: &'s mut Suite<'a>) -> Result<&'s mut JobProof<'a>> {
+    let job_proof = suite.job_proof.as_mut();
+    job_proof.ok_or_else(|| Error::bug("the proof of the wire has not begun"))
+}
+
+pub fn close(suite: &mut Suite) -> Result<()> {
+    if let Some(job_proof) = suite.job_proof.take() {
+        job_proof.team.close()?;
+    }
+    if !suite.context.has_gpus {
+        let reason = "host memory has no ideal rate, so a slow fleet would pass";
+        let judgement = Outcome::NotTested.of("expected rates", reason);
+        suite.context.session.send(Event::Stage(judgement));
+    }
+    Ok(())
 }

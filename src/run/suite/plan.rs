@@ -13,6 +13,9 @@ use crate::verdict::suite::{Inventory, Standard};
 
 const MIB: usize = 1 << 20;
 const GIB: usize = 1 << 30;
+/// For collectives in child processes. Their ranks start a little apart, which would show in
+/// smaller sizes.
+pub const MIN_CHILD_BYTES: usize = MIB;
 /// Each GPU of an NVLink domain writes to so many others, and as many write to it. Slow GPUs are
 /// then told from their partners for as long as there are two fewer than this.
 const PARTNERS: usize = 8;

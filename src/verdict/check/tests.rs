@@ -1,7 +1,7 @@
 use super::*;
 use crate::record::Suspect;
-use crate::verdict::platforms;
 use crate::verdict::fixtures::{cluster, size};
+use crate::verdict::platforms;
 
 fn limit(bound: Bound) -> Rules {
     let limit = Limit {

@@ -3,8 +3,8 @@ use proptest::prelude::*;
 use super::*;
 use crate::record::Outcome::*;
 use crate::record::{Backend, Host, HostGpu, Port, Scope};
-use crate::verdict::platforms;
 use crate::verdict::fixtures::{cluster, size};
+use crate::verdict::platforms;
 
 fn ideal(mut record: Record) -> Option<f64> {
     annotate(&mut record, 1.0, None);

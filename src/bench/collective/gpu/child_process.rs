@@ -16,14 +16,19 @@ use std::{io, thread};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::engine::{GpuEngine, Lane};
-use super::{Link, connect, survey};
+use super::connect::{ConnectInfo, connect};
+use super::engine::GpuEngine;
+use super::lane::Lane;
+use super::survey;
 use crate::backend::nccl::{Nccl, SUBSYSTEMS};
 use crate::backend::process;
-use crate::bench::collective::{Collective, Course, Group, Plan, sweep};
-use crate::bench::{Sink, BenchContext};
+use crate::bench::collective::catalogue::Collective;
+use crate::bench::collective::fitted_plan::{FittedPlan, Group};
+use crate::bench::collective::plan::Plan;
+use crate::bench::collective::sweep;
+use crate::bench::{BenchContext, EventSink, NcclLog};
 use crate::error::{Error, ErrorKind, Result};
-use crate::job::{ThreadGroup, ProcessGroup};
+use crate::job::{ProcessGroup, ThreadGroup};
 use crate::record::{DataType, Event, GinBackend, Sweep, Tuning};
 use crate::transport::log::{ParsedLog, tuning};
 
@@ -39,7 +44,7 @@ const LAST_LINES: Duration = Duration::from_secs(5);
 
 #[derive(Serialize, Deserialize)]
 struct Task {
-    link: Link,
+    link: ConnectInfo,
     /// Each GPU's index and rank.
     lanes: Vec<(usize, usize)>,
     host: String,
@@ -63,41 +68,37 @@ enum Message {
     Step(Result<Step>),
     Event(Event),
     Log(String),
-    /// The child's end of the line has closed.
+    /// The child's end of the socket has closed.
     Gone,
 }
 
 /// Every process calls this, for a collective with no root, split or threads. The children's logs
-/// go to the sink, and an error of any child is one that all processes agree on.
+/// go to `ctx.log`, and an error of any child is one that all processes agree on.
 pub fn run(plan: &Plan, variables: &[(&str, &str)], ctx: BenchContext) -> Result<()> {
     let job = ctx.job;
-    let group = Group {
-        number: 0,
-        comm: job.world,
-        init_time: Duration::ZERO,
-    };
-    let (survey, offer) = survey::take(plan, group, ctx)?;
-    let course = Course::start(plan, group, offer, ctx)?;
+    let group = Group { number: 0, job };
+    let (survey, resources) = survey::take(plan, group, ctx)?;
+    let fitted = FittedPlan::start(plan, group, resources, ctx)?;
     let indices = survey.devices.iter().map(|device| device.index);
     let task = Task {
-        link: Link::new(&survey, &course, group, ctx)?,
+        link: ConnectInfo::new(&survey, &fitted, group, ctx)?,
         lanes: indices
             .zip(job.rank() * plan.sweep.ranks_per_process()..)
             .collect(),
         host: job.host.clone(),
         collective: plan.collective.name.into(),
         sweep: plan.sweep.clone(),
-        sizes: course.sizes.into_inner(),
-        datatypes: course.datatypes,
+        sizes: fitted.sizes.into_inner(),
+        datatypes: fitted.datatypes,
     };
     let patience = plan.sweep.timeout_s.map(Duration::from_secs);
-    let parent = Parent::start(&task, variables, patience).map_err(|cause| {
+    let child = ChildProcess::start(&task, variables, patience).map_err(|cause| {
         ErrorKind::Internal.error(
             format!("cannot start a child process: {cause}"),
             "Check the limits of processes, memory and open files.",
         )
     });
-    job.agree(parent)?.attend(ctx)?;
+    job.agree(child)?.serve_until_done(ctx)?;
     ctx.sink.send(Event::Finished {
         gpu_memory: None,
         library_warning: None,
@@ -105,22 +106,22 @@ pub fn run(plan: &Plan, variables: &[(&str, &str)], ctx: BenchContext) -> Result
     Ok(())
 }
 
-struct Parent {
+struct ChildProcess {
     child: Option<Child>,
-    line: UnixStream,
+    socket: UnixStream,
     messages: Receiver<Message>,
     patience: Option<Duration>,
     tuning: Option<Tuning>,
 }
 
-impl Parent {
+impl ChildProcess {
     fn start(
         task: &Task,
         variables: &[(&str, &str)],
         patience: Option<Duration>,
     ) -> io::Result<Self> {
-        let ((line, far_end), (log, output)) = (UnixStream::pair()?, io::pipe()?);
-        let (from_child, (sender, messages)) = (line.try_clone()?, mpsc::channel());
+        let ((socket, far_end), (log, output)) = (UnixStream::pair()?, io::pipe()?);
+        let (from_child, (sender, messages)) = (socket.try_clone()?, mpsc::channel());
         let child = Command::new(std::env::current_exe()?)
             .env(TASK, serde_json::to_string(task)?)
             .envs(variables.iter().copied())
@@ -136,28 +137,28 @@ impl Parent {
         });
         Ok(Self {
             child: Some(child),
-            line,
+            socket,
             messages,
             patience,
             tuning: None,
         })
     }
 
-    fn attend(mut self, ctx: BenchContext) -> Result<()> {
-        let world = ctx.job.world;
+    fn serve_until_done(mut self, ctx: BenchContext) -> Result<()> {
+        let job = ctx.job;
         loop {
             // A child that has gone is noticed at its next step.
             let _ = match self.next_step(ctx)? {
-                Step::Barrier => write_line(&self.line, &()),
-                Step::Max(value) => write_line(&self.line, &world.max(value)?),
-                Step::Gather(bytes) => write_line(&self.line, &world.gather(bytes)?),
+                Step::Barrier => write_line(&self.socket, &()),
+                Step::Max(value) => write_line(&self.socket, &job.max(value)?),
+                Step::Gather(bytes) => write_line(&self.socket, &job.gather_bytes(bytes)?),
                 Step::Leave => break,
             };
         }
         // Its GPU memory is free once it has ended.
         while let Ok(message) = self.messages.recv_timeout(LAST_LINES) {
             if let Message::Log(line) = message {
-                ctx.sink.add_to_log(&line);
+                ctx.log.add_line(&line);
             }
         }
         Ok(())
@@ -165,39 +166,39 @@ impl Parent {
 
     /// Returns when every child has asked for it, or as soon as one has failed.
     fn next_step(&mut self, ctx: BenchContext) -> Result<Step> {
-        let (job, started, mut own) = (ctx.job, Instant::now(), None);
+        let (job, started, mut step_here) = (ctx.job, Instant::now(), None);
         loop {
-            own = own.or_else(|| self.listen(started, ctx.sink));
+            step_here = step_here.or_else(|| self.listen(started, ctx));
             // The child may share this core, so no parent spins while it waits for the others.
-            job.world.rest()?;
+            job.sleeping_barrier()?;
             let (ready, waiting, failed) = (0.0, 1.0, 2.0);
-            let worst = job.world.max(match own {
+            let worst = job.max(match step_here {
                 Some(Ok(_)) => ready,
                 None => waiting,
                 Some(Err(_)) => failed,
             })?;
             if worst == failed {
-                return job.agree(own.unwrap_or(Ok(Step::Leave)));
-            } else if let Some(step) = own.take_if(|_| worst == ready) {
+                return job.agree(step_here.unwrap_or(Ok(Step::Leave)));
+            } else if let Some(step) = step_here.take_if(|_| worst == ready) {
                 return step;
             }
         }
     }
 
-    fn listen(&mut self, started: Instant, sink: &dyn Sink) -> Option<Result<Step>> {
+    fn listen(&mut self, started: Instant, ctx: BenchContext) -> Option<Result<Step>> {
         let until = Instant::now() + POLL;
         let left = || until.checked_duration_since(Instant::now());
         while let Some(message) = left().and_then(|left| self.messages.recv_timeout(left).ok()) {
             match message {
                 Message::Step(step) => return Some(step),
-                Message::Event(event) => sink.send(event),
+                Message::Event(event) => ctx.sink.send(event),
                 Message::Log(line) if line.ends_with(TUNING_REQUEST) => {
                     // A child that has gone says so next.
-                    let _ = write_line(&self.line, &self.tuning.take());
+                    let _ = write_line(&self.socket, &self.tuning.take());
                 }
                 Message::Log(line) => {
                     self.tuning = tuning::parse(&line).or(self.tuning.take());
-                    sink.add_to_log(&line);
+                    ctx.log.add_line(&line);
                 }
                 Message::Gone => {
                     let status = self.child.as_mut().and_then(|child| child.wait().ok());
@@ -220,7 +221,7 @@ impl Parent {
     }
 }
 
-impl Drop for Parent {
+impl Drop for ChildProcess {
     /// A child that is stuck in the driver may never end, so nothing waits for that.
     fn drop(&mut self) {
         if let Some(mut child) = self.child.take() {
@@ -236,37 +237,43 @@ fn forward(from: impl Read, to: &Sender<Message>, read: impl Fn(&str) -> Option<
     let _ = messages.try_for_each(|message| to.send(message).map_err(drop));
 }
 
-fn write_line(mut line: &UnixStream, value: &impl Serialize) -> io::Result<()> {
-    line.write_all((serde_json::to_string(value)? + "\n").as_bytes())
+fn write_line(mut socket: &UnixStream, value: &impl Serialize) -> io::Result<()> {
+    socket.write_all((serde_json::to_string(value)? + "\n").as_bytes())
 }
 
-/// The child's end.
-struct Line(Mutex<BufReader<UnixStream>>);
+/// The child's end of the socket.
+struct ParentConnection(Mutex<BufReader<UnixStream>>);
 
-impl Line {
-    fn tell(&self, message: &Message) {
+impl ParentConnection {
+    fn write(&self, message: &Message) {
         let told = self
             .0
             .lock()
-            .map(|line| write_line(line.get_ref(), message));
+            .map(|socket| write_line(socket.get_ref(), message));
         if !matches!(told, Ok(Ok(()))) {
             process::exit_now(ErrorKind::Internal.exit_code());
         }
     }
 
+    fn fail(&self, error: Error) -> ! {
+        let code = error.kind.exit_code();
+        self.write(&Message::Step(Err(error)));
+        process::exit_now(code)
+    }
+
     fn ask<T: DeserializeOwned>(&self, step: Step) -> Result<T> {
-        self.tell(&Message::Step(Ok(step)));
+        self.write(&Message::Step(Ok(step)));
         self.answer()
     }
 
     fn answer<T: DeserializeOwned>(&self) -> Result<T> {
-        let (mut line, mut answer) = (self.0.lock().map_err(Error::bug)?, String::new());
-        line.read_line(&mut answer).map_err(Error::bug)?;
+        let (mut socket, mut answer) = (self.0.lock().map_err(Error::bug)?, String::new());
+        socket.read_line(&mut answer).map_err(Error::bug)?;
         serde_json::from_str(&answer).map_err(Error::bug)
     }
 }
 
-impl ProcessGroup for Line {
+impl ProcessGroup for ParentConnection {
     fn barrier(&self) -> Result<()> {
         self.ask(Step::Barrier)
     }
@@ -275,42 +282,34 @@ impl ProcessGroup for Line {
         self.ask(Step::Max(value))
     }
 
-    fn gather(&self, bytes: Vec<u8>) -> Result<Option<Vec<Vec<u8>>>> {
+    fn gather_bytes(&self, bytes: Vec<u8>) -> Result<Option<Vec<Vec<u8>>>> {
         self.ask(Step::Gather(bytes))
     }
 }
 
-/// The parent reads NCCL's log from the child's output.
-impl Sink for Line {
+impl EventSink for ParentConnection {
     fn send(&self, event: Event) {
-        self.tell(&Message::Event(event));
+        self.write(&Message::Event(event));
     }
+}
 
-    fn relay_logs(&self) -> Result<()> {
+/// The parent reads NCCL's log from the child's output.
+impl NcclLog for ParentConnection {
+    fn flush(&self) -> Result<()> {
         Ok(())
     }
 
-    fn log(&self) -> ParsedLog {
+    fn parsed(&self) -> ParsedLog {
         ParsedLog::default()
     }
 
-    fn add_to_log(&self, _: &str) {}
+    fn add_line(&self, _: &str) {}
+
+    fn add_puts(&self, _: GinBackend) {}
 
     fn take_tuning(&self) -> Option<Tuning> {
         writeln!(io::stdout(), "{TUNING_REQUEST}").ok()?;
         self.answer().ok()?
-    }
-
-    fn saw_puts(&self, _: GinBackend) {}
-
-    fn fail(&self, error: Error) -> ! {
-        let code = error.kind.exit_code();
-        self.tell(&Message::Step(Err(error)));
-        process::exit_now(code)
-    }
-
-    fn fail_stuck(&self, error: Error) -> ! {
-        self.fail(error)
     }
 }
 
@@ -320,14 +319,14 @@ pub fn serve(task: &str) -> Result<()> {
     let task: Task = serde_json::from_str(task).map_err(Error::bug)?;
     let _stdout = process::claim_stdout(false);
     let socket = io::stdin().as_fd().try_clone_to_owned();
-    let line = Line(Mutex::new(BufReader::new(
+    let parent = ParentConnection(Mutex::new(BufReader::new(
         socket.map_err(Error::bug)?.into(),
     )));
-    let outcome = measure(task, &line).map(|()| line.tell(&Message::Step(Ok(Step::Leave))));
-    outcome.map_err(|error| line.fail(error))
+    let outcome = measure(task, &parent).map(|()| parent.write(&Message::Step(Ok(Step::Leave))));
+    outcome.map_err(|error| parent.fail(error))
 }
 
-fn measure(task: Task, line: &Line) -> Result<()> {
+fn measure(task: Task, parent: &ParentConnection) -> Result<()> {
     let plan = Plan {
         collective: Collective::named(&task.collective)
             .ok_or_else(|| Error::bug("no such collective"))?,
@@ -337,24 +336,31 @@ fn measure(task: Task, line: &Line) -> Result<()> {
         needs_tuning: false,
         first_gpu: None,
     };
-    let course = Course {
+    let fitted = FittedPlan {
         plan: &plan,
         ranks: task.link.ranks,
         sizes: task.sizes.0..=task.sizes.1,
         datatypes: task.datatypes,
         roots: 0..=0,
     };
-    let (nccl, bytes) = (Nccl::load()?, course.buffer_bytes());
+    let (nccl, bytes) = (Nccl::load()?, fitted.buffer_bytes());
     nccl.prepare_tuning_log(std::env::var(SUBSYSTEMS).ok().as_deref(), false);
     let (lanes, cost) = connect(nccl, &task.link, Lane::open_all(nccl, &task.lanes, bytes)?)?;
-    let init_time_us = line.max(cost.time.as_secs_f64() * 1e6)?;
-    line.send(Event::Connected { init_time_us });
+    let init_time_us = parent.max(cost.time.as_secs_f64() * 1e6)?;
+    parent.send(Event::Connected { init_time_us });
     // The parent keeps the time.
     let mut engine = GpuEngine::new(nccl, lanes, None);
-    let threads = ThreadGroup::new(line, 1);
-    if let Err(error) = sweep::run(&course, &mut engine, threads.member(0), &task.host, line) {
+    let threads = ThreadGroup::new(parent, 1);
+    if let Err(error) = sweep::run(
+        &fitted,
+        &mut engine,
+        threads.member(0),
+        &task.host,
+        parent,
+        parent,
+    ) {
         // To drop the engine would wait for its peers.
-        line.fail(error);
+        parent.fail(error);
     }
     engine.close()
 }

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::engine::Lane;
+use super::lane::Lane;
 use crate::backend::cuda::{PeerCall, PeerKernel, Peers};
 use crate::backend::nccl::{Allocation, Comm, Gin, GinNeeds, Nccl, Puts};
 use crate::backend::step::{Frame, Side, Step};
-use crate::bench::collective::Plan;
+use crate::bench::collective::plan::Plan;
 use crate::bench::gpus;
 use crate::error::{Error, ErrorKind, Result};
 use crate::record::{DataType, DeviceKernel, GinBackend, Host};
@@ -139,7 +139,7 @@ impl Setting<'_> {
         }
         gpus::check_windows(self.nccl, abilities)?;
         if recipe.kernel == PeerKernel::AllReduceMulticast && !abilities.has_multicast {
-            let cause = "this -D needs multimem, which NCCL does not offer for these GPUs";
+            let cause = "this -D needs multimem, which NCCL does not resources for these GPUs";
             return Err(
                 ErrorKind::Usage.error(cause, "It needs NVSwitches with NVLS. Use -D 1 or 2.")
             );

@@ -4,26 +4,18 @@ use std::ops::Range;
 use std::time::Instant;
 
 use super::device::DeviceLane;
-use crate::backend::cuda::{Context, Event, Graph, PayloadKernels, Stream};
-use crate::backend::nccl::{Comm, GpuBuffers, Nccl, profiler};
+use super::lane::Lane;
+use crate::backend::cuda::{Context, Event, Graph, Stream};
+use crate::backend::nccl::{Comm, Nccl, profiler};
 use crate::backend::step::{Capabilities, Frame, Place, Side};
 use crate::bench::collective::engine::{Engine, Operation, Wrong};
+use crate::bench::collective::plan::timed_out;
 use crate::bench::collective::schedule::Region;
-use crate::bench::collective::timed_out;
 use crate::error::Result;
+use crate::measure::heartbeat;
 use crate::measure::number;
 use crate::measure::pattern::Pattern;
-use crate::measure::heartbeat;
 use crate::record::{DataType, Op, Tuning};
-
-/// What a rank owns on its GPU.
-pub struct Lane {
-    pub rank: usize,
-    pub context: Context,
-    pub stream: Stream,
-    pub kernels: PayloadKernels,
-    pub buffers: GpuBuffers,
-}
 
 pub struct GpuEngine {
     nccl: Nccl,

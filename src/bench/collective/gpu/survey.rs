@@ -1,10 +1,11 @@
 //! What the job's GPUs and libraries can do, settled among all processes before any connects.
 
-use super::Recipe;
+use super::device::Recipe;
 use crate::backend::cuda::Device;
 use crate::backend::nccl::{Config, Nccl};
 use crate::bench::BenchContext;
-use crate::bench::collective::{Group, Offer, Plan, warn};
+use crate::bench::collective::fitted_plan::{Group, Resources, warn};
+use crate::bench::collective::plan::Plan;
 use crate::bench::gpus::{self, Claimed};
 use crate::error::{ErrorKind, Result};
 use crate::measure::sizes;
@@ -20,19 +21,14 @@ pub struct Survey {
     pub cubin: Vec<u8>,
 }
 
-pub fn take(plan: &Plan, group: Group, ctx: BenchContext) -> Result<(Survey, Offer)> {
+pub fn take(plan: &Plan, group: Group, ctx: BenchContext) -> Result<(Survey, Resources)> {
     let (job, sweep) = (ctx.job, &plan.sweep);
     let Claimed {
         nccl,
         devices,
         ranks,
         versions,
-    } = gpus::claim(
-        plan.first_gpu,
-        sweep.ranks_per_process(),
-        group.number,
-        ctx,
-    )?;
+    } = gpus::claim(plan.first_gpu, sweep.ranks_per_process(), group.number, ctx)?;
 
     let gpus = ranks.iter().filter_map(|rank| rank.gpu.as_ref());
     let own: Vec<_> = gpus
@@ -51,7 +47,7 @@ pub fn take(plan: &Plan, group: Group, ctx: BenchContext) -> Result<(Survey, Off
     let cubin = has_puts
         .then(|| gpus::gin_kernels(nccl, devices[0], ctx))
         .transpose()?;
-    let offer = Offer {
+    let resources = Resources {
         backend: Backend::Nccl,
         ranks,
         versions,
@@ -71,7 +67,7 @@ pub fn take(plan: &Plan, group: Group, ctx: BenchContext) -> Result<(Survey, Off
         recipe,
         cubin: cubin.unwrap_or_default(),
     };
-    Ok((survey, offer))
+    Ok((survey, resources))
 }
 
 fn memory_cap(memory_bytes: usize, checking: bool) -> Result<usize> {

@@ -108,9 +108,13 @@ fn take(steps: &[&Step], buffers: &mut [Buffers], capabilities: Capabilities) {
                     let awaited: Vec<_> = receives.iter().filter(|m| m.peer == peer).collect();
                     assert_eq!(sent.len(), awaited.len());
                     for (sent, awaited) in sent.into_iter().zip(awaited) {
-                        assert!(sent.count == awaited.count && sent.count <= capabilities.max_count);
                         assert!(
-                            capabilities.allows_overlap || peer != rank || sent.place != awaited.place
+                            sent.count == awaited.count && sent.count <= capabilities.max_count
+                        );
+                        assert!(
+                            capabilities.allows_overlap
+                                || peer != rank
+                                || sent.place != awaited.place
                         );
                         write(awaited.place, before[peer].at(sent.place, sent.count));
                     }

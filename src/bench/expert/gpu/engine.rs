@@ -162,7 +162,7 @@ impl Engine for GpuEngine<'_> {
         self.stream.read(self.span(area))
     }
 
-    fn kernel(&mut self, kernel: &Kernel) -> Result<()> {
+    unsafe fn kernel(&mut self, kernel: &Kernel) -> Result<()> {
         // SAFETY: its addresses are of areas of the layout, and barriers keep peers' stores apart.
         unsafe { self.kernels.launch(&self.stream, kernel, self.blocks) }
     }

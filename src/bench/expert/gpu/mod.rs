@@ -30,14 +30,14 @@ pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
     });
     let context = job.agree(device.open())?;
     let id = job.agree((job.rank() == 0).then(|| nccl.unique_id()).transpose())?;
-    let (id, started) = (job.world.broadcast(id.unwrap_or_default())?, Instant::now());
+    let (id, started) = (job.broadcast(&id.unwrap_or_default())?, Instant::now());
     let mut comm = nccl.set_up(|| {
         Comm::join(
             nccl,
             context,
             &id,
             job.rank(),
-            job.world.size(),
+            job.size(),
             Config::default(),
         )
     })?;
@@ -123,12 +123,13 @@ pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
         ..links
     };
     course.measure(&mut engine, Backend::Nccl, &choice, run, started, ctx)?;
-    gin.into_iter().for_each(|backend| sink.saw_puts(backend));
+    gin.into_iter()
+        .for_each(|backend| ctx.log.add_puts(backend));
     engine.close()?;
     shared.close()?;
     // No rank may fail in closing after rank 0 has said that all is well.
-    job.world.barrier()?;
-    sink.relay_logs()?;
+    job.barrier()?;
+    ctx.log.flush()?;
     sink.send(Event::Finished {
         gpu_memory: None,
         library_warning: nccl.new_warning(),
@@ -137,13 +138,13 @@ pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
 }
 
 fn topology(plan: &Plan, abilities: Abilities, ctx: BenchContext) -> Result<Topology> {
-    let (job, size) = (ctx.job, ctx.job.world.size());
+    let (job, size) = (ctx.job, ctx.job.size());
     if plan.network_only {
         let own_hosts = Vec::from_iter(0..size);
         return Ok(Topology::new(job.rank(), &own_hosts, None, plan.is_hybrid));
     }
     // A release that has no teams still says in its log whether NVLink spans the job.
-    let is_one_node = ctx.sink.log().has(|fact| {
+    let is_one_node = ctx.log.parsed().has(|fact| {
         matches!(
             fact,
             Fact::Shape {
@@ -157,7 +158,7 @@ fn topology(plan: &Plan, abilities: Abilities, ctx: BenchContext) -> Result<Topo
     let hosts = Vec::from_iter(
         job.machines()?
             .into_iter()
-            .zip(job.share(&std::env::var("NCCL_HOSTID").ok())?),
+            .zip(job.all_gather(&std::env::var("NCCL_HOSTID").ok())?),
     );
     Ok(Topology::new(job.rank(), &hosts, team, plan.is_hybrid))
 }

@@ -20,7 +20,7 @@ struct Leg {
     pattern: Pattern,
 }
 
-impl Rig {
+impl Rig<'_> {
     pub(super) fn fill(&self, case: &Case, trial: &Trial) -> Result<()> {
         for Leg {
             from, to, pattern, ..

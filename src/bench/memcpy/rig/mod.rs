@@ -13,8 +13,8 @@ use super::figures::Outcome;
 use super::topology::Topology;
 use super::trial::{Place, Transfer, Trial};
 use crate::backend::cuda::{Context, CopyKernel, CopyKernels, Event, Gate, PayloadKernels, Stream};
-use crate::backend::mpi::Comm;
 use crate::error::{Error, ErrorKind, Result};
+use crate::job::Job;
 use crate::measure::heartbeat;
 
 const WARM_UPS: usize = 4;
@@ -25,14 +25,14 @@ const HOLD: Duration = Duration::from_secs(10);
 /// Shared among a GPU's multiprocessors.
 const LOADS: usize = 1_000_000;
 
-pub struct Rig {
+pub struct Rig<'a> {
     pub topology: Topology,
     /// The GPUs that this process drives.
     workers: BTreeMap<usize, Worker>,
     arenas: Arenas,
     gate: Gate,
     /// The processes that drive the other GPUs.
-    others: Option<Comm>,
+    others: Option<&'a Job>,
     host: String,
     plan: Plan,
 }
@@ -66,12 +66,12 @@ struct Issue<'a> {
     sharers: usize,
 }
 
-impl Rig {
+impl<'a> Rig<'a> {
     pub fn new(
         topology: Topology,
         contexts: &[(usize, Context)],
         arenas: Arenas,
-        others: Option<Comm>,
+        others: Option<&'a Job>,
         host: &str,
         plan: &Plan,
     ) -> Result<Self> {
@@ -269,7 +269,7 @@ impl Rig {
     }
 
     fn meet(&self) -> Result<()> {
-        self.others.as_ref().map_or(Ok(()), Comm::barrier)
+        self.others.map_or(Ok(()), Job::barrier)
     }
 
     /// The GPU takes the times, so sleeping costs nothing.

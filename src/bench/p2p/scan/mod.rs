@@ -1,15 +1,17 @@
 //! Every pair of nodes, in both directions and along every rail.
 
-mod accuse;
+mod blame;
+mod round_robin;
 mod summary;
 #[cfg(test)]
 mod tests;
 
 use std::time::{Duration, Instant};
 
-use super::conductor::Reading;
+use self::round_robin::{pairs, rounds};
+use super::protocol::Flow;
+use super::protocol::Measurement;
 use super::report::Reporter;
-use super::station::Flow;
 use crate::error::Result;
 use crate::record::{Code, Event, Stage};
 use crate::verdict::culprit::{self, Grid, Path, SLOW, Switch};
@@ -21,28 +23,7 @@ const MAX_ROWS: usize = 10_000;
 const STRIKES: u8 = 4;
 const SUMMARY_INTERVAL: Duration = Duration::from_secs(60);
 
-pub type Measure<'a> = dyn FnMut(&[Flow]) -> Result<Vec<Reading>> + 'a;
-
-/// In a round each node has one partner, or with an odd number of nodes one rests.
-pub fn rounds(nodes: usize) -> usize {
-    nodes.next_multiple_of(2) - 1
-}
-
-/// The circle method: the last seat stays, and the others move round it.
-pub fn pairs(nodes: usize, round: usize) -> impl Iterator<Item = (usize, usize)> {
-    let circle = rounds(nodes);
-    let seats = (0..circle.div_ceil(2)).map(move |seat| {
-        (
-            (round + seat) % circle,
-            if seat == 0 {
-                circle
-            } else {
-                (round + circle - seat) % circle
-            },
-        )
-    });
-    seats.filter(move |&(_, partner)| partner < nodes)
-}
+pub type Measure<'a> = dyn FnMut(&[Flow]) -> Result<Vec<Measurement>> + 'a;
 
 struct Scanner<'a, 'b> {
     measure: &'a mut Measure<'b>,
@@ -83,9 +64,9 @@ pub fn run(measure: &mut Measure, switches: &[Switch], reporter: &Reporter) -> R
     })?;
     send(summary::event(&grid, done, inquiry.usual_gb_s, layout));
     scanner.outliers(&grid, inquiry.usual_gb_s.unwrap_or(0.0));
-    accuse::all(&inquiry, switches, reporter);
+    blame::all(&inquiry, switches, reporter);
     if let Some((usual, path)) = inquiry.usual_gb_s.zip(inquiry.typical) {
-        accuse::against_link(usual, reporter, || {
+        blame::against_link(usual, reporter, || {
             Ok(scanner.probe(&[path], Stage::Control)?[0])
         })?;
     }
@@ -185,24 +166,24 @@ impl Scanner<'_, '_> {
     fn probe(&mut self, paths: &[Path], stage: Stage) -> Result<Vec<f64>> {
         let (reporter, bytes) = (self.reporter, self.reporter.plan.largest_size());
         let flows = Vec::from_iter(paths.iter().filter_map(|&path| self.flow(path)));
-        let readings = (self.measure)(&flows)?;
-        let rate = |(&flow, reading): (&Flow, &Reading)| {
-            let is_bad = reading.failure.is_some() || reading.mismatch.is_some();
+        let measurements = (self.measure)(&flows)?;
+        let rate = |(&flow, measurement): (&Flow, &Measurement)| {
+            let is_bad = measurement.failure.is_some() || measurement.mismatch.is_some();
             let is_wanted = is_bad || stage != Stage::First;
             if self.has_all_rows || (is_wanted && self.rows < MAX_ROWS) {
                 self.rows += 1;
-                reporter.row(flow, bytes, reading, stage);
+                reporter.row(flow, bytes, measurement, stage);
             }
             // A retest of what is dead says nothing new.
-            if is_bad && (stage != Stage::Retest || reading.failure.is_none()) {
-                reporter.trouble(flow, bytes, reading);
+            if is_bad && (stage != Stage::Retest || measurement.failure.is_none()) {
+                reporter.trouble(flow, bytes, measurement);
             }
             reporter
-                .gb_s(bytes, reading)
+                .gb_s(bytes, measurement)
                 .filter(|_| !is_bad)
                 .unwrap_or(0.0)
         };
-        Ok(flows.iter().zip(&readings).map(rate).collect())
+        Ok(flows.iter().zip(&measurements).map(rate).collect())
     }
 
     /// Of these only the rate has been kept.
@@ -214,15 +195,15 @@ impl Scanner<'_, '_> {
         slow.sort_by(|a, b| a.1.total_cmp(&b.1));
         let bytes = self.reporter.plan.largest_size();
         for (path, rate) in slow.into_iter().take(MAX_ROWS) {
-            let reading = Reading {
+            let measurement = Measurement {
                 count: 1,
                 seconds: bytes as f64 / rate / 1e9,
-                ..Reading::default()
+                ..Measurement::default()
             };
             self.reporter.row(
                 self.flow(path).unwrap_or_default(),
                 bytes,
-                &reading,
+                &measurement,
                 Stage::First,
             );
         }

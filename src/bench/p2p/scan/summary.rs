@@ -1,6 +1,6 @@
 //! What the Record keeps of a scan, whatever its size.
 
-use super::rounds;
+use super::round_robin::rounds;
 use crate::bench::p2p::layout::Layout;
 use crate::measure::stats::median;
 use crate::record::{Event, NodeRates, PairPort, PairTotals, PortRates, Scan};

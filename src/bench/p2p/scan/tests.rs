@@ -7,7 +7,7 @@ use proptest::prelude::*;
 
 use super::*;
 use crate::bench::p2p::layout::Layout;
-use crate::bench::p2p::{Means, Plan};
+use crate::bench::p2p::plan::{Method, Plan};
 use crate::error::ErrorKind;
 use crate::measure::pattern::mix;
 use crate::record::{Backend, Buffers, Mode, PairPort, Pairing, Queueing, Record, Verb, Wire};
@@ -39,7 +39,7 @@ impl Fabric {
     };
 
     /// `share` gives a path's share of the sound rate, from it and the number of flows beside it.
-    /// Each reading then has Gaussian noise of 5%. Also returns how many steps it took.
+    /// Each measurement then has Gaussian noise of 5%. Also returns how many steps it took.
     fn scan(&self, share: impl Fn(Path, usize) -> f64) -> (Record, usize) {
         let port = |index: usize| {
             let (node, rail) = (index / self.rails, index % self.rails);
@@ -93,7 +93,7 @@ impl Fabric {
             is_srun: true,
             command: vec!["p2p_perf".into(), "a;b".into()],
         };
-        let means = Means {
+        let method = Method {
             backend: self.backend,
             buffers: Buffers::Host,
             verb: Verb::Write,
@@ -104,7 +104,7 @@ impl Fabric {
         let (mut dice, mut steps) = (mix(self.seed), 0);
         let mut measure = |flows: &[Flow]| {
             steps += 1;
-            let reading = |&[from, to]: &Flow| {
+            let measurement = |&[from, to]: &Flow| {
                 dice = dice.wrapping_add(2);
                 let [a, b] =
                     [dice, dice + 1].map(|dice| (f64::from(mix(dice)) + 0.5) / 2f64.powi(32));
@@ -122,14 +122,14 @@ impl Fabric {
                     );
                 let failure =
                     (gb_s == 0.0).then(|| Box::new(ErrorKind::Timeout.error("nothing moved", "")));
-                Reading {
+                Measurement {
                     count: 1,
                     seconds: BYTES as f64 / gb_s / 1e9,
                     failure,
-                    ..Reading::default()
+                    ..Measurement::default()
                 }
             };
-            Ok(flows.iter().map(reading).collect())
+            Ok(flows.iter().map(measurement).collect())
         };
         let record = RefCell::new(Record::default());
         let send = |event| {
@@ -150,7 +150,7 @@ impl Fabric {
             &switches,
             &Reporter {
                 plan: &plan,
-                means: &means,
+                method: &method,
                 layout: &layout,
                 send: &send,
             },
@@ -366,13 +366,13 @@ fn among_few_noisy_hosts_the_peers_of_a_slow_part_are_not_blamed() {
     for seed in 0..40 {
         // Until the retests begin, each flow has lost up to two thirds of its rate.
         let noisy = |fabric: Fabric, is_slow: fn(Path) -> bool| {
-            let readings = std::cell::Cell::new(0);
+            let measurements = std::cell::Cell::new(0);
             suspects(
                 &fabric
                     .scan(|path, _| {
-                        let is_early = readings.replace(readings.get() + 1)
+                        let is_early = measurements.replace(measurements.get() + 1)
                             < fabric.nodes * (fabric.nodes - 1);
-                        let dice = mix(seed << 8 | readings.get() as u32) % 100;
+                        let dice = mix(seed << 8 | measurements.get() as u32) % 100;
                         (if is_slow(path) { 0.01 } else { 1.0 })
                             * if is_early {
                                 1.0 - f64::from(dice) / 150.0

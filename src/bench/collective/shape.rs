@@ -1,0 +1,8 @@
+//! The size of one operation.
+
+/// The first two columns of a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    pub bytes: usize,
+    pub count: usize,
+}

@@ -1,0 +1,161 @@
+//! Rank 0's side of each step: it gives the command, plays its own part, and collects the reports.
+
+use super::plan::Plan;
+use super::protocol::{Command, Flow, Measurement, Report};
+use super::worker::Worker;
+use crate::error::{ErrorKind, Result};
+use crate::job::Job;
+use crate::record::{Mode, Pairing};
+
+/// A count grows by at most this from one run to the next: a link's first bytes can pass in a burst.
+const GROWTH: f64 = 64.0;
+const MAX_RUNS: usize = 6;
+/// Each has a sample of its own.
+const MAX_TRIPS: usize = 1_000_000;
+
+pub struct Controller<'a, 'b> {
+    plan: &'a Plan,
+    worker: &'a mut Worker<'b>,
+    job: &'a Job,
+    /// Of the flows that are connected.
+    measurements: Vec<Measurement>,
+}
+
+impl<'a, 'b> Controller<'a, 'b> {
+    pub fn new(plan: &'a Plan, worker: &'a mut Worker<'b>, job: &'a Job) -> Self {
+        Self {
+            plan,
+            worker,
+            job,
+            measurements: Vec::new(),
+        }
+    }
+
+    pub fn connect(&mut self, flows: &[Flow]) -> Result<()> {
+        self.measurements = vec![Measurement::default(); flows.len()];
+        self.command(&Command::Connect(flows.into()))
+    }
+
+    /// Run the connected flows at once. Without `-n`, each one's count grows until it fills the
+    /// duration, so that a slow flow takes no longer than a fast one and all load the fabric
+    /// throughout. The last run counts.
+    pub fn measure(&mut self, bytes: usize) -> Result<Vec<Measurement>> {
+        let (plan, duration) = (self.plan, self.plan.duration.as_secs_f64());
+        let most = if plan.mode == Mode::Latency {
+            MAX_TRIPS
+        } else {
+            i32::MAX as usize
+        };
+        for measurement in &mut self.measurements {
+            (measurement.count, measurement.mismatch) = (plan.iterations.unwrap_or(2), None);
+        }
+        for run in 1..=MAX_RUNS {
+            self.measurements
+                .iter_mut()
+                .for_each(|measurement| measurement.seconds = 0.0);
+            let counts = self.measurements.iter().map(|measurement| {
+                if measurement.failure.is_none() {
+                    measurement.count
+                } else {
+                    0
+                }
+            });
+            self.command(&Command::Run {
+                bytes,
+                counts: counts.collect(),
+            })?;
+
+            let live = || {
+                self.measurements
+                    .iter()
+                    .filter(|measurement| measurement.failure.is_none())
+            };
+            let longest = live()
+                .map(|measurement| measurement.seconds)
+                .fold(0.0, f64::max);
+            let is_load = matches!(plan.pattern, Pairing::Bisection | Pairing::Incast);
+            let least = (duration / 2.0).max(if is_load && !self.worker.is_lockstep() {
+                0.9 * longest
+            } else {
+                0.0
+            });
+            let is_full = |measurement: &Measurement| {
+                measurement.seconds >= least || measurement.count == most
+            };
+            let is_steady = run > 1
+                && if is_load && self.worker.is_lockstep() {
+                    live().any(is_full)
+                } else {
+                    live().all(is_full)
+                };
+            if plan.iterations.is_some() || is_steady || run == MAX_RUNS || live().next().is_none()
+            {
+                break;
+            }
+            // A load lasts as long as its slowest flow needs for one message.
+            let one_message = live()
+                .map(|measurement| measurement.seconds / measurement.count as f64)
+                .fold(0.0, f64::max);
+            let goal = if is_load {
+                duration.max(one_message)
+            } else {
+                duration
+            };
+            for measurement in &mut self.measurements {
+                measurement.count = ((measurement.count as f64
+                    * (goal / measurement.seconds).min(GROWTH))
+                .round() as usize)
+                    .clamp(1, most);
+            }
+            if is_load && self.worker.is_lockstep() {
+                let least = self
+                    .measurements
+                    .iter()
+                    .map(|measurement| measurement.count)
+                    .min()
+                    .unwrap_or(1);
+                self.measurements
+                    .iter_mut()
+                    .for_each(|measurement| measurement.count = least);
+            }
+        }
+        Ok(self.measurements.clone())
+    }
+
+    pub fn measure_anew(&mut self, flows: &[Flow]) -> Result<Vec<Measurement>> {
+        self.connect(flows)?;
+        self.measure(self.plan.largest_size())
+    }
+
+    pub fn stop(&mut self) -> Result<()> {
+        self.command(&Command::Stop)
+    }
+
+    fn command(&mut self, command: &Command) -> Result<()> {
+        self.job.announce(command)?;
+        let own = self.worker.execute(command)?;
+        for Report {
+            flow,
+            seconds,
+            latency,
+            mismatch,
+            failure,
+        } in self.job.gather(&own)?.into_iter().flatten().flatten()
+        {
+            let measurement = &mut self.measurements[flow];
+            measurement.seconds = measurement.seconds.max(seconds.unwrap_or(0.0));
+            measurement.latency = latency.map(Box::new).or(measurement.latency.take());
+            measurement.mismatch = measurement.mismatch.or(mismatch);
+            // One end's timeout is often only the echo of the other's error.
+            if failure.is_some()
+                && measurement
+                    .failure
+                    .as_ref()
+                    .is_none_or(|old| old.kind == ErrorKind::Timeout)
+            {
+                measurement.failure = failure.map(Box::new);
+            }
+        }
+        Ok(())
+    }
+}

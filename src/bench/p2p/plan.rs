@@ -1,0 +1,147 @@
+//! What `p2p_perf` has been asked to do, and the method that this comes to on the job's machines.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::backend::verbs::Route;
+use crate::bench::BenchContext;
+use crate::error::{ErrorKind, Result};
+use crate::record::{Backend, Buffers, Mode, Pairing, Queueing, Verb, Wire};
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Plan {
+    pub pattern: Pairing,
+    /// `None` is the best that the backend has.
+    pub verb: Option<Verb>,
+    pub mode: Mode,
+    pub backend: Option<Backend>,
+    pub buffers: Option<Buffers>,
+    pub sizes: Vec<usize>,
+    /// `None` is as many as fill `duration`.
+    pub iterations: Option<usize>,
+    pub warmups: Option<usize>,
+    pub duration: Duration,
+    pub queueing: Queueing,
+    /// Hosts may differ in this and in the route.
+    #[serde(skip)]
+    pub devices: Vec<String>,
+    pub provider: Option<String>,
+    #[serde(skip)]
+    pub route: Route,
+    pub rounds: Option<usize>,
+    /// Only rank 0 reads it.
+    #[serde(skip)]
+    pub topology: Option<PathBuf>,
+    /// `SLURM_TOPOLOGY_ADDR`
+    #[serde(skip)]
+    pub topology_address: Option<String>,
+    /// For a verbs or libfabric pair, which can be given up without ending the job.
+    pub pair_patience: Duration,
+    pub patience: Duration,
+    /// It was started by srun.
+    #[serde(skip)]
+    pub is_srun: bool,
+    /// How to start it again, with the flags that bear on a rate.
+    #[serde(skip)]
+    pub command: Vec<String>,
+}
+
+/// What a plan comes to on these machines.
+#[derive(Clone, Debug)]
+pub struct Method {
+    pub backend: Backend,
+    pub buffers: Buffers,
+    pub verb: Verb,
+    /// libfabric's, if that is the backend.
+    pub provider: Option<String>,
+    pub wire: Wire,
+}
+
+impl Plan {
+    pub fn backend_for(&self, wire: Wire, buffers: Buffers) -> Backend {
+        self.backend.unwrap_or(match wire.port_kind() {
+            _ if self.provider.is_some() => Backend::Fabric,
+            Some(Wire::Efa) => Backend::Fabric,
+            Some(_) => Backend::Verbs,
+            None if !self.devices.is_empty() => Backend::Verbs,
+            None if buffers == Buffers::Gpu => Backend::Nccl,
+            None => Backend::Mpi,
+        })
+    }
+
+    /// Every process calls this.
+    pub fn method(&self, wire: Wire, has_gpus: bool, ctx: BenchContext) -> Result<Method> {
+        let job = ctx.job;
+        let buffers = if has_gpus {
+            Buffers::Gpu
+        } else {
+            Buffers::Host
+        };
+        let backend = self.backend_for(wire, buffers);
+        let is_one_host = job.is_on_one_machine();
+        let provider = (backend == Backend::Fabric).then(|| {
+            let usual = match wire.port_kind() {
+                Some(Wire::Efa) => "efa",
+                Some(_) => "verbs;ofi_rxm",
+                None if is_one_host && self.devices.is_empty() => "shm",
+                None => "tcp",
+            };
+            self.provider.as_deref().unwrap_or(usual).to_owned()
+        });
+        let only_sends = matches!(backend, Backend::Mpi | Backend::Nccl);
+        let verb = self
+            .verb
+            .unwrap_or(if only_sends || self.mode == Mode::Latency {
+                Verb::Send
+            } else {
+                Verb::Write
+            });
+        let name = crate::record::spelling(backend);
+        job.agree(if job.size() < 2 {
+            Err(ErrorKind::Usage.error(
+                "a transfer needs two ranks, and there is only one",
+                "Start it with mpirun -np 2, or with a rank for each host.",
+            ))
+        } else if only_sends && verb != Verb::Send {
+            Err(ErrorKind::Unsupported.error(
+                format!("the {name} backend can only send"),
+                "Use --op send, or --backend verbs or fabric.",
+            ))
+        } else if provider.as_deref() == Some("shm") && !is_one_host {
+            Err(ErrorKind::Unsupported.error(
+                "the shm provider cannot reach another host",
+                "Use --provider tcp.",
+            ))
+        } else {
+            Ok(Method {
+                backend,
+                buffers,
+                verb,
+                provider,
+                wire,
+            })
+        })
+    }
+
+    /// How many messages each iteration moves. A read's trip moves one, so its time is not halved.
+    pub fn ways(&self, verb: Verb) -> usize {
+        let is_two =
+            self.mode == Mode::Bidirectional || (self.mode == Mode::Latency && verb != Verb::Read);
+        1 + usize::from(is_two)
+    }
+
+    pub fn largest_size(&self) -> usize {
+        self.sizes.last().copied().unwrap_or(0)
+    }
+}
+
+impl Method {
+    /// Whether it drives RDMA ports itself.
+    pub fn has_ports(&self) -> bool {
+        let is_rdma =
+            |provider: &String| provider.starts_with("efa") || provider.starts_with("verbs");
+        self.backend == Backend::Verbs || self.provider.as_ref().is_some_and(is_rdma)
+    }
+}

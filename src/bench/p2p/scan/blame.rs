@@ -1,0 +1,320 @@
+//! A scan's cases, as suspects and findings.
+
+use std::collections::BTreeSet;
+
+use crate::bench::p2p::layout::Layout;
+use crate::bench::p2p::report::Reporter;
+use crate::error::Result;
+use crate::machine::hostlist;
+use crate::measure::stats::median;
+use crate::record::{Buffers, Code, Endpoint, Event, Finding, Suspect};
+use crate::verdict::culprit::{Case, Inquiry, Outcome, Part, Switch};
+
+/// A sound port reaches 90 to 97% of its link's rate.
+const LINK_SHARE: f64 = 0.75;
+/// Smaller messages cannot fill a link, nor can fewer bytes under way.
+const LEAST_BYTES: usize = 64 << 10;
+const LEAST_IN_FLIGHT: usize = 4 << 20;
+/// With fewer, being slow with nearly every peer can be chance.
+const MANY_NODES: usize = 9;
+
+pub fn all(inquiry: &Inquiry, switches: &[Switch], reporter: &Reporter) {
+    let layout = reporter.layout;
+    let mut cleared = Vec::new();
+    for case in &inquiry.cases {
+        let (name, code) = (name(case, switches, layout), code(case));
+        let shortfall = |rate: f64, usual: f64| match rate {
+            0.0 => "carries nothing, or wrong data".into(),
+            _ => format!(
+                "reaches {rate:.3} GB/s alone, {:.0}% of the {usual:.3} of a sound pair",
+                100.0 * rate / usual
+            ),
+        };
+        let command = reproduce(case, reporter);
+        // Noise seldom halves a median, so a scan with such a part has not passed.
+        let unblamed = |rate: f64, usual: f64, message: String, remedy| {
+            let code = if rate <= usual / 2.0 {
+                Code::Unjudged
+            } else {
+                Code::Unconfirmed
+            };
+            reporter.finding(code, message, remedy);
+        };
+        match case.outcome {
+            Outcome::Slow(rate, usual) if rate > 0.0 && is_cpu_copy(reporter) => {
+                let message = format!(
+                    "{name} {}, but within one host's memory that depends on where the ranks run, so it is not blamed",
+                    shortfall(rate, usual)
+                );
+                let remedy =
+                    "Bind each rank to a core of its own, or measure the memory with memcpy_perf.";
+                unblamed(rate, usual, message, remedy);
+            }
+            Outcome::Slow(rate, usual) => {
+                let doubt = if layout.nodes.len() == 2 {
+                    "; with two hosts, the scan cannot tell which end is at fault"
+                } else {
+                    ""
+                };
+                let reason = format!("{name} {}{doubt}", shortfall(rate, usual));
+                let suspect = Suspect {
+                    reason: reason.clone(),
+                    reproduce: Some(command.clone()),
+                    ..suspect(case, switches, layout)
+                };
+                (reporter.send)(Event::Finding(Finding {
+                    host: suspect.host.clone(),
+                    ..Finding::new(code, reason, format!("To see it again: {command}"))
+                }));
+                (reporter.send)(Event::Suspect(suspect));
+            }
+            Outcome::Unclear(rate, usual) => {
+                let message = format!(
+                    "{name} looks slow, but its retests were too noisy, or had no sound pair beside them, so it is not blamed"
+                );
+                let remedy =
+                    "Scan again when the fabric is quiet, with a longer --duration or more hosts.";
+                unblamed(rate, usual, message, remedy);
+            }
+            Outcome::Sound => {
+                let is_only_case = !cleared.contains(&&case.part)
+                    && !inquiry
+                        .cases
+                        .iter()
+                        .any(|other| other.part == case.part && other.outcome != Outcome::Sound);
+                let had_many_peers = layout
+                    .nodes
+                    .len()
+                    .min(reporter.plan.rounds.unwrap_or(usize::MAX).saturating_add(1))
+                    >= MANY_NODES;
+                if is_only_case && had_many_peers && !matches!(case.part, Part::Path(..)) {
+                    let message = format!("{name} is slow only while all pairs run at once");
+                    reporter.finding(Code::SlowUnderLoad, message, "Look for a lost uplink or congestion; --pattern bisection shows the total.");
+                    cleared.push(&case.part);
+                }
+            }
+        }
+    }
+    if inquiry.left_over > 0 {
+        let message = format!("{} more slow flows were not retested", inquiry.left_over);
+        reporter.finding(
+            Code::NotRetested,
+            message,
+            "So many point to congestion or a switch: give --topology, and see the heatmap.",
+        );
+    }
+    if layout.nodes_are_ranks {
+        reporter.finding(
+            Code::OneHost,
+            "the job has one host, so its ranks stand in for hosts".into(),
+            "To scan a fabric, start ranks at each of its hosts.",
+        );
+    } else if layout.nodes.len() == 2 {
+        reporter.finding(
+            Code::TwoHosts,
+            "with two hosts, a scan cannot tell which of them is slow".into(),
+            "Add a third.",
+        );
+    }
+}
+
+/// A fleet that is slow as a whole has no outliers. `alone` measures a typical flow by itself.
+pub fn against_link(
+    usual: f64,
+    reporter: &Reporter,
+    mut alone: impl FnMut() -> Result<f64>,
+) -> Result<()> {
+    // Also where there is no link rate: a large scan with no outlier has no other row.
+    let mut best = alone()?;
+    let link = median(
+        reporter
+            .layout
+            .ports
+            .iter()
+            .filter_map(|port| port.link_gb_s),
+    );
+    let (bytes, queueing) = (reporter.plan.largest_size(), reporter.plan.queueing);
+    let can_fill =
+        bytes >= LEAST_BYTES && bytes * queueing.depth * queueing.queue_pairs >= LEAST_IN_FLIGHT;
+    let Some(link) = link.filter(|_| can_fill) else {
+        let reason = if link.is_some() {
+            "too few bytes are under way to fill a link"
+        } else {
+            "no link rate is known here"
+        };
+        let message = format!("{reason}, so a fleet that is slow as a whole would pass");
+        reporter.finding(
+            Code::LinkNotCompared,
+            message,
+            "Verbs and EFA have one, with messages of 64K and 4M under way.",
+        );
+        return Ok(());
+    };
+    if usual >= LINK_SHARE * link {
+        return Ok(());
+    }
+    for _ in 0..2 {
+        best = best.max(alone()?);
+    }
+    let message = format!(
+        "the usual flow reaches {usual:.2} GB/s, {:.0}% of the links' {link:.2}, and a flow alone {best:.2}",
+        100.0 * usual / link
+    );
+    if best < LINK_SHARE * link {
+        let remedy = "The hosts have it in common: look at PCIe links, ACS and the MTU with busbw doctor, and try --buffers host or more --queue-pairs.";
+        reporter.finding(Code::UniformlySlow, message, remedy);
+    } else {
+        reporter.finding(
+            Code::SlowUnderLoad,
+            message,
+            "The fabric is oversubscribed or congested, or NICs share their way to memory.",
+        );
+    }
+    Ok(())
+}
+
+/// No NIC or GPU takes part, and sound ranks differ by the cores and sockets that they share.
+fn is_cpu_copy(reporter: &Reporter) -> bool {
+    let (layout, method) = (reporter.layout, reporter.method);
+    layout.nodes_are_ranks && method.buffers == Buffers::Host && !method.has_ports()
+}
+
+fn code(case: &Case) -> Code {
+    match case.part {
+        Part::Rail => Code::SlowRail,
+        Part::Switch(..) => Code::SlowSwitch,
+        Part::Node(_) if case.is_whole => Code::SlowHost,
+        Part::Node(_) => Code::SlowNic,
+        Part::Path(..) => Code::SlowPath,
+    }
+}
+
+/// Of the case's rails at a node, unless the case is about all of several.
+fn devices(case: &Case, node: Option<usize>, layout: &Layout) -> Option<String> {
+    let device = |&rail: &usize| {
+        let port = layout
+            .ports
+            .iter()
+            .find(|port| port.rail == rail && node.is_none_or(|node| port.node == node))?;
+        port.device.clone().or(port
+            .gpu
+            .filter(|_| layout.rails > 1)
+            .map(|gpu| format!("gpu{gpu}")))
+    };
+    let names = Vec::from_iter(case.rails.iter().filter_map(device));
+    (!names.is_empty() && (!case.is_whole || names.len() == 1)).then(|| names.join(","))
+}
+
+fn switch_name(a: usize, b: Option<usize>, switches: &[Switch]) -> String {
+    Vec::from_iter(
+        std::iter::once(a)
+            .chain(b)
+            .map(|index| &*switches[index].name),
+    )
+    .join(" or ")
+}
+
+fn name(case: &Case, switches: &[Switch], layout: &Layout) -> String {
+    let end = |node| {
+        let host = format!(
+            "{} {}",
+            if layout.nodes_are_ranks {
+                "the node of"
+            } else {
+                "host"
+            },
+            layout.node_name(node)
+        );
+        devices(case, Some(node), layout)
+            .map_or(host.clone(), |devices| format!("{devices} of {host}"))
+    };
+    let rails = devices(case, None, layout);
+    match case.part {
+        Part::Rail => format!("the whole rail of {}", rails.unwrap_or_default()),
+        Part::Switch(a, b) => format!(
+            "switch {}{}",
+            switch_name(a, b, switches),
+            rails
+                .filter(|_| !case.is_whole)
+                .map(|rails| format!(", for {rails},"))
+                .unwrap_or_default()
+        ),
+        Part::Node(node) => end(node),
+        Part::Path(a, b) => format!("the path between {} and {}", end(a), end(b)),
+    }
+}
+
+fn suspect(case: &Case, switches: &[Switch], layout: &Layout) -> Suspect {
+    let end = |node: usize| Endpoint {
+        host: layout.nodes[node].clone(),
+        device: devices(case, Some(node), layout)
+            .or(layout.nodes_are_ranks.then(|| layout.node_name(node))),
+    };
+    let (nobody, device) = (
+        Suspect::default(),
+        devices(case, None, layout).filter(|_| !case.is_whole),
+    );
+    match case.part {
+        Part::Rail => Suspect { device, ..nobody },
+        Part::Switch(a, b) => Suspect {
+            device,
+            switch: Some(switch_name(a, b, switches)),
+            ..nobody
+        },
+        Part::Node(node) => Suspect {
+            host: Some(end(node).host),
+            device: end(node).device,
+            ..nobody
+        },
+        Part::Path(a, b) => Suspect {
+            device: end(a)
+                .device
+                .filter(|device| end(b).device.as_ref() == Some(device)),
+            path: Some([end(a), end(b)]),
+            ..nobody
+        },
+    }
+}
+
+/// A scan of a few hosts. It keeps all their NICs: the sound ones are the measure.
+fn reproduce(case: &Case, reporter: &Reporter) -> String {
+    let (plan, layout) = (reporter.plan, reporter.layout);
+    let hosts = BTreeSet::from_iter(case.witnesses.iter().map(|&node| &*layout.nodes[node]));
+    let ranks = BTreeSet::from_iter(
+        layout
+            .ports
+            .iter()
+            .filter(|port| layout.nodes_are_ranks || Some(&port.node) == case.witnesses.first())
+            .map(|port| port.rank),
+    )
+    .len();
+    let launcher = match plan.is_srun {
+        true => format!(
+            "srun --mpi=pmix -N {} --ntasks-per-node {ranks} -w",
+            hosts.len()
+        ),
+        false => format!("mpirun -N {ranks} -H"),
+    };
+    let list = match plan.is_srun {
+        true => hostlist::compress(hosts),
+        false => Vec::from_iter(hosts.iter().map(|host| {
+            if ranks > 1 {
+                format!("{host}:{ranks}")
+            } else {
+                host.to_string()
+            }
+        }))
+        .join(","),
+    };
+    let quoted = |word: &String| match word
+        .chars()
+        .all(|c| c.is_ascii_alphanumeric() || ",.:_/-".contains(c))
+    {
+        true => word.clone(),
+        false => shlex::try_quote(word).unwrap_or_default().into_owned(),
+    };
+    format!(
+        "{launcher} {}",
+        Vec::from_iter(std::iter::once(&list).chain(&plan.command).map(quoted)).join(" ")
+    )
+}

@@ -1,0 +1,346 @@
+//! A rank's part: it opens its ports, and carries out rank 0's commands.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use super::engine::{End, Engine, Timed};
+use super::layout::Layout;
+use super::memory::{Gpu, Memory, Side};
+use super::nccl::NcclEngine;
+use super::plan::{Method, Plan};
+use super::protocol::{Command, Flow, Report};
+use super::queued::QueuedEngine;
+use super::report;
+use super::survey::port_named;
+use super::task::Part;
+use crate::backend::affinity;
+use crate::backend::channel::Nic;
+use crate::backend::cuda::Driver;
+use crate::backend::fabric::{FabricNic, Needs};
+use crate::backend::verbs::{Route, VerbsNic};
+use crate::bench::BenchContext;
+use crate::error::Result;
+use crate::measure::heartbeat;
+use crate::measure::pattern::Pattern;
+use crate::measure::stats;
+use crate::record::{Backend, Buffers, Host, Mode, PairPort, Pairing, PerIteration, Verb, Wire};
+use crate::verdict::wire::ObservedWire;
+
+pub struct Worker<'a> {
+    plan: &'a Plan,
+    method: &'a Method,
+    layout: &'a Layout,
+    ctx: BenchContext<'a>,
+    engine: Box<dyn Engine + 'a>,
+    gpus: HashMap<usize, Rc<Gpu>>,
+    ends: Vec<End>,
+    /// By port: buffers that are not in use, and the CPUs near it.
+    spare: HashMap<usize, (Vec<Memory>, Vec<usize>)>,
+    runs: u32,
+    observed: ObservedWire,
+}
+
+impl<'a> Worker<'a> {
+    /// Every process calls this.
+    pub fn open(
+        plan: &'a Plan,
+        method: &'a Method,
+        layout: &'a Layout,
+        host: &Host,
+        ctx: BenchContext<'a>,
+    ) -> Result<Self> {
+        let job = ctx.job;
+        let own = Vec::from_iter(
+            layout
+                .ports
+                .iter()
+                .enumerate()
+                .filter(|(_, port)| port.rank == job.rank()),
+        );
+        let mut indices = Vec::from_iter(own.iter().filter_map(|(_, port)| port.gpu));
+        if method.backend == Backend::Nccl {
+            indices = vec![job.local_rank % Driver::load()?.device_count()?];
+        }
+        indices.sort_unstable();
+        indices.dedup();
+        let gpus = indices
+            .iter()
+            .map(|&index| Ok((index, Rc::new(Gpu::open(index)?))));
+        let gpus: HashMap<_, _> = job.agree(gpus.collect())?;
+        let near = |port: &PairPort| {
+            Some(
+                ctx.machine.cpus_near(
+                    &port_named(host, port.device.as_ref()?)?
+                        .pci
+                        .as_ref()?
+                        .address,
+                ),
+            )
+        };
+        let spare = own
+            .iter()
+            .map(|&(index, port)| (index, (Vec::new(), near(port).unwrap_or_default())))
+            .collect();
+
+        let mut observed = ObservedWire::default();
+        let engine: Box<dyn Engine> = if method.backend == Backend::Nccl {
+            Box::new(NcclEngine::open(plan, gpus[&indices[0]].clone(), job)?)
+        } else {
+            let nics = HashMap::from_iter(own.iter().map(|&(index, port)| {
+                (
+                    index,
+                    open_nic(plan, method, port, host, ctx, &mut observed),
+                )
+            }));
+            // A port that cannot be opened is one more thing for a scan to find, unless none can.
+            let has_any =
+                job.decide(&nics.values().any(Result::is_ok), |all| all.contains(&true))?;
+            let first_error = nics
+                .values()
+                .find_map(|nic| nic.as_ref().err())
+                .filter(|_| !has_any || plan.pattern == Pairing::Pair);
+            job.agree(first_error.cloned().map_or(Ok(()), Err))?;
+            Box::new(QueuedEngine::new(
+                plan,
+                job,
+                nics,
+                method.backend == Backend::Mpi,
+            ))
+        };
+        Ok(Self {
+            plan,
+            method,
+            layout,
+            ctx,
+            engine,
+            gpus,
+            ends: Vec::new(),
+            spare,
+            runs: 0,
+            observed,
+        })
+    }
+
+    /// Whether a rank's flows advance together, so that each has the time of the slowest.
+    pub fn is_lockstep(&self) -> bool {
+        self.method.backend == Backend::Nccl
+    }
+
+    /// For every rank but 0: carry out its commands, until the last.
+    pub fn follow(&mut self) -> Result<()> {
+        let job = self.ctx.job;
+        loop {
+            let command = job.broadcast(&Command::Stop)?;
+            job.gather(&self.execute(&command)?)?;
+            if matches!(command, Command::Stop) {
+                return Ok(());
+            }
+        }
+    }
+
+    pub fn execute(&mut self, command: &Command) -> Result<Vec<Report>> {
+        heartbeat::step(match command {
+            Command::Run { bytes, .. } => format!("transfers of {bytes} bytes"),
+            _ => "the connecting of pairs".into(),
+        });
+        let reports = match command {
+            Command::Connect(flows) => self.connect(flows)?,
+            Command::Run { bytes, counts } => self.run(*bytes, counts)?,
+            Command::Stop => self.connect(&[])?,
+        };
+        let failure = self
+            .ends
+            .iter()
+            .zip(&reports)
+            .find_map(|(end, report)| Some((end.ports, report.failure.as_ref()?)));
+        match failure {
+            // These libraries cannot give one pair up and go on.
+            Some((ports, error)) if matches!(self.method.backend, Backend::Mpi | Backend::Nccl) => {
+                Err(report::between(self.layout, ports, error))
+            }
+            _ => Ok(reports),
+        }
+    }
+
+    fn connect(&mut self, flows: &[Flow]) -> Result<Vec<Report>> {
+        self.engine.disconnect()?;
+        for end in self.ends.drain(..) {
+            self.spare.entry(end.port).or_default().0.push(end.memory);
+        }
+        for (flow, &ports) in flows.iter().enumerate() {
+            for [port, peer] in [ports, [ports[1], ports[0]]] {
+                let Some((spare, near)) = self.spare.get_mut(&port) else {
+                    continue;
+                };
+                // The thread stays near its last port, which is its only one where latency counts.
+                affinity::run_on(near.iter().copied());
+                let gpu = self.layout.ports[port]
+                    .gpu
+                    .map(|index| self.gpus[&index].clone());
+                let memory = spare
+                    .pop()
+                    .map_or_else(|| Memory::new(self.plan.largest_size(), gpu), Ok)?;
+                self.ends.push(End {
+                    flow,
+                    ports,
+                    port,
+                    peer_rank: self.layout.ports[peer].rank,
+                    memory,
+                });
+            }
+        }
+        let outcomes = self.engine.connect(&mut self.ends)?;
+        Ok(self
+            .ends
+            .iter()
+            .zip(outcomes)
+            .map(|(end, outcome)| Report {
+                flow: end.flow,
+                failure: outcome.err(),
+                ..Report::default()
+            })
+            .collect())
+    }
+
+    fn run(&mut self, bytes: usize, counts: &[usize]) -> Result<Vec<Report>> {
+        self.runs += 1;
+        let (plan, verb, runs) = (self.plan, self.method.verb, self.runs);
+        // Each run and sender has data of its own, so that stale or stray bytes cannot pass.
+        let data = |port: usize| Pattern {
+            width: if bytes.is_multiple_of(8) { 8 } else { 1 },
+            ..Pattern::noise(runs << 16 ^ port as u32)
+        };
+        let peer = |end: &End| end.ports[0] + end.ports[1] - end.port;
+
+        let receives = |end: &End| plan.ways(verb) == 2 || end.port == end.ports[1];
+        let part = |end: &End| {
+            let (count, both) = (counts[end.flow], plan.mode == Mode::Bidirectional);
+            let leads = (end.port == end.ports[0]) != (verb == Verb::Read);
+            let warmups = plan.warmups.unwrap_or((count / 10).min(1000)).max(1);
+            (count > 0).then_some(Part {
+                verb,
+                leads: leads || both,
+                peer_leads: !leads || both,
+                bytes,
+                warmups,
+                count,
+            })
+        };
+        let parts = Vec::from_iter(self.ends.iter().map(part));
+        for end in self.ends.iter_mut().filter(|end| counts[end.flow] > 0) {
+            end.memory.fill(Side::Outbox, bytes, data(end.port))?;
+            end.memory
+                .fill(Side::Inbox, bytes, data(peer(end)).inverted())?;
+        }
+
+        let outcomes = self.engine.run(&self.ends, &parts)?;
+        let report = |(end, outcome): (&End, Result<Timed>)| {
+            let mut report = Report {
+                flow: end.flow,
+                ..Report::default()
+            };
+            match outcome {
+                Err(error) => {
+                    return Ok(Report {
+                        failure: Some(error),
+                        ..report
+                    });
+                }
+                Ok(Timed::No) => {}
+                Ok(Timed::Seconds(seconds)) => report.seconds = Some(seconds),
+                Ok(Timed::Trips(times)) => {
+                    report.seconds = Some(1e-6 * times.iter().sum::<f64>());
+                    let one_way = times.into_iter().map(|us| us / plan.ways(verb) as f64);
+                    report.latency = Some(PerIteration {
+                        times_us: Vec::new(),
+                        ..stats::per_iteration(vec![one_way.collect()], 0)
+                    });
+                }
+            }
+            if counts[end.flow] > 0 && receives(end) {
+                report.mismatch = end.memory.verify_inbox(bytes, data(peer(end)))?;
+                self.observed.has_carried |= report.mismatch.is_none();
+            }
+            Ok(report)
+        };
+        self.ends.iter().zip(outcomes).map(report).collect()
+    }
+
+    /// Every process calls this, after `Command::Stop`. Rank 0 gets what all have witnessed.
+    pub fn close(self) -> Result<ObservedWire> {
+        let all = self.ctx.job.gather(&self.observed)?.unwrap_or_default();
+        self.engine.close()?;
+        self.spare
+            .into_values()
+            .flat_map(|(spare, _)| spare)
+            .try_for_each(Memory::close)?;
+        self.gpus
+            .into_values()
+            .filter_map(Rc::into_inner)
+            .try_for_each(Gpu::close)?;
+        Ok(ObservedWire {
+            has_carried: all.iter().any(|own| own.has_carried),
+            gpu_memory: self.method.buffers == Buffers::Gpu,
+            provider: all.iter().find_map(|own| own.provider.clone()),
+            // The least of them, as with NCCL's connections.
+            wire: all.iter().filter_map(|own| own.wire).min(),
+            was_chosen: self.plan.provider.is_some() || !self.plan.devices.is_empty(),
+        })
+    }
+}
+
+fn open_nic(
+    plan: &Plan,
+    method: &Method,
+    port: &PairPort,
+    host: &Host,
+    ctx: BenchContext,
+    observed: &mut ObservedWire,
+) -> Result<Box<dyn Nic>> {
+    let rdma = port
+        .device
+        .as_ref()
+        .filter(|_| method.has_ports())
+        .and_then(|name| port_named(host, name));
+    observed.wire = rdma.and_then(|rdma| rdma.kind);
+    match (&method.provider, rdma) {
+        (Some(provider), _) => {
+            let is_loopback = provider.starts_with("tcp") && ctx.job.is_on_one_machine();
+            let nic = FabricNic::open(Needs {
+                provider,
+                device: rdma
+                    .map(|rdma| &*rdma.device)
+                    .or(port.device.as_deref())
+                    .or(is_loopback.then_some("lo")),
+                verb: method.verb,
+                knocks: plan.mode == Mode::Latency && method.verb == Verb::Write,
+                gpu_memory: method.buffers == Buffers::Gpu,
+            })?;
+            let is_socket = ["tcp", "net", "udp", "sockets"]
+                .iter()
+                .any(|name| nic.provider.starts_with(name));
+            observed.wire = observed.wire.or(is_socket.then_some(Wire::Socket));
+            observed.provider = Some(nic.provider.clone());
+            Ok(Box::new(nic))
+        }
+        (None, Some(rdma)) => {
+            let best = rdma.gids.iter().flatten().next().map(|gid| gid.index as u8);
+            // NCCL's variable is for RoCE, and is often set for every job of a site.
+            let gid_index = best.and(plan.route.gid_index).or(best);
+            // The class is read only now, since gIB's script sets it.
+            Ok(Box::new(VerbsNic::open(
+                &rdma.device,
+                rdma.number as u8,
+                Route {
+                    gid_index,
+                    traffic_class: plan
+                        .route
+                        .traffic_class
+                        .or_else(|| std::env::var("NCCL_IB_TC").ok()?.parse().ok()),
+                    ..plan.route
+                },
+            )?))
+        }
+        (None, None) => ctx.job.host_comm().nic(plan.mode == Mode::Latency),
+    }
+}

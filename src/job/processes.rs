@@ -1,0 +1,268 @@
+//! A job: its processes, and the steps that they take together.
+
+use std::sync::Mutex;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::coordinator::Coordinator;
+use super::launcher::Launch;
+use super::message::{decode, encode};
+use super::threads::ProcessGroup;
+use crate::backend::host_comm::HostComm;
+use crate::error::{Error, Origin, Result};
+use crate::machine::host_name;
+use crate::measure::heartbeat;
+
+/// How long a failing process waits to hear that its neighbour is failing too. It is also long
+/// enough for rank 0's next save, since a launcher may kill rank 0 without warning.
+const NEIGHBOUR_WAIT: Duration = Duration::from_millis(1500);
+/// How long a process waits for another, which has the same error, to report it and end the job.
+pub const REPORT_WAIT: Duration = Duration::from_secs(5);
+
+/// Unless a method says otherwise, every process of the job calls it, in the same order.
+pub struct Job {
+    coordinator: Box<dyn Coordinator>,
+    pub host: String,
+    /// This process's place among those on its host, and their number.
+    pub local_rank: usize,
+    pub local_size: usize,
+    /// How long it took to start this job, or to split it from its parent.
+    pub init_time: Duration,
+    failing: Mutex<()>,
+}
+
+/// The MPI library's name and version, or `None` in a build without MPI.
+pub fn mpi_version() -> Option<String> {
+    #[cfg(feature = "mpi")]
+    return crate::backend::mpi::library_version();
+    #[cfg(not(feature = "mpi"))]
+    None
+}
+
+#[cfg(feature = "mpi")]
+fn connect(has_threads: bool) -> Result<Box<dyn Coordinator>> {
+    Ok(Box::new(super::mpi::Mpi::start(has_threads)?))
+}
+
+#[cfg(not(feature = "mpi"))]
+fn connect(_has_threads: bool) -> Result<Box<dyn Coordinator>> {
+    Ok(Box::new(super::single::Single))
+}
+
+impl Job {
+    /// `has_threads`: there will be more than one measuring thread. It is an error if the job is not
+    /// the one that the launcher started.
+    pub fn start(launch: Option<Launch>, has_threads: bool) -> Result<Self> {
+        heartbeat::step("the start of the job");
+        let job = Self::new(|| connect(has_threads))?;
+        let check = |launch: Launch| launch.check(job.size(), mpi_version().as_deref());
+        if let Some(Err(error)) = launch.map(check) {
+            job.finish()?;
+            return Err(error);
+        }
+        Ok(job)
+    }
+
+    /// The processes that give the same `group`, as a job of their own. Close it after use.
+    pub fn split(&self, group: usize) -> Result<Self> {
+        Self::new(|| self.coordinator.split(group))
+    }
+
+    fn new(connect: impl FnOnce() -> Result<Box<dyn Coordinator>>) -> Result<Self> {
+        let started = Instant::now();
+        let coordinator = connect()?;
+        let init_time = started.elapsed();
+        let local = coordinator.split_by_machine()?;
+        let (local_rank, local_size) = (local.rank(), local.size());
+        local.close()?;
+        Ok(Self {
+            coordinator,
+            host: host_name(),
+            local_rank,
+            local_size,
+            init_time,
+            failing: Mutex::new(()),
+        })
+    }
+
+    /// Release a job that `split` has made.
+    pub fn close(self) -> Result<()> {
+        self.coordinator.close()
+    }
+
+    /// End the job that `start` has made. No other call may follow.
+    pub fn finish(&self) -> Result<()> {
+        self.coordinator.finish()
+    }
+
+    pub fn rank(&self) -> usize {
+        self.coordinator.rank()
+    }
+
+    pub fn size(&self) -> usize {
+        self.coordinator.size()
+    }
+
+    pub fn is_on_one_machine(&self) -> bool {
+        self.local_size == self.size()
+    }
+
+    /// For the benchmarks that move data in host memory.
+    pub fn host_comm(&self) -> &dyn HostComm {
+        self.coordinator.host_comm()
+    }
+
+    pub fn barrier(&self) -> Result<()> {
+        self.coordinator.barrier()
+    }
+
+    /// A barrier that calls `work` again and again while it waits.
+    pub fn barrier_while(&self, mut work: impl FnMut()) -> Result<()> {
+        self.coordinator.barrier_while(&mut work)
+    }
+
+    /// A barrier that leaves the processor to the processes that are still measuring.
+    pub fn sleeping_barrier(&self) -> Result<()> {
+        let mut pause = Duration::from_micros(20);
+        self.barrier_while(|| {
+            sleep(pause);
+            pause = (2 * pause).min(Duration::from_millis(1));
+        })
+    }
+
+    pub fn max(&self, value: f64) -> Result<f64> {
+        self.coordinator.max(value)
+    }
+
+    /// Whether it is true for any process.
+    pub fn any(&self, value: bool) -> Result<bool> {
+        Ok(self.max(f64::from(value))? > 0.0)
+    }
+
+    /// Every process's bytes, one after another. All give the same `lengths`.
+    pub fn all_gather_bytes(&self, bytes: &[u8], lengths: &[usize]) -> Result<Vec<u8>> {
+        self.coordinator.all_gather(bytes, lengths)
+    }
+
+    /// Send each message to its rank, and receive one from that rank. Two ranks must list their
+    /// messages to each other in the same order.
+    pub fn exchange(&self, messages: &[(usize, Vec<u8>)]) -> Result<Vec<Vec<u8>>> {
+        self.coordinator.exchange(messages)
+    }
+
+    /// For each process, the lowest rank that shares its memory. Host names cannot tell that:
+    /// containers on different machines may have the same one.
+    pub fn machines(&self) -> Result<Vec<usize>> {
+        let local = self.coordinator.split_by_machine()?;
+        let first = -local.max(-(self.rank() as f64))?;
+        local.close()?;
+        self.all_gather(&(first as usize))
+    }
+
+    /// Rank 0's value.
+    pub fn broadcast<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<T> {
+        decode(&self.coordinator.broadcast(encode(value)?)?)
+    }
+
+    /// Rank 0's side of `broadcast`, when it has no use for a copy.
+    pub fn announce(&self, value: &impl Serialize) -> Result<()> {
+        self.coordinator.broadcast(encode(value)?).map(drop)
+    }
+
+    /// Every process's value, for rank 0.
+    pub fn gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Option<Vec<T>>> {
+        let all = self.coordinator.gather(encode(value)?)?;
+        all.map(|all| all.iter().map(|bytes| decode(bytes)).collect())
+            .transpose()
+    }
+
+    /// Rank 0 works out an answer from every process's value, and all receive it.
+    pub fn decide<T, A>(&self, value: &T, answer: impl FnOnce(Vec<T>) -> A) -> Result<A>
+    where
+        T: Serialize + DeserializeOwned,
+        A: Serialize + DeserializeOwned,
+    {
+        let answer = self
+            .gather(value)?
+            .map(|all| encode(&answer(all)))
+            .transpose()?;
+        decode(&self.coordinator.broadcast(answer.unwrap_or_default())?)
+    }
+
+    /// Every process's value, for all.
+    pub fn all_gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
+        self.decide(value, |all| all)
+    }
+
+    /// Go on only if every process can. Otherwise all return the lowest rank's error.
+    pub fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
+        let failure = outcome
+            .as_ref()
+            .err()
+            .map(|error| (self.host.clone(), error.clone()));
+        let first = self.decide(&failure, |all| {
+            let mut failures = all
+                .into_iter()
+                .enumerate()
+                .filter_map(|(rank, f)| Some((rank, f?)));
+            let (rank, (host, error)) = failures.next()?;
+            let others = failures.count();
+            let origin = Some(Origin { rank, host, others });
+            Some(Error { origin, ..error })
+        })?;
+        first.map_or(outcome, Err)
+    }
+
+    /// The same, for an error about the whole job that rank 0 has found.
+    pub fn agree_with_first(&self, error: Option<Error>) -> Result<()> {
+        let origin = Some(Origin {
+            rank: 0,
+            host: self.host.clone(),
+            others: self.size() - 1,
+        });
+        self.broadcast(&error)?
+            .map_or(Ok(()), |error| Err(Error { origin, ..error }))
+    }
+
+    /// End the job over an error that the other processes may know nothing of.
+    ///
+    /// Often they have all met the same one. Each tells the next rank, and keeps quiet if it is
+    /// told by the rank before: `report` then runs once for each run of neighbouring ranks.
+    pub fn abandon(&self, code: u8, report: impl FnOnce()) -> ! {
+        // Held for good, so that of several failing threads one speaks and one calls MPI.
+        let _first = self.failing.lock();
+        let (rank, size) = (self.rank(), self.size());
+        if rank + 1 < size {
+            self.coordinator.signal(rank + 1, code);
+        }
+        let (started, mut patience) = (Instant::now(), NEIGHBOUR_WAIT);
+        while size > 1 && started.elapsed() < patience {
+            if self
+                .coordinator
+                .was_signalled((rank + size - 1) % size, code)
+            {
+                patience = REPORT_WAIT;
+            }
+            sleep(Duration::from_millis(1));
+        }
+        report();
+        self.coordinator.abort(code)
+    }
+}
+
+impl ProcessGroup for Job {
+    fn barrier(&self) -> Result<()> {
+        self.coordinator.barrier()
+    }
+
+    fn max(&self, value: f64) -> Result<f64> {
+        self.coordinator.max(value)
+    }
+
+    fn gather_bytes(&self, bytes: Vec<u8>) -> Result<Option<Vec<Vec<u8>>>> {
+        self.coordinator.gather(bytes)
+    }
+}

@@ -1,0 +1,168 @@
+//! A stall in words: who has stopped, and where the others wait.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::liveness::Liveness;
+use crate::record::{Code, Finding, Record, Status, Suspect};
+
+/// A message names at most this many hosts, ranges of ranks or places.
+const NAMED: usize = 6;
+/// A report has to fit into a datagram.
+const MAX_SUSPECTS: usize = 128;
+
+/// What a poll of all ranks has found.
+#[derive(Debug)]
+pub struct Stall {
+    pub judge: usize,
+    pub silent: BTreeSet<usize>,
+    pub waiting: BTreeMap<usize, Liveness>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StallReport {
+    pub finding: Finding,
+    pub suspects: Vec<Suspect>,
+    /// The rank could not ask the others, so each of them may make a report too.
+    pub is_alone: bool,
+}
+
+impl StallReport {
+    fn blameless(message: String, remedy: &str) -> Self {
+        Self {
+            finding: Finding::new(Code::Stalled, message, remedy),
+            suspects: Vec::new(),
+            is_alone: false,
+        }
+    }
+
+    /// For a rank that cannot ask the others.
+    pub fn alone(rank: usize, host: &str, liveness: &Liveness) -> Self {
+        let (seconds, place) = (liveness.idle.as_secs(), &liveness.location);
+        let report = Self::blameless(
+            format!("rank {rank} (host {host}) has made no progress for {seconds} s, {place}"),
+            "In a job of several ranks, look for one that gives no such report. If this step is only slow, raise --stall-timeout.",
+        );
+        Self {
+            is_alone: true,
+            ..report
+        }
+    }
+
+    /// End the Record with this report.
+    pub fn end_record(self, record: &mut Record, now: String) {
+        record.findings.push(self.finding);
+        record.suspects.extend(self.suspects);
+        (record.status, record.end_time) = (Status::Aborted, Some(now));
+    }
+}
+
+impl Stall {
+    /// `hosts` is by rank.
+    pub fn report(&self, hosts: &[String]) -> StallReport {
+        let (places, seconds) = (self.places(hosts), self.seconds());
+        if self.waiting.values().any(|liveness| liveness.saw_leaving) {
+            return StallReport::blameless(
+                format!("other ranks have ended, but these have not after {seconds} s: {places}"),
+                "Look in the kernel's log of their hosts for a GPU or NIC that has hung.",
+            );
+        }
+        if self.silent.is_empty() {
+            return StallReport::blameless(
+                format!(
+                    "all ranks are alive, but none has made progress for {seconds} s: {places}"
+                ),
+                "Look at the ranks that are not where the rest are, and at the fabric between hosts. If the step is only slow, raise --stall-timeout.",
+            );
+        }
+        let (judge_host, silent) = (&hosts[self.judge], by_host(&self.silent, hosts));
+        let is_alone = self.waiting.keys().all(|&rank| hosts[rank] == *judge_host);
+        // Many hosts seldom stop at once.
+        let (cause, blamed) =
+            match is_alone && silent.len() > 1 && !silent.contains_key(&**judge_host) {
+                true => (
+                    format!(
+                        "{} lost contact with all {} other hosts, and waited",
+                        name(self.waiting.keys(), hosts),
+                        silent.len()
+                    ),
+                    vec![(&**judge_host, "it lost contact with all other hosts".into())],
+                ),
+                false => (
+                    format!(
+                        "{} stopped answering, and the others waited",
+                        name(&self.silent, hosts)
+                    ),
+                    Vec::from_iter(silent.into_iter().map(|(host, ranks)| {
+                        (host, format!("{} stopped answering", numbers(&ranks)))
+                    })),
+                ),
+            };
+        let suspect = |(host, reason): (&str, String)| Suspect {
+            host: Some(host.into()),
+            reason,
+            ..Suspect::default()
+        };
+        let remedy = "Check that the host is up and on the network, and that nothing has stopped the process.";
+        let message = format!("{cause} {seconds} s: {places}");
+        StallReport {
+            finding: Finding::new(Code::RankStopped, message, remedy).at(blamed[0].0),
+            suspects: blamed.into_iter().take(MAX_SUSPECTS).map(suspect).collect(),
+            is_alone: false,
+        }
+    }
+
+    fn seconds(&self) -> u64 {
+        let longest = self.waiting.values().map(|liveness| liveness.idle).max();
+        longest.unwrap_or_default().as_secs()
+    }
+
+    /// The smallest groups come first, since the odd one out is what people look for.
+    fn places(&self, hosts: &[String]) -> String {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for (&rank, liveness) in &self.waiting {
+            groups.entry(&liveness.location).or_default().push(rank);
+        }
+        let mut groups = Vec::from_iter(groups);
+        groups.sort_by_key(|(_, ranks)| (ranks.len(), ranks[0]));
+        let place = |(place, ranks): &(_, Vec<_>)| format!("{} {place}", name(ranks, hosts));
+        some(groups.iter().map(place), "; ")
+    }
+}
+
+fn by_host<'a, 'r>(
+    ranks: impl IntoIterator<Item = &'r usize>,
+    hosts: &'a [String],
+) -> BTreeMap<&'a str, Vec<usize>> {
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for &rank in ranks {
+        groups.entry(&*hosts[rank]).or_default().push(rank);
+    }
+    groups
+}
+
+/// The ranks are in order.
+fn name<'r>(ranks: impl IntoIterator<Item = &'r usize>, hosts: &[String]) -> String {
+    let ranks = Vec::from_iter(ranks.into_iter().copied());
+    let hosts = by_host(&ranks, hosts);
+    let noun = if hosts.len() == 1 { "host" } else { "hosts" };
+    let names = some(hosts.into_keys().map(String::from), ", ");
+    format!("{} ({noun} {names})", numbers(&ranks))
+}
+
+fn numbers(ranks: &[usize]) -> String {
+    let runs = Vec::from_iter(ranks.chunk_by(|a, b| a + 1 == *b));
+    let runs = runs.iter().map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
+    format!("{noun} {}", some(runs, ", "))
+}
+
+fn some(items: impl ExactSizeIterator<Item = String>, separator: &str) -> String {
+    let more = items.len().saturating_sub(NAMED);
+    let rest = (more > 0).then(|| format!("and {more} more"));
+    Vec::from_iter(items.take(NAMED).chain(rest)).join(separator)
+}

@@ -1,0 +1,247 @@
+//! The life of a measuring executable: prepare, start the job, measure, and end.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::console::{Console, Convention};
+use super::proof::Proof;
+use super::recording::{DEFAULT_STALL_TIMEOUT, Session, WatchdogSettings};
+use super::request::{Options, Outputs, Request};
+use super::startup::setup::{self, Setup, UserSettings};
+use super::startup::{memory, provenance, tuning};
+use super::suite;
+use crate::backend::cuda::Driver;
+use crate::backend::process;
+use crate::bench::{BenchContext, EventSink, TuningReport, Workload};
+use crate::error::{ErrorKind, Result};
+use crate::job::{Job, Launch, REPORT_WAIT};
+use crate::machine::Machine;
+use crate::record::{Backend, Event, Host, Record};
+use crate::transport::TransportMode;
+use crate::transport::logging::LogSettings;
+use crate::transport::settings::DataPath;
+
+pub enum Work {
+    Single(Box<dyn Workload>),
+    Suite(Box<suite::Plan>),
+}
+
+impl Work {
+    pub fn single(workload: impl Workload + 'static) -> Self {
+        Self::Single(Box::new(workload))
+    }
+
+    fn workload(&self) -> Option<&dyn Workload> {
+        match self {
+            Self::Single(workload) => Some(&**workload),
+            Self::Suite(_) => None,
+        }
+    }
+}
+
+/// Run a benchmark, and return the exit code. A request that could not be read comes here too, so
+/// that only one of the ranks that have the same error prints it.
+pub fn benchmark(
+    program: &str,
+    convention: Convention,
+    launch: Option<Launch>,
+    request: Result<Request<Work>>,
+) -> u8 {
+    exit_on_panic(convention);
+    let watchdog = WatchdogSettings {
+        program,
+        convention,
+        launch,
+        timeout: request.as_ref().map_or(DEFAULT_STALL_TIMEOUT, |request| {
+            request.options.stall_timeout
+        }),
+    };
+    // It may start the process again, so it comes before all else.
+    let prepared = request.map(|request| Prepared::new(request, watchdog));
+    let request = prepared.as_ref().map(|prepared| &prepared.request);
+    let is_document = request.is_ok_and(|request| request.options.outputs.is_document());
+    let console = Arc::new(Console::claim(program, convention, is_document));
+    if let (Err(error), true) = (request, launch.is_none_or(|launch| launch.size == 1)) {
+        console.mark_failure("", Some(ErrorKind::Usage));
+        return console.refuse(error);
+    }
+    let workload = request.ok().and_then(|request| request.work.workload());
+    let has_threads = workload.is_some_and(Workload::has_threads);
+    let (outputs, empty_record) = prepared
+        .as_ref()
+        .map(Prepared::outputs_and_record)
+        .unwrap_or_default();
+    let stall_handler = watchdog.start(console.clone(), outputs, empty_record);
+    let job = match Job::start(launch, has_threads) {
+        Ok(job) => job,
+        Err(error) => {
+            // The launcher ends this wait when rank 0, which has the same error, has reported it.
+            if launch.is_some_and(|launch| launch.rank > 0) {
+                std::thread::sleep(REPORT_WAIT);
+                return console.exit_code(Some(error.kind));
+            }
+            return console.refuse(&error);
+        }
+    };
+    let mut session = Session::new(&job, stall_handler.clone());
+    let result = stall_handler.watchdog.connect(&job).and_then(|warning| {
+        let Prepared {
+            request,
+            machine,
+            user,
+            setup,
+        } = job.agree(prepared)?;
+        let Request {
+            work,
+            view,
+            options,
+        } = request;
+        session.open(&options, view)?;
+        session.send_findings(warning);
+        let settings = shared_settings(&work, &options);
+        job.agree(check_same_settings(&settings, &job.broadcast(&settings)?))?;
+        match work {
+            Work::Single(workload) => measure(&*workload, &options, &machine, setup, &mut session),
+            Work::Suite(plan) => suite::run(&plan, &options, &machine, &user, setup, &mut session),
+        }
+    });
+    session.close(result)
+}
+
+/// What is settled before the job starts.
+struct Prepared {
+    request: Request<Work>,
+    machine: Machine,
+    user: UserSettings,
+    /// An error here waits until there is a Record to put it in.
+    setup: Result<(Setup, LogSettings)>,
+}
+
+impl Prepared {
+    fn new(mut request: Request<Work>, watchdog: WatchdogSettings) -> Self {
+        let Request { work, options, .. } = &mut request;
+        let machine = Machine::new(options.sysroot.as_deref());
+        let user = UserSettings::read(&machine);
+        let transport_request = &options.transport_request;
+        let (data_path, mut setup) = watchdog.watch_survey(|| {
+            let host = setup::survey(&machine, &user);
+            let data_path = data_path(work, options, &host);
+            let setup = Setup::new(host, transport_request, data_path, &user, &machine);
+            (data_path, setup)
+        });
+        if let Work::Suite(_) = work {
+            setup = suite::add_scan_variables(setup, data_path, transport_request, &user, &machine);
+        }
+        let setup = setup.and_then(|setup| setup.apply(&user).map(|log| (setup, log)));
+        if setup.is_ok() && data_path != DataPath::Mpi {
+            let report = work.workload().map(Workload::tuning_report);
+            tuning::prepare(report.unwrap_or(TuningReport::InRecord), options, &user);
+        }
+        Self {
+            request,
+            machine,
+            user,
+            setup,
+        }
+    }
+
+    fn outputs_and_record(&self) -> (Outputs, Record) {
+        let options = &self.request.options;
+        let record = provenance::new_record(&self.user, options.sysroot.as_deref());
+        (options.outputs.clone(), record)
+    }
+}
+
+fn data_path(work: &Work, options: &Options, host: &Host) -> DataPath {
+    let wire = match options.transport_request.mode {
+        TransportMode::Named(wire) => Some(wire),
+        _ => host.selected,
+    };
+    let mut workload_and_wire = work.workload().zip(wire).into_iter();
+    if workload_and_wire.any(|(workload, wire)| workload.opens_nics(wire)) {
+        return DataPath::Direct;
+    }
+    match options.backend {
+        // A host that has lost its GPUs must still start MPI as the others do.
+        None if options.require_gpu => DataPath::NcclUnderMpi,
+        None if host.gpus.is_empty() && Driver::is_installed() => DataPath::Either,
+        None if host.gpus.is_empty() => DataPath::Mpi,
+        None | Some(Backend::Nccl) => DataPath::NcclUnderMpi,
+        Some(_) => DataPath::Mpi,
+    }
+}
+
+fn measure(
+    workload: &dyn Workload,
+    options: &Options,
+    machine: &Machine,
+    setup: Result<(Setup, LogSettings)>,
+    session: &mut Session,
+) -> Result<()> {
+    let (job, transport_request) = (session.job, &options.transport_request);
+    let (setup, log_settings) = job.agree(setup)?;
+    session.capture_logs(log_settings)?;
+    let log = session.log();
+    let ctx = BenchContext {
+        job,
+        machine,
+        host: &setup.host,
+        sink: session,
+        log: &log,
+        abort: session,
+    };
+    session.send_findings(options.notices.iter().cloned());
+
+    let Some(network_use) = workload.network_use(job) else {
+        let transport = setup.transport(transport_request);
+        session.send(Event::Transport(Box::new(transport), Vec::new()));
+        let has_gpus = memory::has_gpus(options, machine, job)?;
+        return workload.run(has_gpus, setup.choice.wire, ctx).map(drop);
+    };
+    let has_gpus = memory::has_gpus(options, machine, job)?;
+    let uses_mpi = workload.uses_mpi_in_host_memory();
+    session.send_findings((!has_gpus).then(|| memory::host_memory_note(options, uses_mpi)));
+    let report = |finding| session.send(Event::Finding(finding));
+    let proof = Proof::begin(&setup, transport_request, network_use, ctx, report)?;
+    proof.finish(workload.run(has_gpus, setup.choice.wire, ctx)?, ctx)
+}
+
+/// All that ranks must have in common. File names and GPU indices may differ.
+fn shared_settings(work: &Work, options: &Options) -> Value {
+    let mut settings = match work {
+        Work::Single(workload) => workload.settings(),
+        Work::Suite(plan) => json!(plan),
+    };
+    // A plan may have a backend of its own.
+    let key = settings.get("backend").map_or("backend", |_| "memory");
+    settings[key] = json!(options.backend);
+    settings["stall_timeout"] = options.stall_timeout.as_secs_f64().into();
+    settings["transport"] = json!(options.transport_request);
+    settings["json_output"] = options.outputs.is_document().into();
+    settings["busbw_version"] = env!("CARGO_PKG_VERSION").into();
+    settings
+}
+
+fn check_same_settings(local: &Value, expected: &Value) -> Result<()> {
+    let mut settings = local.as_object().into_iter().flatten();
+    match settings.find(|&(key, value)| *value != expected[key]) {
+        None => Ok(()),
+        Some((key, value)) => Err(ErrorKind::Usage.error(
+            format!(
+                "ranks were started with different arguments: {key} is {value} here, but {} for rank 0",
+                expected[key],
+            ),
+            "Give every rank the same command and variables (mpirun -x passes them).",
+        )),
+    }
+}
+
+/// A thread that unwound would leave the others waiting for it.
+fn exit_on_panic(convention: Convention) {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        process::exit_now(convention.exit_code(Some(ErrorKind::Internal)));
+    }));
+}

@@ -1,0 +1,130 @@
+//! `busbw doctor`.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::print::show;
+use crate::backend::process;
+use crate::error::{Error, ErrorKind, Result};
+use crate::job::Job;
+use crate::machine::{self, Machine};
+use crate::measure::heartbeat;
+use crate::record::{Host, Rank, Record};
+use crate::run::console::Console;
+use crate::run::recording::{StallHandler, WatchdogSettings};
+use crate::run::request::Outputs;
+use crate::run::startup::diagnosis::{Examination, examine};
+use crate::run::startup::setup::UserSettings;
+use crate::transport::{TransportRequest, settings};
+use crate::verdict::{self, fleet};
+
+/// Examines this host, or under a launcher every host of the job.
+pub struct Doctor<'a> {
+    pub transport_request: &'a TransportRequest,
+    pub json: bool,
+    pub capture: Option<&'a Path>,
+    pub user: &'a UserSettings,
+    pub console: &'a Arc<Console>,
+}
+
+impl Doctor<'_> {
+    pub fn run(&self, machine: Machine, watchdog: WatchdogSettings, record: Record) -> Result<u8> {
+        if watchdog.launch.is_none_or(|launch| launch.size == 1) {
+            let examination = watchdog.watch_survey(|| self.examine(machine, None))?;
+            return self.conclude(vec![examination], record);
+        }
+        // A broken fabric must not keep MPI from starting.
+        process::set_variables(&settings::bootstrap_only(&self.user.environment));
+        let outputs = Outputs {
+            json: self.json,
+            ..Outputs::default()
+        };
+        let stall_handler = watchdog.start(self.console.clone(), outputs, record);
+        let job = Job::start(watchdog.launch, false)?;
+        let result = self.run_in(&job, machine, &stall_handler);
+        stall_handler.concluded();
+        job.finish()?;
+        stall_handler.watchdog.leave();
+        result
+    }
+
+    fn run_in(&self, job: &Job, machine: Machine, stall_handler: &StallHandler) -> Result<u8> {
+        let mut record = stall_handler.empty_record();
+        record.findings.extend(stall_handler.watchdog.connect(job)?);
+        heartbeat::step("the survey of this host");
+        let examination = (job.local_rank == 0).then(|| self.examine(machine, Some(&job.host)));
+        let examination = job.agree(examination.transpose())?;
+        let rank = Rank {
+            rank: job.rank(),
+            process: job.rank(),
+            host: job.host.clone(),
+            pid: std::process::id(),
+            ..Rank::default()
+        };
+        let result = job.gather(&(rank, examination))?.map(|all| {
+            let (ranks, examinations): (_, Vec<_>) = all.into_iter().unzip();
+            record.ranks = ranks;
+            self.conclude(examinations.into_iter().flatten().collect(), record)
+        });
+        let code = job.agree(result.transpose())?;
+        job.broadcast(&code.unwrap_or_default())
+    }
+
+    fn examine(&self, machine: Machine, name: Option<&str>) -> Result<Examination> {
+        let machine = if self.capture.is_some() {
+            machine.capturing()
+        } else {
+            machine
+        };
+        let examination = examine(&machine, name, self.transport_request, self.user);
+        if let Some(folder) = self.capture {
+            save(
+                &machine,
+                &name.map_or(folder.into(), |name| folder.join(name)),
+            )?;
+        }
+        Ok(examination)
+    }
+
+    fn conclude(&self, examinations: Vec<Examination>, mut record: Record) -> Result<u8> {
+        let (hosts, findings): (Vec<Host>, Vec<_>) = examinations.into_iter().unzip();
+        let (differences, suspects) = fleet::compare(&hosts, true);
+        record
+            .findings
+            .extend(findings.into_iter().flatten().chain(differences));
+        record.suspects = suspects;
+        record.status = verdict::status_of_findings(&record.findings);
+        let first = hosts
+            .first()
+            .ok_or_else(|| Error::bug("no host was examined"))?;
+        record.transport.requested = Some(self.transport_request.mode.to_string());
+        record.transport.selected = first
+            .selected
+            .filter(|_| hosts.iter().all(|host| host.selected == first.selected));
+        record.transport.reasons = first.reasons.clone();
+        (record.versions.gpu.nccl, record.versions.gpu.driver) =
+            (first.software.nccl, first.drivers.nvidia.clone());
+        record.hosts = hosts;
+        show(record, self.json, self.console)
+    }
+}
+
+fn save(machine: &Machine, folder: &Path) -> Result<()> {
+    let is_used = folder
+        .read_dir()
+        .is_ok_and(|mut entries| entries.next().is_some());
+    let saved = if is_used {
+        Err(io::ErrorKind::DirectoryNotEmpty.into())
+    } else {
+        machine.save(folder)
+    };
+    saved.map_err(|cause: io::Error| {
+        let cause = format!(
+            "cannot capture {} into {}: {cause}",
+            machine::host_name(),
+            folder.display()
+        );
+        ErrorKind::Usage.error(cause, "Name a new or empty folder that can be written.")
+    })
+}

@@ -1,0 +1,79 @@
+//! `busbw explain`.
+
+use std::fs::File;
+use std::io::{self, BufReader};
+use std::path::Path;
+
+use crate::error::{ErrorKind, Result};
+use crate::record::{Code, Record, Status};
+use crate::transport::log::{Fact, ParsedLog};
+use crate::transport::{TransportMode, TransportRequest};
+use crate::verdict;
+use crate::verdict::wire::{self, JobFacts};
+
+pub fn run(log: &Path, transport_request: &TransportRequest, mut record: Record) -> Result<Record> {
+    let parsed = match log.to_str() {
+        Some("-") => ParsedLog::of(io::stdin().lock()),
+        _ => {
+            File::open(log).and_then(|file| ParsedLog::of(BufReader::with_capacity(1 << 18, file)))
+        }
+    };
+    let unreadable = |cause: String| {
+        ErrorKind::Usage.error(
+            format!("{}: {cause}", log.display()),
+            "Give it the plain UTF-8 output of a job run with NCCL_DEBUG=INFO.",
+        )
+    };
+    let parsed = parsed.map_err(|cause| unreadable(cause.to_string()))?;
+    if parsed.lines == 0 {
+        return Err(unreadable("it has no line of NCCL's log".into()));
+    }
+
+    // This machine and its variables are not the job's.
+    (record.environment, record.sysroot, record.versions.mpi) = Default::default();
+    record.versions.gpu.nccl = parsed.nccl_version;
+    let transport = &mut record.transport;
+    transport.selected = if let TransportMode::Named(wire) = transport_request.mode {
+        Some(wire)
+    } else {
+        None
+    };
+    parsed.describe(transport);
+    let one_node = parsed.has(|fact| {
+        matches!(
+            fact,
+            Fact::Shape {
+                several_nodes: false,
+                ..
+            }
+        )
+    }) && !parsed.has(|fact| {
+        matches!(
+            fact,
+            Fact::Shape {
+                several_nodes: true,
+                ..
+            }
+        )
+    });
+    let job = JobFacts {
+        needs_network: transport.proven || !one_node,
+        ..JobFacts::default()
+    };
+    record.findings = wire::troubles(&parsed, true);
+    record
+        .findings
+        .extend(wire::of_nccl(transport, &parsed, transport_request, &job));
+    record.status = match verdict::status_of_findings(&record.findings) {
+        Status::Passed
+            if record
+                .findings
+                .iter()
+                .any(|finding| finding.code == Code::Unproven) =>
+        {
+            Status::Inconclusive
+        }
+        status => status,
+    };
+    Ok(record)
+}

@@ -1,0 +1,12 @@
+//! The commands that measure nothing.
+
+mod doctor;
+mod env;
+mod explain;
+mod inspect;
+pub mod offline;
+mod prebuild;
+mod print;
+
+pub use self::inspect::{Tool, ToolRequest, tool};
+pub use self::prebuild::prebuild;

@@ -1,0 +1,215 @@
+//! The commands of `busbw` that read results: `import`, `check`, `compare` and `report`.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use super::print::{PROGRAM, print};
+use crate::error::{Error, ErrorKind, Result};
+use crate::import;
+pub use crate::import::decoded;
+use crate::output::report::{self, Kind, Run};
+use crate::output::{self, csv, file};
+use crate::record::{Record, Severity};
+use crate::run::console::{self, Console, Convention, exit_code_of};
+use crate::run::request::{FileFormat, Outputs};
+use crate::run::startup::provenance;
+use crate::verdict::check::{self, Rules};
+use crate::verdict::{self, compare, expected};
+
+const STDIN: &str = "-";
+
+pub struct Request {
+    pub task: Task,
+    pub collective: Option<&'static str>,
+}
+
+/// A result's path may be `-`, for standard input.
+pub enum Task {
+    Import(PathBuf, Outputs),
+    Check(PathBuf, Rules, Outputs),
+    Compare {
+        results: [PathBuf; 2],
+        tolerance: f64,
+        json: bool,
+    },
+    Report {
+        results: Vec<PathBuf>,
+        rules: Rules,
+        files: Vec<(Kind, PathBuf)>,
+    },
+}
+
+/// Returns `busbw`'s exit code.
+pub fn run(request: Result<Request>) -> u8 {
+    let console = Console::claim(PROGRAM, Convention::NcclTests, true);
+    let result = request.and_then(|request| request.carry_out(&console));
+    result.unwrap_or_else(|error| {
+        console.notice(&console::finding(&error, None));
+        if error.kind == ErrorKind::Usage { 2 } else { 4 }
+    })
+}
+
+impl Request {
+    fn carry_out(&self, console: &Console) -> Result<u8> {
+        self.check_paths()?;
+        match &self.task {
+            Task::Import(path, outputs) => {
+                let mut record = self.load(path)?;
+                if record.benchmarks.iter().all(|own| own.expected.is_none()) {
+                    expected::annotate(&mut record, 1.0, None);
+                }
+                deliver(&record, outputs, report::text::listing, console)?;
+                Ok(exit_code_of(verdict::status_of_judgements(&[
+                    check::soundness(&record),
+                ])))
+            }
+            Task::Check(path, rules, outputs) => {
+                let mut record = self.load(path)?;
+                check::apply(&mut record, rules);
+                deliver(&record, outputs, report::text::verdict, console)?;
+                Ok(exit_code_of(record.status))
+            }
+            Task::Compare {
+                results: [old, new],
+                tolerance,
+                json,
+            } => {
+                let (old, new) = (
+                    self.load_aloud(old, console)?,
+                    self.load_aloud(new, console)?,
+                );
+                let comparison = compare::compare(&old, &new, *tolerance);
+                let text = match json {
+                    true => serde_json::to_string_pretty(&comparison).map_err(Error::bug)? + "\n",
+                    false => report::text::comparison(&comparison),
+                };
+                print(text.as_bytes(), console)?;
+                Ok(exit_code_of(comparison.status))
+            }
+            Task::Report {
+                results,
+                rules,
+                files,
+            } => {
+                let mut runs = Vec::new();
+                for (path, name) in results.iter().zip(names(results)) {
+                    let mut record = self.load_aloud(path, console)?;
+                    check::review(&mut record, rules);
+                    runs.push(Run { name, record });
+                }
+                for (kind, path) in files {
+                    write(path, kind.document(&runs))?;
+                }
+                Ok(0)
+            }
+        }
+    }
+
+    fn check_paths(&self) -> Result<()> {
+        let (inputs, outputs) = match &self.task {
+            Task::Import(path, outputs) | Task::Check(path, _, outputs) => (
+                std::slice::from_ref(path),
+                Vec::from_iter(outputs.files.iter().map(|own| &own.1)),
+            ),
+            Task::Compare { results, .. } => (&results[..], Vec::new()),
+            Task::Report { results, files, .. } => {
+                (&results[..], files.iter().map(|own| &own.1).collect())
+            }
+        };
+        let real = |path: &PathBuf| path.canonicalize().ok();
+        let sources = Vec::from_iter(inputs.iter().filter_map(real));
+        if let Some(path) = outputs
+            .into_iter()
+            .filter_map(real)
+            .find(|own| sources.contains(own))
+        {
+            let cause = format!("{} would be both read and replaced", path.display());
+            return Err(ErrorKind::Usage.error(cause, "Write to another file."));
+        }
+        match inputs
+            .iter()
+            .filter(|path| path.as_os_str() == STDIN)
+            .count()
+        {
+            0 | 1 => Ok(()),
+            _ => Err(ErrorKind::Usage.error("standard input is named twice", "Give - only once.")),
+        }
+    }
+
+    fn load(&self, path: &Path) -> Result<Record> {
+        let read = match path.to_str() {
+            Some(STDIN) => import::read(io::stdin().lock(), self.collective),
+            _ => import::read_file(path, self.collective),
+        };
+        let mut record = read.map_err(|error| Error {
+            cause: format!("{}: {}", shown(path), error.cause),
+            ..error
+        })?;
+        // nccl-tests' JSON has the whole environment, secrets and all.
+        record
+            .environment
+            .retain(|name, _| provenance::is_relevant(name));
+        Ok(record)
+    }
+
+    /// For commands whose own output does not say what was amiss in a log.
+    fn load_aloud(&self, path: &Path, console: &Console) -> Result<Record> {
+        let record = self.load(path)?;
+        let is_log = record.benchmarks.iter().any(|own| own.imported.is_some());
+        for finding in record
+            .findings
+            .iter()
+            .filter(|own| is_log && own.severity != Severity::Info)
+        {
+            let mut finding = finding.clone();
+            finding.message = format!("{}: {}", shown(path), finding.message);
+            console.notice(&finding);
+        }
+        Ok(record)
+    }
+}
+
+fn shown(path: &Path) -> String {
+    match path.to_str() {
+        Some(STDIN) => "standard input".into(),
+        _ => path.display().to_string(),
+    }
+}
+
+/// The files' names, with their folders only where that is needed to tell them apart.
+fn names(paths: &[PathBuf]) -> impl Iterator<Item = String> {
+    let count = |name| paths.iter().filter(|own| own.file_name() == name).count();
+    paths.iter().map(move |path| match path.file_name() {
+        Some(name) if count(Some(name)) == 1 => shown(Path::new(name)),
+        _ => shown(path),
+    })
+}
+
+fn deliver(
+    record: &Record,
+    outputs: &Outputs,
+    table: fn(&Record) -> String,
+    console: &Console,
+) -> Result<()> {
+    for (format, path) in &outputs.files {
+        match format {
+            FileFormat::Csv => write(path, csv::document(record))?,
+            _ => write(path, output::json(record))?,
+        }
+    }
+    match outputs.json {
+        true => print(&output::json(record).map_err(Error::bug)?, console),
+        false => print(table(record).as_bytes(), console),
+    }
+}
+
+fn write(path: &Path, contents: io::Result<Vec<u8>>) -> Result<()> {
+    let written = file::replace(path, &contents.map_err(Error::bug)?);
+    written.map_err(|cause| {
+        let cause = format!("cannot write {}: {}", path.display(), cause.kind());
+        ErrorKind::Usage.error(
+            cause,
+            "Choose a folder that exists, is writable and has room.",
+        )
+    })
+}

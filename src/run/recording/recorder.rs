@@ -1,0 +1,315 @@
+//! Rank 0's Record, and the outputs that follow it as it grows.
+
+use std::collections::HashSet;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::progress::Progress;
+use crate::error::{Error, ErrorKind, Result};
+use crate::job::watchdog::StallReport;
+use crate::output::{self, View, csv, file, nccl_json};
+use crate::record::{Benchmark, Code, Event, Finding, Record, Row, Status, Summary};
+use crate::run::console::Console;
+use crate::run::request::{FileFormat, Outputs};
+use crate::run::startup::provenance;
+use crate::verdict;
+
+const SAVE_INTERVAL: Duration = Duration::from_secs(1);
+/// For each code. A broken machine can get every row wrong, for as long as the run lasts.
+const MAX_FINDINGS: usize = 20;
+
+pub struct Recorder {
+    /// A snapshot shares it, until the next change.
+    record: Arc<Record>,
+    outputs: Outputs,
+    console: Arc<Console>,
+    min_busbw_gb_s: Option<f64>,
+    progress: Progress,
+    view: Box<dyn View>,
+    /// When the latest event came, unless it has been saved.
+    unsaved_since_event: Option<Instant>,
+    next_save: Instant,
+    has_finished: bool,
+}
+
+impl Recorder {
+    /// Every file is written at once: a bad path shows before anything is measured, and an earlier
+    /// run's `passed` does not outlive the start of this one.
+    pub fn open(
+        record: Record,
+        mut outputs: Outputs,
+        view: Box<dyn View>,
+        console: Arc<Console>,
+        min_busbw_gb_s: Option<f64>,
+    ) -> Result<Self> {
+        let as_usage = |error| Error {
+            kind: ErrorKind::Usage,
+            ..error
+        };
+        for (format, path) in &mut outputs.files {
+            if *format == FileFormat::NcclJson {
+                *path =
+                    file::claim_unused(path).map_err(|cause| as_usage(unwritable(path, &cause)))?;
+                let line = format!("# Writing JSON output to {}\n", path.display());
+                console.print_table(&line).map_err(no_stdout)?;
+            }
+        }
+        let mut recorder = Self {
+            record: Arc::new(record),
+            outputs,
+            console,
+            min_busbw_gb_s,
+            view,
+            progress: Progress::new(),
+            unsaved_since_event: None,
+            next_save: Instant::now(),
+            has_finished: false,
+        };
+        recorder.save().map_err(as_usage)?;
+        Ok(recorder)
+    }
+
+    pub fn apply(&mut self, event: Event) -> Result<()> {
+        self.unsaved_since_event = Some(Instant::now());
+        let text = self.add_event(event)?.unwrap_or_default();
+        self.console.print_table(&text).map_err(no_stdout)?;
+        if Instant::now() >= self.next_save {
+            self.save()
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn snapshot(&self) -> Arc<Record> {
+        self.record.clone()
+    }
+
+    fn record_mut(&mut self) -> &mut Record {
+        Arc::make_mut(&mut self.record)
+    }
+
+    /// Returns the text that it adds to the table.
+    fn add_event(&mut self, event: Event) -> Result<Option<String>> {
+        let (record, view) = (Arc::make_mut(&mut self.record), &mut self.view);
+        match event {
+            Event::Placed { ranks, versions } => {
+                (record.ranks, record.versions.gpu) = (ranks, versions);
+                return Ok(Some(view.placed(record)));
+            }
+            Event::Started(benchmark) => {
+                let text = view.started(record, &benchmark);
+                record.benchmarks.push(*benchmark);
+                return Ok(Some(text));
+            }
+            Event::Connected { init_time_us } => {
+                let benchmark = current(record)?;
+                benchmark.init_time_us = Some(init_time_us);
+                return Ok(Some(view.connected(benchmark)));
+            }
+            Event::Row(row) => return self.add_row(*row).map(Some),
+            Event::Round(row) => return Ok(Some(view.round(&row))),
+            Event::Log(lines) => return Ok(Some(lines)),
+            Event::Finished {
+                gpu_memory,
+                library_warning,
+            } => {
+                let benchmark = current(record)?;
+                let judged = verdict::summarise(&benchmark.rows, self.min_busbw_gb_s);
+                let below_floor = verdict::below_floor(&judged);
+                benchmark.summary = Some(Summary {
+                    gpu_memory,
+                    library_warning,
+                    ..judged
+                });
+                let text = record
+                    .benchmarks
+                    .last()
+                    .map(|last| view.finished(record, last));
+                below_floor
+                    .into_iter()
+                    .for_each(|finding| self.add_finding(finding));
+                return Ok(text);
+            }
+            Event::Totals(totals) => current(record)?
+                .pairs
+                .iter_mut()
+                .for_each(|pairs| pairs.totals = (*totals).clone()),
+            Event::Progress { done, total } => {
+                self.progress.show(&self.console.program, done, total)
+            }
+            Event::Gpus(gpus) => {
+                // A host that a suite has left out keeps its own.
+                let hosts = HashSet::<&String>::from_iter(gpus.iter().map(|gpu| &gpu.host));
+                record.gpus.retain(|old| !hosts.contains(&old.host));
+                record.gpus.extend(gpus);
+            }
+            Event::Transport(transport, counters) => {
+                (record.transport, record.counters) = (*transport, counters);
+            }
+            Event::Hosts(hosts) => record.hosts = hosts,
+            Event::Stage(judgement) => record.stages.push(judgement),
+            Event::Soak(summaries) => record.soak = summaries,
+            Event::ExpectRates { oversubscription } => {
+                verdict::expected::annotate(record, oversubscription, None);
+            }
+            Event::Finding(finding) => self.add_finding(finding),
+            Event::Suspect(suspect) => {
+                if !record.suspects.iter().any(|old| old.is_same_part(&suspect)) {
+                    record.suspects.push(suspect);
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    fn add_row(&mut self, mut row: Row) -> Result<String> {
+        let benchmark = current(Arc::make_mut(&mut self.record))?;
+        let line = self.view.row(benchmark, &row);
+        if let Some(stats) = &mut row.per_iteration
+            && !self
+                .outputs
+                .files
+                .iter()
+                .any(|file| file.0 == FileFormat::NcclJson)
+        {
+            stats.per_process_us = Vec::new();
+        }
+        let endless = benchmark
+            .sweep
+            .as_ref()
+            .is_some_and(|sweep| sweep.cycles == 0);
+        match endless
+            .then(|| benchmark.rows.iter_mut().find(|old| old.is_same_case(&row)))
+            .flatten()
+        {
+            Some(old) => old.absorb(row),
+            None => benchmark.rows.push(row),
+        }
+        Ok(line)
+    }
+
+    fn add_finding(&mut self, finding: Finding) {
+        let findings = &mut Arc::make_mut(&mut self.record).findings;
+        if findings
+            .iter()
+            .filter(|old| old.code == finding.code && old.severity == finding.severity)
+            .count()
+            < MAX_FINDINGS
+        {
+            self.console.notice(&finding);
+            findings.push(finding);
+        }
+    }
+
+    /// When to save if no event comes first. A save thus falls between two measurements, or into
+    /// one that is too long to notice it.
+    pub fn save_deadline(&self) -> Option<Instant> {
+        Some(
+            self.next_save
+                .max(self.unsaved_since_event? + SAVE_INTERVAL / 2),
+        )
+    }
+
+    /// One file's failure does not keep the results from the others.
+    pub fn save(&mut self) -> Result<()> {
+        let started = Instant::now();
+        let write = |(format, path): &(FileFormat, std::path::PathBuf)| {
+            let contents = match format {
+                FileFormat::Record => output::json(&self.record),
+                FileFormat::Csv => csv::document(&self.record),
+                FileFormat::NcclJson => nccl_json::document(&self.record, &self.outputs.style),
+            };
+            let written = contents.and_then(|contents| file::replace(path, &contents));
+            written.map_err(|cause| unwritable(path, &cause))
+        };
+        let results: Vec<_> = self.outputs.files.iter().map(write).collect();
+        self.unsaved_since_event = None;
+        // However large the Record grows, saving takes a small share of the run.
+        self.next_save = Instant::now() + SAVE_INTERVAL.max(20 * started.elapsed());
+        results.into_iter().collect()
+    }
+
+    pub fn has_finished(&self) -> bool {
+        self.has_finished
+    }
+
+    /// The caller reports it.
+    pub fn stall(&mut self, report: StallReport) -> Result<Status> {
+        if !self.has_finished {
+            self.record_mut().suspects.extend(report.suspects);
+            return self.finish(Some(report.finding));
+        }
+        report.end_record(self.record_mut(), provenance::now());
+        self.save().map(|()| Status::Aborted)
+    }
+
+    /// `error` is what ended the run early, if anything did. The caller reports it.
+    pub fn finish(&mut self, error: Option<Finding>) -> Result<Status> {
+        self.has_finished = true;
+        // A suite has judged its copies, to know which hosts go on.
+        let is_suite = !self.record.stages.is_empty();
+        if self
+            .record_mut()
+            .end_time
+            .replace(provenance::now())
+            .is_none()
+            && !is_suite
+        {
+            let (findings, suspects) = verdict::copies::judge(&self.record);
+            findings
+                .into_iter()
+                .for_each(|finding| self.add_finding(finding));
+            self.record_mut().suspects.extend(suspects);
+        }
+        self.record_mut().status = if error.is_some() {
+            Status::Aborted
+        } else {
+            verdict::status(&self.record)
+        };
+        self.record_mut().findings.extend(error);
+        let saved = self.save();
+        if let Err(error) = &saved
+            && self.record.status != Status::Aborted
+        {
+            // No output may say `passed` of a run that ends with an error.
+            let finding = Finding::new(Code::InternalError, &error.cause, &error.remedy);
+            return self
+                .finish(Some(finding))
+                .and(saved)
+                .map(|()| Status::Aborted);
+        }
+        if is_suite && self.outputs.json {
+            self.console.remark(&self.view.ended(&self.record));
+        }
+        let last = match self.outputs.json {
+            true => output::json(&self.record),
+            false => Ok(self.view.ended(&self.record).into()),
+        };
+        last.and_then(|last| self.console.print(&last))
+            .map_err(no_stdout)?;
+        saved.map(|()| self.record.status)
+    }
+}
+
+fn current(record: &mut Record) -> Result<&mut Benchmark> {
+    record
+        .benchmarks
+        .last_mut()
+        .ok_or_else(|| Error::bug("an event came before its benchmark"))
+}
+
+pub fn unwritable(path: &Path, cause: &io::Error) -> Error {
+    ErrorKind::Internal.error(
+        format!("cannot write {}: {}", path.display(), cause.kind()),
+        "Choose a folder that exists for rank 0, is writable and has room.",
+    )
+}
+
+fn no_stdout(cause: io::Error) -> Error {
+    ErrorKind::Internal.error(
+        format!("cannot write to standard output: {cause}"),
+        "Keep the reader of the pipe running, or use --save.",
+    )
+}

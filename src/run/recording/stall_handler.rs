@@ -1,0 +1,187 @@
+//! What is printed and saved when the watchdog ends a job.
+
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use super::recorder::unwritable;
+use super::thread::RecorderHandle;
+use crate::error::ErrorKind;
+use crate::import;
+use crate::job::Launch;
+use crate::job::watchdog::{Ending, StallReport, Watchdog};
+use crate::machine::host_name;
+use crate::measure::heartbeat;
+use crate::output::{self, file, notice};
+use crate::record::Record;
+use crate::run::console::{Console, Convention};
+use crate::run::request::{FileFormat, Outputs};
+use crate::run::startup::provenance;
+
+pub const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(300);
+
+#[derive(Clone, Copy)]
+pub struct WatchdogSettings<'a> {
+    pub program: &'a str,
+    pub convention: Convention,
+    pub launch: Option<Launch>,
+    pub timeout: Duration,
+}
+
+pub struct StallHandler {
+    pub watchdog: Watchdog,
+    shutdown: Arc<Shutdown>,
+}
+
+/// What has to be finished after a stall.
+struct Shutdown {
+    console: Arc<Console>,
+    outputs: Outputs,
+    /// Used when no Record can be had from rank 0 or from a file.
+    empty_record: Record,
+    is_rank_0: bool,
+    /// Once rank 0 has a Record: its start time, and on rank 0 its recorder.
+    opened: OnceLock<(String, Option<RecorderHandle>)>,
+    /// Rank 0 has printed all that it will.
+    is_concluded: AtomicBool,
+}
+
+impl WatchdogSettings<'_> {
+    fn rank(self) -> usize {
+        self.launch.map_or(0, |launch| launch.rank)
+    }
+
+    fn spawn(self, end: impl Fn(Ending) + Send + 'static) -> Watchdog {
+        let code = self.convention.exit_code(Some(ErrorKind::Timeout));
+        let turn = self.launch.map_or(Duration::ZERO, Launch::turn_to_leave);
+        Watchdog::start(self.timeout, self.rank(), turn, code, end)
+    }
+
+    /// Watch the survey of the host. The watchdog's thread then ends, so that variables can be set.
+    pub fn watch_survey<T>(self, survey: impl FnOnce() -> T) -> T {
+        heartbeat::step("the survey of this host");
+        let program = self.program.to_owned();
+        let watchdog = self.spawn(move |(Ending::Found(report) | Ending::Told(report))| {
+            eprint!("{}", notice::line(&program, &report.finding));
+        });
+        let result = survey();
+        watchdog.stop();
+        result
+    }
+
+    /// Watch until the process ends.
+    pub fn start(
+        self,
+        console: Arc<Console>,
+        outputs: Outputs,
+        empty_record: Record,
+    ) -> Arc<StallHandler> {
+        let shutdown = Arc::new(Shutdown {
+            console,
+            outputs,
+            empty_record,
+            is_rank_0: self.rank() == 0,
+            opened: OnceLock::new(),
+            is_concluded: AtomicBool::new(false),
+        });
+        let for_watchdog = shutdown.clone();
+        let watchdog = self.spawn(move |ending| for_watchdog.handle(ending));
+        Arc::new(StallHandler { watchdog, shutdown })
+    }
+}
+
+impl StallHandler {
+    pub fn console(&self) -> Arc<Console> {
+        self.shutdown.console.clone()
+    }
+
+    pub fn empty_record(&self) -> Record {
+        self.shutdown.empty_record.clone()
+    }
+
+    pub fn opened(&self, start_time: String, recorder: Option<RecorderHandle>) {
+        self.shutdown.opened.get_or_init(|| (start_time, recorder));
+    }
+
+    pub fn concluded(&self) {
+        self.shutdown.is_concluded.store(true, Relaxed);
+        heartbeat::step("the shutdown");
+    }
+}
+
+impl Shutdown {
+    fn handle(&self, ending: Ending) {
+        let console = &self.console;
+        let report = match ending {
+            // The rank that found it has reported it, but only this one has every row.
+            Ending::Told(report) => {
+                self.send_to_recorder(report, true);
+                return;
+            }
+            Ending::Found(report) => report,
+        };
+        console.notice(&report.finding);
+        if !self.send_to_recorder(report.clone(), false) {
+            self.save_without_recorder(&report);
+        }
+        let host = report.finding.host.unwrap_or_else(host_name);
+        console.mark_failure(&host, Some(ErrorKind::Timeout));
+    }
+
+    /// Returns whether this rank has a recorder.
+    fn send_to_recorder(&self, report: StallReport, is_quiet: bool) -> bool {
+        let Some((_, Some(recorder))) = self.opened.get() else {
+            return false;
+        };
+        if is_quiet {
+            self.console.mute();
+        }
+        if let Some(Err(error)) = recorder.stall(report) {
+            self.console.refuse(&error);
+        }
+        true
+    }
+
+    /// Save and print the Record in rank 0's place, if it has stopped or has no Record yet.
+    fn save_without_recorder(&self, report: &StallReport) {
+        if report.is_alone && !self.is_rank_0 {
+            return;
+        }
+        let ended = |mut record| {
+            report.clone().end_record(&mut record, provenance::now());
+            output::json(&record)
+        };
+        let mut fullest = None;
+        for (_, path) in self
+            .outputs
+            .files
+            .iter()
+            .filter(|file| file.0 == FileFormat::Record)
+        {
+            let Some(record) = self.saved(path) else {
+                continue;
+            };
+            let saved = ended(fullest.insert(record).clone());
+            if let Err(cause) = saved.and_then(|json| file::replace(path, &json)) {
+                self.console.refuse(&unwritable(path, &cause));
+            }
+        }
+        if self.outputs.json && !self.is_concluded.load(Relaxed) {
+            let json = ended(fullest.unwrap_or_else(|| self.empty_record.clone()));
+            // The job is ending with an error already.
+            let _ = json.and_then(|json| self.console.print(&json));
+        }
+    }
+
+    /// `None` for a file that may hold rows which this rank cannot read.
+    fn saved(&self, path: &Path) -> Option<Record> {
+        match self.opened.get().filter(|_| path.exists()) {
+            Some((start_time, _)) => import::read_file(path, None)
+                .ok()
+                .filter(|record| record.start_time == *start_time),
+            None => Some(self.empty_record.clone()),
+        }
+    }
+}

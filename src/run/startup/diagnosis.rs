@@ -1,0 +1,55 @@
+//! A full look at one host, for `doctor` and for the suite's first stage.
+
+use super::setup::{self, Setup, UserSettings};
+use crate::backend::nvml;
+use crate::machine::Machine;
+use crate::record::{Code, Finding, Host};
+use crate::transport::TransportRequest;
+use crate::transport::settings::DataPath;
+use crate::verdict;
+
+pub type Examination = (Host, Vec<Finding>);
+
+/// `name` is the host's in a job.
+pub fn examine(
+    machine: &Machine,
+    name: Option<&str>,
+    transport_request: &TransportRequest,
+    user: &UserSettings,
+) -> Examination {
+    let mut host = setup::survey(machine, user);
+    machine.inspect(&mut host);
+    let fabrics = machine
+        .probe("nvlink", nvml::nvlink_fabrics)
+        .unwrap_or_default();
+    for gpu in &mut host.gpus {
+        gpu.nvlink = fabrics.get(&gpu.pci.address).cloned();
+    }
+    host.name = name.map_or(host.name, String::from);
+
+    let mut findings = Vec::new();
+    // A saved tree may come from anyone, so its scripts are never run.
+    let mut unscripted = host.clone();
+    unscripted
+        .software
+        .plugins
+        .iter_mut()
+        .for_each(|plugin| plugin.script = None);
+    match Setup::new(unscripted, transport_request, DataPath::Nccl, user, machine) {
+        Ok(setup) => {
+            (host.selected, host.reasons) = (Some(setup.choice.wire), setup.choice.reasons);
+            findings.extend(setup.settings.conflicts);
+        }
+        Err(error) => findings.push(Finding::new(
+            Code::TransportUnavailable,
+            error.cause,
+            "The findings below say why.",
+        )),
+    }
+    findings.extend(verdict::host::findings(&host));
+    let findings = findings
+        .into_iter()
+        .map(|finding| finding.at(&host.name))
+        .collect();
+    (host, findings)
+}

@@ -1,0 +1,7 @@
+//! What is settled before anything is measured.
+
+pub mod diagnosis;
+pub mod memory;
+pub mod provenance;
+pub mod setup;
+pub mod tuning;

@@ -1,0 +1,66 @@
+//! What a reader needs to repeat a run.
+
+use std::env;
+use std::path::Path;
+
+use super::setup::UserSettings;
+use crate::job::mpi_version;
+use crate::record::{Record, SCHEMA, Versions};
+
+/// Variables that steer the libraries. Results get shared, so the rest are left out.
+const RELEVANT: [&str; 13] = [
+    "BUSBW_",
+    "NCCL_",
+    "OFI_NCCL_",
+    "FI_",
+    "UCX_",
+    "CUDA_",
+    "MPIR_CVAR_",
+    "OMPI_MCA_btl",
+    "OMPI_MCA_coll",
+    "OMPI_MCA_mtl",
+    "OMPI_MCA_pml",
+    "LD_LIBRARY_PATH",
+    "LD_PRELOAD",
+];
+const SECRET_WORDS: [&str; 7] = [
+    "KEY",
+    "TOKEN",
+    "SECRET",
+    "PASSWORD",
+    "PSK",
+    "AUTH",
+    "CREDENTIALS",
+];
+
+pub fn new_record(user: &UserSettings, sysroot: Option<&Path>) -> Record {
+    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    let variables = user.environment.clone().into_iter();
+    Record {
+        schema: SCHEMA,
+        command: env::args_os().map(text).collect(),
+        start_time: now(),
+        versions: Versions {
+            busbw: env!("CARGO_PKG_VERSION").into(),
+            mpi: mpi_version(),
+            ..Versions::default()
+        },
+        environment: variables.filter(|(name, _)| is_relevant(name)).collect(),
+        sysroot: sysroot.map(|path| text(path.into())),
+
+        ..Record::default()
+    }
+}
+
+pub fn now() -> String {
+    chrono::Local::now().to_rfc3339_opts(chrono::SecondsFormat::Secs, false)
+}
+
+pub fn is_relevant(name: &str) -> bool {
+    let is_secret = |word: &str| {
+        SECRET_WORDS
+            .iter()
+            .any(|secret| word.eq_ignore_ascii_case(secret))
+    };
+    RELEVANT.iter().any(|prefix| name.starts_with(prefix)) && !name.split('_').any(is_secret)
+}

@@ -1,0 +1,160 @@
+//! From local evidence to an environment, before any library or thread has started.
+
+use std::env;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use crate::backend::nccl::Nccl;
+use crate::backend::process;
+use crate::error::{ErrorKind, Result};
+use crate::machine::Machine;
+use crate::record::{Host, Transport};
+use crate::transport::choice::{self, Choice};
+use crate::transport::logging::LogSettings;
+use crate::transport::settings::{self, DataPath, LOADER_PATH, Settings};
+use crate::transport::{TransportRequest, Variables, fabric};
+
+/// After a restart: this process's id, a colon, and the loader path that the user gave.
+const RESTARTED: &str = "BUSBW_RESTARTED";
+
+/// What the user set, as it was before busbw changed anything.
+#[derive(Clone, Debug)]
+pub struct UserSettings {
+    pub environment: Variables,
+    /// The same, over NCCL's configuration files: a variable of ours would override those too.
+    pub effective: Variables,
+    restarted: bool,
+}
+
+impl UserSettings {
+    pub fn read(machine: &Machine) -> Self {
+        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        let mut environment =
+            Variables::from_iter(env::vars_os().map(|(name, value)| (text(name), text(value))));
+        let mark = environment.remove(RESTARTED).unwrap_or_default();
+        let own_path = mark.strip_prefix(&format!("{}:", std::process::id()));
+        match own_path {
+            Some("") => environment.remove(LOADER_PATH),
+            Some(path) => environment.insert(LOADER_PATH.into(), path.into()),
+            None => None,
+        };
+
+        let in_home = || Some(Path::new(environment.get("HOME")?).join(".nccl.conf"));
+        let own_file = environment
+            .get("NCCL_CONF_FILE")
+            .map(Into::into)
+            .or_else(in_home);
+        let mut effective = Variables::new();
+        for file in [machine.locate("/etc/nccl.conf")]
+            .into_iter()
+            .chain(own_file)
+        {
+            let text = std::fs::read_to_string(file).unwrap_or_default();
+            let pairs = text
+                .lines()
+                .filter(|line| !line.starts_with('#'))
+                .filter_map(|line| line.split_once('='));
+            effective.extend(pairs.map(|(name, value)| (name.trim().into(), value.trim().into())));
+        }
+        effective.extend(environment.clone());
+        Self {
+            environment,
+            effective,
+            restarted: own_path.is_some(),
+        }
+    }
+
+    fn loader_path(&self) -> &str {
+        self.environment.get(LOADER_PATH).map_or("", String::as_str)
+    }
+}
+
+/// This host's evidence, with its fabric marked and the transport that `auto` takes.
+pub fn survey(machine: &Machine, user: &UserSettings) -> Host {
+    let mut host = machine.survey(user.loader_path());
+    fabric::mark(&mut host);
+    // A library from a Python wheel has no version in its name. Asking it caches no variable.
+    if !host.ports.is_empty() && !host.gpus.is_empty() {
+        let loaded = machine.probe("nccl_version", || Some(Nccl::load().ok()?.version));
+        host.software.nccl = loaded.or(host.software.nccl);
+    }
+    let Choice { wire, reasons, .. } = choice::automatic(&host, false);
+    (host.selected, host.reasons) = (Some(wire), reasons);
+    host
+}
+
+/// A host's transport, and how it was arrived at.
+#[derive(Debug)]
+pub struct Setup {
+    pub host: Host,
+    pub choice: Choice,
+    pub settings: Settings,
+}
+
+impl Setup {
+    pub fn new(
+        host: Host,
+        transport_request: &TransportRequest,
+        data_path: DataPath,
+        user: &UserSettings,
+        machine: &Machine,
+    ) -> Result<Self> {
+        let choice = choice::choose(&host, transport_request)?;
+        let settings = settings::derive(
+            &host,
+            &choice,
+            transport_request,
+            data_path,
+            &user.effective,
+            machine,
+        )?;
+        Ok(Self {
+            host,
+            choice,
+            settings,
+        })
+    }
+
+    /// As it stands before any traffic.
+    pub fn transport(&self, transport_request: &TransportRequest) -> Transport {
+        Transport {
+            requested: Some(transport_request.mode.to_string()),
+            selected: Some(self.choice.wire),
+            reasons: self.choice.reasons.clone(),
+            variables: self.settings.variables.clone(),
+            ..Transport::default()
+        }
+    }
+
+    /// Set the variables, and return what the user wants of NCCL's log. The loader reads its path
+    /// only when a program starts, so if that changes, this process starts again.
+    pub fn apply(&self, user: &UserSettings) -> Result<LogSettings> {
+        let variables = &self.settings.variables;
+        if let Some(path) = variables.get(LOADER_PATH).filter(|_| !user.restarted) {
+            let mut arguments = env::args_os();
+            let mut again =
+                Command::new(env::current_exe().unwrap_or_else(|_| "/proc/self/exe".into()));
+            again
+                .arg0(arguments.next().unwrap_or_default())
+                .args(arguments)
+                .env(LOADER_PATH, path);
+            let cause = again
+                .env(
+                    RESTARTED,
+                    format!("{}:{}", std::process::id(), user.loader_path()),
+                )
+                .exec();
+            let cause = format!("cannot start again with a new {LOADER_PATH}: {cause}");
+            return Err(
+                ErrorKind::Internal.error(cause, "Set the variables that busbw env prints.")
+            );
+        }
+        // A vendor's script may ask for a log, too.
+        let mut wanted = variables.clone();
+        wanted.extend(user.effective.clone());
+        let log = LogSettings::new(&wanted);
+        process::set_variables(variables.iter().chain(&log.variables()));
+        Ok(log)
+    }
+}
