@@ -81,6 +81,15 @@ pub fn missing_library(host: &Host, port: &Port) -> Option<&'static str> {
         .find(|library| host.lacks(library))
 }
 
+/// How many of a host's NICs can carry GPU traffic.
+pub fn usable_nics(host: &Host) -> usize {
+    // TCPXO's NICs are no RDMA ports.
+    if is_tcpxo_machine(host) {
+        return host.gpu_interfaces;
+    }
+    host.fabric().filter(|port| is_usable(host, port)).count()
+}
+
 /// Whether the hardware of TCPXO is there.
 pub fn is_tcpxo_machine(host: &Host) -> bool {
     host.is_product(&GOOGLE)

@@ -29,13 +29,7 @@ impl Inventory {
 
     /// `gpus` are those that the host's ranks can use.
     pub fn of_host(self, host: &Host, gpus: usize) -> Vec<Finding> {
-        let ports = host.fabric().filter(|port| choice::is_usable(host, port));
-        // TCPXO's NICs are no RDMA ports.
-        let nics = if choice::is_tcpxo_machine(host) {
-            host.gpu_interfaces
-        } else {
-            ports.count()
-        };
+        let nics = choice::usable_nics(host);
         let subject = format!("host {}", host.name);
         let gpus = miscount(&subject, gpus, "GPU(s) for its ranks", self.gpus);
         let nics = miscount(&subject, nics, "usable fabric NIC(s)", self.nics);
@@ -181,7 +175,8 @@ mod tests {
             tolerance: 0.1,
             min_busbw_gb_s,
         };
-        let findings = standard.judge(&mut record, 1).1.into_iter();
+        expected::annotate(&mut record, standard.oversubscription, None);
+        let findings = standard.judge(&record, 1).1.into_iter();
         findings
             .map(|own| format!("{} {}", own.code, own.host.unwrap_or_default()))
             .collect()

@@ -9,7 +9,6 @@ use nccl_sys::{
     ncclScalarResidence_t, ncclUniqueId, ncclWaitSignalDesc_t, ncclWindow_t,
 };
 
-use super::device::DeviceComm;
 use super::{GpuBuffers, Nccl, UniqueId};
 use crate::backend::cuda::{Context, Span, Stream};
 use crate::backend::step::{Call, Frame, Primitive, Side, Step, posting_order};
@@ -52,6 +51,10 @@ pub struct Comm {
 
 // SAFETY: NCCL lets any thread use a communicator, one at a time, and this is not `Sync`.
 unsafe impl Send for Comm {}
+
+/// Room for the `ncclDevComm` of any release. Only kernels built for that release read it.
+#[repr(C, align(16))]
+pub(super) struct DeviceComm(pub [u8; 4096]);
 
 impl Comm {
     /// Call it in a group. The communicator can be used once the group has ended.

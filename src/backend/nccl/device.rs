@@ -9,6 +9,7 @@ use nccl_sys::{
     ncclGinConnectionType_t as Connection, ncclGinType_t, ncclWindow_t,
 };
 
+use super::comm::DeviceComm;
 use super::{Comm, HEADER_VERSION, Nccl};
 use crate::backend::cuda::Span;
 use crate::backend::step::Side;
@@ -46,10 +47,6 @@ pub struct GinNeeds {
     pub is_railed: bool,
     pub traffic_class: Option<i32>,
 }
-
-/// Room for the `ncclDevComm` of any release. Only kernels built for that release read it.
-#[repr(C, align(16))]
-pub(super) struct DeviceComm(pub [u8; 4096]);
 
 impl Nccl {
     /// The host can ask for a peer's address from 2.29.2.
