@@ -1,14 +1,14 @@
 // The kernels of memcpy_perf. A count is in 16-byte vectors.
 //
-// Loads and stores bypass the first-level cache: it is the only one that keeps a peer's memory, and
-// a hit there would pass for a transfer.
+// Loads and stores bypass the L1 cache. It is the only cache that holds a peer's memory, and a hit
+// in it would be counted as a transfer.
 
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
 constexpr u32 THREADS = 256;
 constexpr u32 WARP = 32;
-// With eight blocks resident, a multiprocessor has 128 KiB on its way.
+// With eight blocks resident, a multiprocessor has 128 KiB in flight.
 constexpr u32 IN_FLIGHT = 4;
 
 struct Gate {
@@ -16,7 +16,7 @@ struct Gate {
     u32 gave_up;
 };
 
-// Instructions that CUDA C has no name for. A build for the CPU brings its own.
+// Instructions that CUDA C has no intrinsic for. The CPU simulation defines its own versions.
 #ifdef __CUDA_ARCH__
 __device__ __forceinline__ u64 global_timer() {
     u64 now;
@@ -69,7 +69,7 @@ __device__ __forceinline__ bool barrier_has_passed(u64 *barrier, u32 parity) {
     return passed != 0;
 }
 
-// It returns once the stage may be written again.
+// It returns once the staging buffer may be written again.
 __device__ __forceinline__ void bulk_store(uint4 *to, const uint4 *stage, u32 bytes) {
     asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n"
                  "cp.async.bulk.commit_group;\n"
@@ -133,7 +133,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 8)
     }
 }
 
-// Each thread leaves the sum of the words that it has read, which shows that none was skipped.
+// Each thread writes the sum of the words that it has read, to prove that none was skipped.
 extern "C" __global__ void __launch_bounds__(THREADS, 8)
     sum_words(u64 *sums, const ulonglong2 *from, u64 count) {
     constexpr u64 TILE = u64{THREADS} * IN_FLIGHT;
@@ -163,7 +163,7 @@ extern "C" __global__ void hold(volatile Gate *gate, u64 patience_ns) {
     }
 }
 
-// Follows a ring of addresses, in one block of the grid so that each multiprocessor gets its turn.
+// Pointer chase. Only one block of the grid runs it, so that each multiprocessor can be measured.
 extern "C" __global__ void chase(const u64 *ring, u64 *last, u64 loads, u64 block) {
     if (blockIdx.x != block) {
         return;

@@ -1,7 +1,7 @@
 // The kernels of dispatch_combine_perf. crates/loops/src/tokens.rs describes the structs, and has
 // the same four steps for host memory.
 //
-// No thread waits for another: what one step leaves, the next kernel of the stream takes up.
+// No thread waits for another. Each step's output is read by the next kernel in the stream.
 
 using u32 = unsigned int;
 using u64 = unsigned long long;
@@ -63,8 +63,8 @@ struct Fold {
     u32 biases, value_bytes;
 };
 
-// Rows are read once, and may be a peer's, so they bypass the first-level cache. A build for the
-// CPU brings its own, which check the address.
+// Rows are read once, and may be in a peer's memory, so they bypass the L1 cache. The CPU
+// simulation defines its own versions, which check the address.
 #ifdef __CUDA_ARCH__
 __device__ __forceinline__ uint4 load(const uint4 *from) { return __ldcg(from); }
 __device__ __forceinline__ void store(uint4 *to, uint4 value) { __stcg(to, value); }
@@ -80,7 +80,7 @@ __device__ __forceinline__ const char *row_of(const Rows &rows, u32 region, u32 
     return rows.start + region * rows.region_bytes + u64(slot) * rows.row_bytes;
 }
 
-// Null for no place, and for one that only damaged ids could have led to.
+// Returns null if there is no place, or if corrupt ids have put it out of range.
 __device__ __forceinline__ uint4 *find(const Buckets &buckets, Place place, u32 row_bytes) {
     if (place.bucket == NOWHERE) {
         return nullptr;
@@ -116,7 +116,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) route(Route job) {
             continue;
         }
         const u32 *ids = reinterpret_cast<const u32 *>(row_of(rows, region, slot) + job.ids_at);
-        // An unused choice, or an expert before the first, wraps round to far beyond the last.
+        // An unused choice, or an expert below the first, wraps to a bucket far beyond the last.
         const u32 bucket = (ids[choice] - job.first_expert) / job.experts_each;
         bool is_last = bucket < job.buckets.number;
         for (u32 later = choice + 1; later < rows.topk; later++) {

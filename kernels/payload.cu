@@ -25,6 +25,7 @@ struct Pattern {
     u32 reciprocal;
     u32 shift;
     u32 maximum;
+    // "Dress" is what pattern.rs calls a modifier.
     u32 dress_mask;
     u32 mantissa_bits;
     u32 tolerance;
@@ -63,7 +64,7 @@ __device__ __forceinline__ u32 group_choices(const Pattern &p, u32 group) {
     return group < groups ? 0 : group < 2 * groups ? ~0U : mix(group - p.start);
 }
 
-// The rows of so many elements from `index` on, from the lowest bit up.
+// One bit for each element from `index` on, lowest first, that says which row it repeats.
 template <u32 LANES> __device__ __forceinline__ u32 choices(const Pattern &p, u32 index) {
     const u32 skipped = index % GROUP;
     u32 bits = group_choices(p, index / GROUP) >> skipped;
@@ -103,8 +104,8 @@ template <typename Word> __device__ __forceinline__ Word encode_integer(u32 magn
 
 #define EACH_LANE _Pragma("unroll") for (u32 i = 0; i < LANES; i++)
 
-// Elements of the first or second row, from `column` on and round to the start of the same row. The
-// formula is looked at once a vector, outside the loops over its lanes.
+// Elements of the first or second row, from `column` on, wrapping to the start of the same row. The
+// formula is tested once for each vector, outside the loops over its lanes.
 template <typename Word, u32 LANES>
 __device__ __forceinline__ Vector<Word, LANES> draw(const Pattern &p, u32 row, u32 column) {
     const u32 columns = columns_of(p);

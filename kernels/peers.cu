@@ -9,7 +9,7 @@ constexpr u32 THREADS = 512;
 constexpr u32 IN_FLIGHT = 4;
 
 struct Flag {
-    // The peer writes the first, and its owner the second.
+    // The peer writes `arrived`, and the flag's owner writes `round`.
     u32 arrived, round;
 };
 
@@ -28,13 +28,13 @@ struct Operands {
     char *const *from;
     char *const *to;
     u64 from_offset, to_offset, bytes;
-    // Of an all-to-all: the team's first rank in the communicator.
+    // For an all-to-all, this is the team's first rank in the communicator.
     u32 first_rank;
     Element element;
     u32 width, is_vectorised;
 };
 
-// Instructions that CUDA C has no name for. A build for the CPU brings its own.
+// Instructions that CUDA C has no intrinsic for. The CPU simulation defines its own versions.
 #ifdef __CUDA_ARCH__
 __device__ __forceinline__ void store_release(u32 *to, u32 value) {
     asm volatile("st.release.sys.u32 [%0], %1;" ::"l"(to), "r"(value) : "memory");
@@ -97,8 +97,8 @@ __device__ __forceinline__ void multicast_store(uint4 *to, uint4 value) {
 #endif
 #endif
 
-// This block meets the block of the same number on every member. The round is counted in GPU
-// memory, so that a graph can replay the kernel.
+// A barrier between the blocks with this index on all members. The round is counted in GPU memory,
+// so that a graph can replay the kernel.
 __device__ __forceinline__ void meet(const Team &team) {
     __syncthreads();
     for (u32 peer = threadIdx.x; peer < team.size; peer += blockDim.x) {
@@ -112,7 +112,7 @@ __device__ __forceinline__ void meet(const Team &team) {
     __syncthreads();
 }
 
-// Share some bytes out among `threads`, as `DEPTH` words at a time. `work` gets the first word's
+// Divide a range of bytes among `threads`, `DEPTH` words at a time. `work` gets the first word's
 // offset, the distance between the words, and where they end.
 template <typename Word, u32 DEPTH, typename Work>
 __device__ __forceinline__ void share(u64 start, u64 end, u64 thread, u64 threads, Work work) {
@@ -262,7 +262,7 @@ __device__ __forceinline__ void copy(const char *from, char *to, u64 start, u64 
         });
 }
 
-// `bytes` go to each member, the next one first, so that no member is everybody's target at once.
+// Each member gets `bytes`. Senders start with their next member, to avoid an incast.
 template <typename Scalar> __device__ __forceinline__ void exchange_if(const Operands &job) {
     for (u32 turn = 1; turn <= job.team.size && job.width == sizeof(Scalar); turn++) {
         const u32 peer = (job.team.me + turn) % job.team.size;
@@ -288,7 +288,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) all_to_all(Operands job) {
 #endif
 
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 900
-// The switch has vectors of floats, but adds doubles one at a time.
+// The NVSwitch adds floats as vectors, but doubles one at a time.
 template <typename Scalar, typename Word> struct MulticastWords {
     __device__ __forceinline__ void scalar(const Operands &job, u64 at) const {
         multicast_store(output<Scalar>(job, 0, at), multicast_load(input<Scalar>(job, 0, at)));

@@ -17,12 +17,12 @@ pub enum ErrorKind {
     /// The request is well formed, but this machine or library cannot meet it.
     Unsupported,
     Usage,
-    /// A size, or a pair of flags, that nccl-tests refuses with 255.
+    /// A bad size or combination of flags, for which nccl-tests exits with 255.
     Argument,
 }
 
 impl ErrorKind {
-    /// nccl-tests' code for it.
+    /// The exit code that nccl-tests uses for this kind of error.
     pub fn exit_code(self) -> u8 {
         match self {
             Self::Internal => 1,
@@ -50,11 +50,11 @@ pub struct Error {
     pub kind: ErrorKind,
     pub cause: String,
     pub remedy: String,
-    /// Set once every rank holds this error, so that the job can end in good order.
+    /// This is set once every rank has the error, so that the job can shut down cleanly.
     pub origin: Option<Origin>,
 }
 
-/// The lowest rank that met an error.
+/// The lowest rank on which an error occurred.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Origin {
     pub rank: usize,

@@ -4,7 +4,7 @@ use std::mem::zeroed;
 
 use libc::{c_int, c_ulong, cpu_set_t};
 
-/// Those that the calling thread may run on.
+/// The CPUs that the calling thread may run on.
 pub fn cpus() -> Vec<usize> {
     // SAFETY: an empty set is all zeros, and the kernel is told its size.
     unsafe {
@@ -16,7 +16,7 @@ pub fn cpus() -> Vec<usize> {
     }
 }
 
-/// Move the calling thread. If its control group has none of these CPUs, it stays where it is.
+/// Bind the calling thread to these CPUs. If its cgroup allows none of them, nothing changes.
 pub fn run_on(cpus: impl IntoIterator<Item = usize>) -> bool {
     // SAFETY: as in `cpus`; only numbers that fit are set.
     unsafe {
@@ -33,8 +33,9 @@ pub fn run_anywhere() {
     run_on(0..libc::CPU_SETSIZE as usize);
 }
 
-/// Ask for untouched pages to come from a node, and for the kernel not to move them towards the
-/// threads that use them. Containers may forbid it, and then the first touch decides.
+/// Ask the kernel to allocate these untouched pages on a NUMA node, and not to migrate them later.
+/// A container may forbid this. Each page then goes to the node of the thread that first touches
+/// it.
 pub fn prefer_node(memory: &mut [u8], node: usize) {
     const PREFERRED: c_int = 1;
     const BITS: usize = c_ulong::BITS as usize;
@@ -54,7 +55,7 @@ pub fn prefer_node(memory: &mut [u8], node: usize) {
     };
 }
 
-/// The node that has this byte, if the kernel will say.
+/// The NUMA node that holds this byte, if the kernel reports it.
 pub fn node_of(byte: &u8) -> Option<usize> {
     const NODE_OF_ADDRESS: c_ulong = 0b11;
     let (mut node, no_mask): (c_int, c_ulong) = (0, 0);

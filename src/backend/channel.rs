@@ -5,14 +5,15 @@ use std::os::fd::BorrowedFd;
 use crate::error::{Error, Result};
 use crate::record::Queueing;
 
-/// Messages go from the start of one end's outbox to the start of the other's inbox.
+/// A channel's send buffer (the outbox) and receive buffer (the inbox). A message goes from the
+/// start of the sender's outbox to the start of the receiver's inbox.
 #[derive(Clone, Copy, Debug)]
 pub struct Boxes<'a> {
-    /// Of the outbox. The inbox follows it.
+    /// The address of the outbox. The inbox comes directly after it.
     pub address: u64,
-    /// Of each.
+    /// The size of each of the two buffers.
     pub bytes: usize,
-    /// The index of the GPU, if that is where they are.
+    /// The GPU's index, if the buffers are in GPU memory.
     pub gpu: Option<usize>,
     pub dma_buf: Option<BorrowedFd<'a>>,
 }
@@ -21,36 +22,39 @@ pub struct Boxes<'a> {
 pub enum Work {
     Send,
     Write,
-    /// A write that the peer is told of.
+    /// An RDMA write with immediate data, which gives the peer a completion.
     Knock,
-    /// From the peer's outbox.
+    /// An RDMA read from the peer's outbox.
     Read,
-    /// An empty message, which is never mistaken for data.
+    /// An empty control message. It is never counted as data.
     Note,
 }
 
-/// What has happened on a channel. A `Note` counts only as such, where it arrives.
+/// The completions on a channel so far. A control message is counted only by its receiver, in
+/// `notes`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
-    /// Writes and reads whose data is in place, and sends whose outbox is free again.
+    /// The number of writes and reads whose data has arrived, plus the sends whose outbox can be
+    /// used again.
     pub done: usize,
-    /// In any order.
+    /// The number of messages that have arrived. They may arrive in any order.
     pub arrived: usize,
     pub arrived_bytes: usize,
     pub notes: usize,
 }
 
-/// Calls that queue return false when there is no room: poll, and try again.
+/// `post` and `expect` return false when their queue is full. Call `poll`, and then try again.
 pub trait Channel {
     /// What the peer needs in order to connect.
     fn address(&self) -> Vec<u8>;
 
     fn connect(&mut self, peer: &[u8]) -> Result<()>;
 
-    /// `following` is how many more will be posted before the caller waits for all to be done.
+    /// `following` is the number of requests that the caller will still post before it waits for
+    /// all of them.
     fn post(&mut self, work: Work, bytes: usize, following: usize) -> Result<bool>;
 
-    /// Get ready for a `Send`, `Knock` or `Note` of the peer's.
+    /// Post a receive for the peer's `Send`, `Knock` or `Note`.
     fn expect(&mut self, work: Work, bytes: usize) -> Result<bool>;
 
     fn poll(&mut self, counts: &mut Counts) -> Result<()>;
@@ -62,10 +66,11 @@ pub trait Channel {
 /// An open device.
 pub trait Nic {
     /// # Safety
-    /// The boxes stay allocated until the channel is closed, and are left alone while it has work.
+    /// The buffers must stay allocated until the channel is closed. Nothing else may use them while
+    /// the channel has work in flight.
     unsafe fn channel(
         &mut self,
-        boxes: Boxes,
+        buffers: Boxes,
         peer_rank: usize,
         queueing: Queueing,
     ) -> Result<Box<dyn Channel>>;

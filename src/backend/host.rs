@@ -5,7 +5,8 @@ use memmap2::{Advice, MmapMut};
 use super::step::{Frame, Place};
 use crate::error::{ErrorKind, Result};
 
-/// Untouched pages, huge ones if possible. `flag` is the one that sets the size.
+/// Map memory without touching it, in huge pages if possible. `flag` is the flag that sets the
+/// size, for the error message.
 pub fn reserve(bytes: usize, flag: &str) -> Result<MmapMut> {
     let buffer = MmapMut::map_anon(bytes.max(1)).map_err(|cause| {
         ErrorKind::Unsupported.error(
@@ -13,12 +14,13 @@ pub fn reserve(bytes: usize, flag: &str) -> Result<MmapMut> {
             format!("Lower {flag}, or raise the limit that `ulimit -v` shows."),
         )
     })?;
-    // Only advice: small pages work too.
+    // A failure does not matter, because small pages work too.
     let _ = buffer.advise(Advice::HugePage);
     Ok(buffer)
 }
 
-/// Untouched pages all share one page of zeros, which reads unrealistically fast.
+/// Write to every page. Untouched pages all share one page of zeros, so reading them is
+/// unrealistically fast.
 pub fn touch(buffer: &mut [u8]) {
     buffer.iter_mut().step_by(4096).for_each(|byte| *byte = 0);
 }
@@ -55,7 +57,7 @@ impl HostBuffers {
         &mut buffer[range]
     }
 
-    /// Valid for `count` elements for as long as the buffers are.
+    /// The pointer is valid for `count` elements, for as long as the buffers live.
     pub(super) fn pointer(&mut self, frame: Frame, place: Place, count: usize) -> *mut u8 {
         let buffer = &mut self.sides[place.side as usize];
         let range = frame.range(place, count, buffer.len());

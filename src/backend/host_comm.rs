@@ -6,7 +6,7 @@ use super::step::{Frame, Place, Step};
 use crate::error::Result;
 use crate::record::{DataType, Op};
 
-/// A communicator for data. What it makes must be closed before its job is.
+/// A communicator that moves data. Close whatever it creates before closing its job.
 pub trait HostComm {
     fn runner(&self, buffers: HostBuffers) -> Box<dyn StepRunner>;
 
@@ -32,13 +32,13 @@ pub trait HostComm {
     fn nic(&self, blocking: bool) -> Result<Box<dyn Nic>>;
 }
 
-/// Takes the steps of a collective, over the buffers that it owns.
+/// Runs the steps of a collective on buffers that it owns.
 pub trait StepRunner {
     fn bytes(&mut self, frame: Frame, place: Place, count: usize) -> &mut [u8];
 
     fn select(&mut self, datatype: DataType, op: Op) -> Result<()>;
 
-    /// Make these the steps that `run` takes, at up to `max_shift` bytes beyond the frame.
+    /// Prepare the steps for `run`, which may shift them by up to `max_shift` bytes from the frame.
     fn load(&mut self, steps: &[Step], frame: Frame, max_shift: usize) -> Result<()>;
 
     fn run(&mut self, shift: usize) -> Result<()>;
@@ -51,7 +51,7 @@ pub trait SharedWindow {
     /// The address of each rank's part, in this process.
     fn members(&self) -> &[u64];
 
-    /// After it, each rank sees what the others stored before.
+    /// After this barrier, each rank sees what the others stored before it.
     fn barrier(&self) -> Result<()>;
 
     fn close(self: Box<Self>) -> Result<()>;

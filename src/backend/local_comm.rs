@@ -34,7 +34,8 @@ impl HostComm for LocalComm {
         sent: &[usize],
         _received: &[usize],
     ) -> Result<()> {
-        // SAFETY: the caller vouches that these are two regions, and the length fits them.
+        // SAFETY: the caller guarantees that the two regions do not overlap, and that the length
+        // fits in them.
         unsafe { std::ptr::copy_nonoverlapping(from as *const u8, to as *mut u8, sent[0]) };
         Ok(())
     }

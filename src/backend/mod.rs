@@ -1,8 +1,9 @@
 //! Wrappers for the native libraries.
 //!
-//! Their objects are released by `close`, never by `Drop`. Releasing most of them waits for the
-//! GPU or for other ranks, which after an error may be for ever; the error path leaves them to the
-//! end of the process. Only verbs objects, whose release waits for nobody, are simply dropped.
+//! Their objects are released by `close`, never by `Drop`. Releasing most of them waits for the GPU
+//! or for other ranks, and after an error that wait may never end. So after an error they are left
+//! until the process exits. Only verbs objects are simply dropped, because releasing them never
+//! waits.
 
 pub mod affinity;
 pub mod channel;

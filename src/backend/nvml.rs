@@ -1,4 +1,5 @@
-//! NVIDIA's management library. Containers often lack it, so it only ever adds evidence.
+//! NVIDIA's management library (NVML). Containers often lack it, so it is optional and only adds
+//! evidence.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +13,8 @@ use nvml_wrapper_sys::bindings::{
 
 use crate::record::{GpuHealth, NvlinkFabric, PcieLink};
 
-/// An idle GPU, or one whose clocks were set on purpose, is not held down.
+/// The reasons that count as throttling. Being idle, or having clocks set on purpose, does not
+/// count.
 const THROTTLING: [(ThrottleReasons, &str); 5] = [
     (ThrottleReasons::SW_POWER_CAP, "power cap"),
     (ThrottleReasons::HW_SLOWDOWN, "hardware slowdown"),
@@ -25,7 +27,7 @@ pub fn driver_version() -> Option<String> {
     Nvml::init().ok()?.sys_driver_version().ok()
 }
 
-/// Of the GPUs that have one, by PCI address as sysfs spells it.
+/// The NVLink fabric of each GPU that has one. The key is the PCI address in sysfs's format.
 pub fn nvlink_fabrics() -> Option<BTreeMap<String, NvlinkFabric>> {
     let nvml = Nvml::init().ok()?;
     let of_gpu = |index| {
@@ -37,7 +39,7 @@ pub fn nvlink_fabrics() -> Option<BTreeMap<String, NvlinkFabric>> {
     Some((0..nvml.device_count().ok()?).filter_map(of_gpu).collect())
 }
 
-/// For asking again and again: starting the library is slow.
+/// Keeps NVML initialised between queries, because initialising it is slow.
 pub struct Monitor(Option<Nvml>);
 
 impl Monitor {
@@ -45,7 +47,7 @@ impl Monitor {
         Self(Nvml::init().ok())
     }
 
-    /// By UUID, since CUDA and NVML number GPUs differently.
+    /// The GPU is found by UUID, because CUDA and NVML number GPUs differently.
     pub fn health(&self, uuid: &str) -> Option<GpuHealth> {
         let gpu = self.0.as_ref()?.device_by_uuid(uuid).ok()?;
         let link = |generation: Option<u32>, width: Option<u32>| {

@@ -11,7 +11,7 @@ unsafe extern "C" {
 
 /// Our own handle to standard output. Call it before any library is started.
 ///
-/// NCCL logs through C's `stdout` and leaves it to the program to have that flushed by line. With
+/// NCCL logs through C's `stdout` and does not flush it, so this makes it line-buffered. With
 /// `exclusive`, libraries write to standard error instead.
 pub fn claim_stdout(exclusive: bool) -> io::Result<File> {
     let ours = io::stdout().as_fd().try_clone_to_owned()?;
@@ -23,8 +23,8 @@ pub fn claim_stdout(exclusive: bool) -> io::Result<File> {
     Ok(ours.into())
 }
 
-/// Send what libraries print into a pipe. Returns its end, which never blocks, and where their
-/// output went before.
+/// Redirect what libraries print into a pipe. Returns the pipe's non-blocking read end, and the
+/// file that their output went to before.
 pub fn divert_stdout() -> io::Result<(PipeReader, File)> {
     let before = io::stdout().as_fd().try_clone_to_owned()?;
     let (reader, writer) = io::pipe()?;
@@ -47,7 +47,7 @@ fn succeeded(status: libc::c_int) -> io::Result<()> {
     }
 }
 
-/// It may return early.
+/// Wait until the pipe has data. This may return early.
 pub fn wait_readable(pipe: &PipeReader, at_most: Option<Duration>) {
     let mut request = libc::pollfd {
         fd: pipe.as_raw_fd(),
@@ -65,14 +65,15 @@ pub fn exit_now(code: u8) -> ! {
     unsafe { libc::_exit(code.into()) }
 }
 
-/// The child asks for this itself. For its parent to do so would take a `fork`, which spoils
-/// registered memory on older kernels, and at which libfabric's EFA provider aborts.
+/// Have the kernel kill this process when its parent dies. The child calls this itself, because
+/// setting it from the parent would need a `fork`. On older kernels a `fork` corrupts registered
+/// memory, and libfabric's EFA provider aborts on one.
 pub fn die_with_parent() {
     // SAFETY: the call takes no pointer, and fails only for a signal that does not exist.
     unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong) };
 }
 
-/// Only while the process has one thread.
+/// Call this only while the process has one thread.
 pub fn set_variables<'a>(variables: impl IntoIterator<Item = (&'a String, &'a String)>) {
     for (name, value) in variables {
         // SAFETY: start-up calls this before it starts MPI, CUDA or any thread of its own.
@@ -80,7 +81,7 @@ pub fn set_variables<'a>(variables: impl IntoIterator<Item = (&'a String, &'a St
     }
 }
 
-/// The loader's own words, which name the file or symbol that is missing.
+/// The dynamic loader's message, which names the missing file or symbol.
 pub fn load_failure(error: &impl std::error::Error) -> String {
     error
         .source()

@@ -9,7 +9,7 @@ pub enum Side {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Place {
     pub side: Side,
-    /// In elements.
+    /// The offset is in elements, not bytes.
     pub offset: usize,
 }
 
@@ -39,7 +39,7 @@ pub enum Primitive {
     Scatter,
 }
 
-/// It is in place when it reads from the receive buffer.
+/// One call of a collective. It is in-place if it reads from the receive buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Call {
     pub primitive: Primitive,
@@ -71,8 +71,9 @@ pub struct Message {
     pub count: usize,
 }
 
-/// Each message, and whether it is a send, as nccl-tests posts them: peer by peer where many go
-/// both ways, and otherwise the sends first. Each list keeps its own order.
+/// Each message, and whether it is a send, in the order in which nccl-tests posts them. With
+/// several sends and several receives, the order is peer by peer. Otherwise the sends come first.
+/// Each list keeps its own order.
 pub fn posting_order<'a>(
     sends: &'a [Message],
     receives: &'a [Message],
@@ -93,13 +94,13 @@ pub fn posting_order<'a>(
 pub struct Put {
     pub peer: usize,
     pub from: Place,
-    /// At the peer.
+    /// The place in the peer's buffer.
     pub to: Place,
     pub count: usize,
     pub context: usize,
 }
 
-/// That of a peer's put.
+/// The signal that follows a peer's put.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Signal {
     pub peer: usize,
@@ -109,12 +110,12 @@ pub struct Signal {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Step {
     Call(Call),
-    /// All at once. Messages between two ranks match in order.
+    /// All the messages are posted at once. Messages between two ranks are matched in order.
     Exchange {
         sends: Vec<Message>,
         receives: Vec<Message>,
     },
-    /// The puts at once, whether or not their peers are ready, and then a wait for the signals.
+    /// Issue all the puts without waiting for the peers to be ready, and then wait for the signals.
     Puts {
         puts: Vec<Put>,
         signals: Vec<Signal>,
@@ -133,7 +134,7 @@ pub struct Capabilities {
     pub has_exchange_calls: bool,
     /// The most elements in one call or message.
     pub max_count: usize,
-    /// A message may be received over one that is being sent.
+    /// A receive may overlap the memory of a send that is in progress.
     pub allows_overlap: bool,
     /// An in-place reduce-scatter leaves its result at the start, not in the rank's own block.
     pub scatters_to_start: bool,
@@ -142,7 +143,8 @@ pub struct Capabilities {
 impl Capabilities {
     pub const MPI: Self = Self {
         has_exchange_calls: true,
-        // Counts are C ints. A round limit keeps the pieces aligned.
+        // MPI's counts are C ints. The limit is a round number, so that the pieces of a larger call
+        // stay aligned.
         max_count: (1 << 31) - (1 << 20),
         allows_overlap: false,
         scatters_to_start: true,
@@ -173,8 +175,8 @@ impl Frame {
         }
     }
 
-    /// Panics unless the range lies in a buffer of `buffer_bytes`. Every pointer that is handed to
-    /// a library has been through this.
+    /// Panics unless the range lies in a buffer of `buffer_bytes`. Every pointer that is given to a
+    /// library is checked here.
     pub fn range(self, place: Place, count: usize, buffer_bytes: usize) -> std::ops::Range<usize> {
         let room = buffer_bytes
             .checked_sub(self.shift)

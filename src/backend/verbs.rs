@@ -1,5 +1,5 @@
-//! Reliable connections over libibverbs. sideway sets them up; posting and polling use its raw
-//! handles, since its own calls allocate.
+//! Reliable connections (RC) over libibverbs. The sideway crate sets them up. Posting and polling
+//! use its raw handles, because its own calls allocate.
 
 use std::mem::{MaybeUninit, zeroed};
 use std::net::Ipv6Addr;
@@ -22,18 +22,19 @@ use super::channel::{Boxes, Channel, Counts, Nic, Work, decode, encode};
 use crate::error::{Error, ErrorKind, Result};
 use crate::record::Queueing;
 
-/// 4.096 µs × 2^16 for each of eight tries: a dead peer shows in about two seconds.
+/// Each of eight tries waits 4.096 µs × 2^16, so a dead peer is detected in about two seconds.
 const ACK_TIMEOUT: u8 = 16;
 const RETRIES: u8 = 7;
-/// For a receiver that is not ready, 7 means for ever.
-const FOR_EVER: u8 = 7;
-/// Slow links show progress too, if a completion is asked for this often.
+/// An RNR (receiver not ready) retry count of 7 means no limit.
+const RNR_RETRY_FOREVER: u8 = 7;
+/// Ask for a completion at least once in this many bytes, so that a slow link still shows progress.
 const SIGNAL_BYTES: usize = 1 << 20;
-const NOTES: usize = 4;
-/// In a request's id, below the lane and the number of requests that it completes.
+const CONTROL_DEPTH: usize = 4;
+/// Bit 0 of a work request's id marks a receive. Above it are the queue pair's index and, from bit
+/// 32, the number of requests that the completion covers.
 const RECEIVE: u64 = 1;
 
-/// What a site has to say about its packets.
+/// The site's settings for addressing and prioritising packets.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Route {
     pub gid_index: Option<u8>,
@@ -47,13 +48,13 @@ pub struct VerbsNic {
     domain: Arc<ProtectionDomain>,
     port: u8,
     route: Route,
-    end: End,
+    end: PortInfo,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct End {
+struct PortInfo {
     lid: u16,
-    /// InfiniBand within a subnet needs none.
+    /// InfiniBand needs no GID within one subnet.
     gid: Option<Ipv6Addr>,
     mtu: Mtu,
     reads: u8,
@@ -61,14 +62,14 @@ struct End {
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Address {
-    end: End,
+    end: PortInfo,
     queue_pairs: Vec<u32>,
     outbox: u64,
     inbox: u64,
     key: u32,
 }
 
-struct Lane {
+struct TrackedQueuePair {
     queue_pair: BasicQueuePair,
     sending: usize,
     unsignalled: usize,
@@ -76,20 +77,21 @@ struct Lane {
 }
 
 struct VerbsChannel {
-    /// The last one is for notes. They come first, so as to be dropped before their memory region.
-    lanes: Vec<Lane>,
+    /// The last queue pair carries control messages. This field comes first, so that the queue
+    /// pairs are dropped before their memory region.
+    qps: Vec<TrackedQueuePair>,
     completions: Arc<BasicCompletionQueue>,
     region: Arc<MemoryRegion>,
     nic: VerbsNic,
     queueing: Queueing,
-    own: Address,
+    local: Address,
     peer: Address,
-    /// Both ends take the lanes in turn.
+    /// Both ends use the queue pairs in round-robin order.
     next_send: usize,
     next_receive: usize,
 }
 
-/// sideway's own message names the step, and its source the cause.
+/// sideway's error names the step that failed, and its source gives the cause.
 fn failed<E: std::error::Error>(remedy: &'static str) -> impl Fn(E) -> Error {
     move |error| {
         let cause = error
@@ -136,7 +138,7 @@ impl VerbsNic {
             .max_qp_rd_atom()
             .min(limits.max_qp_init_rd_atom())
             .clamp(1, 16) as u8;
-        let end = End {
+        let end = PortInfo {
             lid: state.lid(),
             gid: gid.map(Into::into),
             mtu: state.active_mtu(),
@@ -153,21 +155,21 @@ impl VerbsNic {
 
     /// # Safety
     /// As for `Nic::channel`.
-    unsafe fn register(&self, boxes: Boxes) -> Result<Arc<MemoryRegion>> {
+    unsafe fn register(&self, buffers: Boxes) -> Result<Arc<MemoryRegion>> {
         let (access, bytes) = (
             remote_access() | AccessFlags::RelaxedOrdering,
-            2 * boxes.bytes,
+            2 * buffers.bytes,
         );
-        // SAFETY: the caller vouches for the memory, and the file stands for all of it.
-        let by_file = boxes.dma_buf.map(|file| unsafe {
+        // SAFETY: the caller guarantees that the memory stays valid, and the file covers all of it.
+        let by_file = buffers.dma_buf.map(|file| unsafe {
             self.domain
-                .reg_dmabuf_mr(0, bytes, boxes.address, file.as_raw_fd(), access)
+                .reg_dmabuf_mr(0, bytes, buffers.address, file.as_raw_fd(), access)
         });
         if let Some(Ok(region)) = by_file {
             return Ok(region);
         }
-        // SAFETY: as above. GPU memory then takes a peer-memory module.
-        unsafe { self.domain.reg_mr(boxes.address as usize, bytes, access) }.map_err(failed(match boxes.gpu {
+        // SAFETY: as above. Without DMA-BUF, GPU memory needs a peer-memory module.
+        unsafe { self.domain.reg_mr(buffers.address as usize, bytes, access) }.map_err(failed(match buffers.gpu {
             Some(_) => "GPU memory needs DMA-BUF (NVIDIA's open module) or nvidia-peermem. --buffers host needs neither.",
             None => "Raise the limit that `ulimit -l` shows, or give the container IPC_LOCK.",
         }))
@@ -178,25 +180,27 @@ fn remote_access() -> AccessFlags {
     AccessFlags::LocalWrite | AccessFlags::RemoteWrite | AccessFlags::RemoteRead
 }
 
-/// More than the sender's depth, so that it does not catch up while receives are being replaced.
+/// This is more than the send depth, so that the receives do not run out while they are being
+/// reposted.
 fn receive_depth(queueing: Queueing) -> usize {
-    2 * queueing.depth + NOTES
+    2 * queueing.depth + CONTROL_DEPTH
 }
 
 impl Nic for VerbsNic {
     unsafe fn channel(
         &mut self,
-        boxes: Boxes,
+        buffers: Boxes,
         _peer_rank: usize,
         mut queueing: Queueing,
     ) -> Result<Box<dyn Channel>> {
-        // SAFETY: the caller vouches for the memory.
-        let region = unsafe { self.register(boxes)? };
-        if boxes.gpu.is_some() {
-            // Inlining is a copy by the processor.
+        // SAFETY: the caller guarantees that the memory stays valid.
+        let region = unsafe { self.register(buffers)? };
+        if buffers.gpu.is_some() {
+            // Inline data is copied by the CPU, which cannot read GPU memory.
             queueing.inline_bytes = 0;
         }
-        let entries = queueing.queue_pairs * (queueing.depth + receive_depth(queueing)) + 2 * NOTES;
+        let entries =
+            queueing.queue_pairs * (queueing.depth + receive_depth(queueing)) + 2 * CONTROL_DEPTH;
         let completions = self
             .context
             .create_cq_builder()
@@ -207,10 +211,10 @@ impl Nic for VerbsNic {
         builder
             .setup_send_cq(completions.clone())
             .setup_recv_cq(completions.clone())
-            .setup_max_send_wr(queueing.depth.max(NOTES) as u32)
+            .setup_max_send_wr(queueing.depth.max(CONTROL_DEPTH) as u32)
             .setup_max_recv_wr(receive_depth(queueing) as u32)
             .setup_max_inline_data(queueing.inline_bytes as u32);
-        let lane = |_| {
+        let qp = |_| {
             let mut queue_pair = builder.build().map_err(failed(LIMITS))?;
             let mut first = QueuePairAttribute::new();
             first
@@ -219,34 +223,30 @@ impl Nic for VerbsNic {
                 .setup_port(self.port)
                 .setup_access_flags(remote_access());
             queue_pair.modify(&first).map_err(failed(DOCTOR))?;
-            Ok(Lane {
+            Ok(TrackedQueuePair {
                 queue_pair,
                 sending: 0,
                 unsignalled: 0,
                 receiving: 0,
             })
         };
-        let lanes: Vec<Lane> = (0..=queueing.queue_pairs)
-            .map(lane)
-            .collect::<Result<_>>()?;
-        let own = Address {
+        let qps: Vec<TrackedQueuePair> =
+            (0..=queueing.queue_pairs).map(qp).collect::<Result<_>>()?;
+        let local = Address {
             end: self.end.clone(),
-            queue_pairs: lanes
-                .iter()
-                .map(|lane| lane.queue_pair.qp_number())
-                .collect(),
-            outbox: boxes.address,
-            inbox: boxes.address + boxes.bytes as u64,
+            queue_pairs: qps.iter().map(|qp| qp.queue_pair.qp_number()).collect(),
+            outbox: buffers.address,
+            inbox: buffers.address + buffers.bytes as u64,
             key: region.rkey(),
         };
         Ok(Box::new(VerbsChannel {
-            lanes,
+            qps,
             completions,
             region,
             nic: self.clone(),
             queueing,
-            peer: own.clone(),
-            own,
+            peer: local.clone(),
+            local,
             next_send: 0,
             next_receive: 0,
         }))
@@ -259,12 +259,12 @@ impl Nic for VerbsNic {
 
 impl Channel for VerbsChannel {
     fn address(&self) -> Vec<u8> {
-        encode(&self.own)
+        encode(&self.local)
     }
 
     fn connect(&mut self, peer: &[u8]) -> Result<()> {
         self.peer = decode(peer)?;
-        let (own, peer, route) = (&self.own.end, &self.peer.end, self.nic.route);
+        let (local, peer, route) = (&self.local.end, &self.peer.end, self.nic.route);
         let mut path = AddressHandleAttribute::new();
         path.setup_port(self.nic.port)
             .setup_dest_lid(peer.lid)
@@ -278,12 +278,12 @@ impl Channel for VerbsChannel {
                 route.traffic_class.unwrap_or(0),
             );
         }
-        let reads = own.reads.min(peer.reads);
-        for (lane, &number) in self.lanes.iter_mut().zip(&self.peer.queue_pairs) {
+        let reads = local.reads.min(peer.reads);
+        for (qp, &number) in self.qps.iter_mut().zip(&self.peer.queue_pairs) {
             let (mut receive, mut send) = (QueuePairAttribute::new(), QueuePairAttribute::new());
             receive
                 .setup_state(QueuePairState::ReadyToReceive)
-                .setup_path_mtu(own.mtu.min(peer.mtu))
+                .setup_path_mtu(local.mtu.min(peer.mtu))
                 .setup_dest_qp_num(number)
                 .setup_rq_psn(0)
                 .setup_max_dest_read_atomic(reads)
@@ -293,13 +293,13 @@ impl Channel for VerbsChannel {
                 .setup_sq_psn(0)
                 .setup_timeout(ACK_TIMEOUT)
                 .setup_retry_cnt(RETRIES)
-                .setup_rnr_retry(FOR_EVER)
+                .setup_rnr_retry(RNR_RETRY_FOREVER)
                 .setup_max_read_atomic(reads);
             let remedy =
                 "Check that the two ports' addresses can reach each other, and their GID tables.";
             [receive, send]
                 .iter()
-                .try_for_each(|step| lane.queue_pair.modify(step))
+                .try_for_each(|step| qp.queue_pair.modify(step))
                 .map_err(failed(remedy))?;
         }
         Ok(())
@@ -313,34 +313,34 @@ impl Channel for VerbsChannel {
             signal_every,
         } = self.queueing;
         let (index, depth) = if work == Work::Note {
-            (queue_pairs, NOTES)
+            (queue_pairs, CONTROL_DEPTH)
         } else {
             (self.next_send, depth)
         };
-        let lane = &mut self.lanes[index];
-        if lane.sending == depth {
+        let qp = &mut self.qps[index];
+        if qp.sending == depth {
             return Ok(false);
         }
         let (opcode, local, remote) = match work {
-            Work::Send | Work::Note => (ibv_wr_opcode::IBV_WR_SEND, self.own.outbox, 0),
+            Work::Send | Work::Note => (ibv_wr_opcode::IBV_WR_SEND, self.local.outbox, 0),
             Work::Write => (
                 ibv_wr_opcode::IBV_WR_RDMA_WRITE,
-                self.own.outbox,
+                self.local.outbox,
                 self.peer.inbox,
             ),
             Work::Knock => (
                 ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM,
-                self.own.outbox,
+                self.local.outbox,
                 self.peer.inbox,
             ),
             Work::Read => (
                 ibv_wr_opcode::IBV_WR_RDMA_READ,
-                self.own.inbox,
+                self.local.inbox,
                 self.peer.outbox,
             ),
         };
-        let covered = lane.unsignalled + 1;
-        // At half the depth, the queue is refilled before it has run dry.
+        let covered = qp.unsignalled + 1;
+        // Ask for a completion by half the depth, so that the queue is refilled before it is empty.
         let signals = following < queue_pairs
             || covered >= signal_every.min(depth / 2)
             || covered * bytes >= SIGNAL_BYTES;
@@ -359,11 +359,11 @@ impl Channel for VerbsChannel {
             request.send_flags = (u32::from(signals) * ibv_send_flags::IBV_SEND_SIGNALED.0)
                 | (u32::from(is_inline) * ibv_send_flags::IBV_SEND_INLINE.0);
             (request.wr.rdma.remote_addr, request.wr.rdma.rkey) = (remote, self.peer.key);
-            sys::ibv_post_send(lane.queue_pair.qp().as_ptr(), &mut request, &mut null_mut())
+            sys::ibv_post_send(qp.queue_pair.qp().as_ptr(), &mut request, &mut null_mut())
         };
         check("ibv_post_send", status)?;
-        lane.sending += 1;
-        lane.unsignalled = if signals { 0 } else { covered };
+        qp.sending += 1;
+        qp.unsignalled = if signals { 0 } else { covered };
         if work != Work::Note {
             self.next_send = if index + 1 == queue_pairs {
                 0
@@ -381,12 +381,12 @@ impl Channel for VerbsChannel {
         } else {
             self.next_receive
         };
-        let lane = &mut self.lanes[index];
-        if lane.receiving == receive_depth(self.queueing) {
+        let qp = &mut self.qps[index];
+        if qp.receiving == receive_depth(self.queueing) {
             return Ok(false);
         }
         let mut part = sys::ibv_sge {
-            addr: self.own.inbox,
+            addr: self.local.inbox,
             length: bytes as u32,
             lkey: self.region.lkey(),
         };
@@ -398,9 +398,9 @@ impl Channel for VerbsChannel {
         };
         // SAFETY: as in `post`.
         check("ibv_post_recv", unsafe {
-            sys::ibv_post_recv(lane.queue_pair.qp().as_ptr(), &mut request, &mut null_mut())
+            sys::ibv_post_recv(qp.queue_pair.qp().as_ptr(), &mut request, &mut null_mut())
         })?;
-        lane.receiving += 1;
+        qp.receiving += 1;
         if work != Work::Note {
             self.next_receive = if index + 1 == queue_pairs {
                 0
@@ -431,15 +431,15 @@ impl Channel for VerbsChannel {
                 return Err(bad_completion(status, unsafe { (*entry).vendor_err }));
             }
             let index = (id as u32 >> 1) as usize;
-            let (lane, is_note) = (&mut self.lanes[index], index == self.queueing.queue_pairs);
+            let (qp, is_control) = (&mut self.qps[index], index == self.queueing.queue_pairs);
             if id & RECEIVE == 0 {
-                lane.sending -= (id >> 32) as usize;
-                counts.done += if is_note { 0 } else { (id >> 32) as usize };
-            } else if is_note {
-                lane.receiving -= 1;
+                qp.sending -= (id >> 32) as usize;
+                counts.done += if is_control { 0 } else { (id >> 32) as usize };
+            } else if is_control {
+                qp.receiving -= 1;
                 counts.notes += 1;
             } else {
-                lane.receiving -= 1;
+                qp.receiving -= 1;
                 counts.arrived += 1;
                 // SAFETY: as above.
                 counts.arrived_bytes += unsafe { (*entry).byte_len } as usize;

@@ -19,9 +19,9 @@ use clap::CommandFactory;
 const DEFAULT_ITERATIONS: usize = 20;
 const DEVICE_BLOCKS: std::ops::RangeInclusive<usize> = 1..=128;
 const DEFAULT_DEVICE_BLOCKS: usize = 16;
-/// NCCL makes queues and signals to every peer for each.
+/// NCCL creates queues and signals to every peer for each context.
 const MAX_RMA_CONTEXTS: usize = 1024;
-/// `-I` keeps an event and a sample for each.
+/// `-I` keeps an event and a sample for each iteration.
 const MAX_SAMPLES: usize = 1_000_000;
 
 /// `name` is the collective's, and `program` the name by which the executable was started.
@@ -230,7 +230,8 @@ fn check(sweep: &Sweep, flags: &Flags, flows: Option<&Flows>) -> Result<()> {
     })
 }
 
-/// nccl-tests runs on without these, so scripts pass them.
+/// nccl-tests ignores these conflicting flags and runs anyway. Scripts rely on that, so busbw does
+/// the same.
 fn switch_off_conflicts(sweep: &mut Sweep) -> Vec<Finding> {
     let mut notices = Vec::new();
     if sweep.graph_launches > 0 && std::mem::take(&mut sweep.per_iteration) {

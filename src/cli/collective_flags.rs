@@ -26,7 +26,7 @@ Variables:
 Example:
   mpirun -np 8 all_reduce_perf -b 8 -e 8G -f 2 --save result.json";
 
-// As with getopt_long, a long name may be cut short, and the last of a repeated flag wins.
+// As with getopt_long, a long name may be abbreviated, and the last value of a repeated flag wins.
 #[derive(Debug, Parser)]
 #[command(version, disable_version_flag = true, after_help = VARIABLES)]
 #[command(
@@ -48,11 +48,11 @@ pub struct Flags {
     /// Add this to get the next size
     #[arg(short = 'i', long, value_name = "SIZE", default_value = "1M", help_heading = SIZES, allow_hyphen_values = true)]
     pub stepbytes: String,
-    /// Multiply by this instead, if it is above 1
+    /// Multiply the size by this instead of adding -i, if it is above 1
     #[arg(short = 'f', long, value_name = "N", default_value = "1", value_parser = at_least(0), help_heading = SIZES)]
     pub stepfactor: usize,
 
-    /// GPU memory over NCCL, or host memory over MPI; auto takes MPI only where there is no GPU
+    /// nccl measures GPU memory and mpi host memory; auto uses mpi only if there is no GPU
     #[arg(long, default_value = "auto", ignore_case = true, help_heading = OPERATION)]
     pub backend: BackendFlag,
     /// int8, uint8, int32, uint32, int64, uint64, half, float, double, bfloat16, f8e4m3, f8e5m2 or all
@@ -61,7 +61,7 @@ pub struct Flags {
     /// sum, prod, max, min, avg, mulsum or all
     #[arg(short = 'o', long, default_value = "sum", value_parser = named(&Op::ALL), help_heading = OPERATION)]
     pub op: Choice<Op>,
-    /// A rank, or all (also -1)
+    /// The root rank, or all (also -1)
     #[arg(short = 'r', long, default_value = "0", value_parser = root, help_heading = OPERATION)]
     pub root: Choice<usize>,
     /// Rounds of validation; 0 for none
@@ -74,7 +74,7 @@ pub struct Flags {
     /// Timed iterations [default: 20]
     #[arg(short = 'n', long, value_name = "N", value_parser = at_least(1), help_heading = TIMING)]
     pub iters: Option<usize>,
-    /// Find the iterations that each size needs for a steady figure, five at least
+    /// Choose the number of iterations for each size, at least 5, so that the result is stable
     #[arg(long, help_heading = TIMING)]
     pub adaptive: bool,
     /// Operations in an iteration, issued as one group
@@ -83,24 +83,24 @@ pub struct Flags {
     /// Untimed operations at each doubling of the size, before the sweep
     #[arg(short = 'w', long, value_name = "N", default_value = "1", value_parser = at_least(0), help_heading = TIMING)]
     pub warmup_iters: usize,
-    /// Repeats of the sweep; 0 is endless
+    /// Number of times to run the sweep; 0 runs until it is stopped
     #[arg(short = 'N', long, value_name = "N", default_value = "1", value_parser = at_least(0), help_heading = TIMING)]
     pub run_cycles: usize,
     /// 1: wait and barrier after each operation; 2: wait only; 3: wait, with an untimed barrier
     #[arg(short = 'z', long, alias = "b", value_name = "0..3", default_value = "0", help_heading = TIMING,
         value_parser = numbered(&[Blocking::Off, Blocking::WaitAndBarrier, Blocking::Wait, Blocking::UntimedBarrier]))]
     pub blocking: Blocking,
-    /// The time reported: 0 rank 0's, 1 the mean, 2 the least, 3 the greatest
+    /// Which time to report: 0 rank 0's, 1 the mean of all ranks, 2 the minimum, 3 the maximum
     #[arg(short = 'a', long, value_name = "0..3", default_value = "1", help_heading = TIMING,
         value_parser = numbered(&[Average::FirstRank, Average::Mean, Average::Min, Average::Max]))]
     pub average: Average,
-    /// Time each iteration too, and report the spread
+    /// Also time each iteration, and report statistics of those times
     #[arg(short = 'I', long, value_name = "0|1", default_value = "0", value_parser = switch, action = Set, help_heading = TIMING)]
     pub per_iter_timing: bool,
-    /// Leading iterations left out of that spread
+    /// Leave this many first iterations out of the statistics of -I
     #[arg(short = 'K', long, value_name = "N", default_value = "0", value_parser = at_least(0), help_heading = TIMING)]
     pub per_iter_skip: usize,
-    /// Give up on an operation after this long; 0 never does
+    /// Timeout for one operation; 0 means no timeout
     #[arg(short = 'T', long, alias = "t", value_name = "SECONDS", default_value = "0", value_parser = at_least(0), help_heading = TIMING)]
     pub timeout: usize,
 
@@ -126,13 +126,15 @@ pub struct Flags {
     /// NCCL's CTA policy: 0 default, 1 efficiency, 2 zero, 3 both
     #[arg(short = 'x', long, value_name = "0..3", value_parser = between(0, 3), help_heading = GPUS)]
     pub cta_policy: Option<usize>,
-    /// With -R 2, our kernels for NCCL's: 1 loads and stores, 2 vectorised; 3 and 4 the same through multimem (all_reduce), or puts to all and to other nodes (alltoall)
+    /// Use busbw's kernels instead of NCCL's (needs -R 2). 1: loads and stores; 2: vectorised. For
+    /// all_reduce, 3 and 4 are the same through multimem. For alltoall, 3 uses puts to all ranks,
+    /// and 4 only to other nodes
     #[arg(short = 'D', long, value_name = "N", default_value = "0", value_parser = at_least(0), help_heading = GPUS)]
     pub device_implementation: usize,
-    /// Blocks for -D, up to 128 [default: 16]
+    /// Number of thread blocks for -D, up to 128 [default: 16]
     #[arg(short = 'V', long, value_name = "N", value_parser = at_least(0), help_heading = GPUS)]
     pub device_cta_count: Option<usize>,
-    /// With -R 2, one-sided puts for NCCL's collective, over this many contexts
+    /// Use one-sided puts over this many contexts instead of NCCL's collective (needs -R 2)
     #[arg(short = 'H', long, value_name = "N", default_value = "0", value_parser = at_least(0), help_heading = GPUS)]
     pub host_rma_implementation: usize,
 
@@ -163,7 +165,8 @@ pub struct Flags {
     /// Print the version
     #[arg(long, action = clap::ArgAction::Version)]
     version: (),
-    /// Scripts may cut `--help` this short, which `--host_rma_implementation` would make ambiguous.
+    /// Scripts may abbreviate `--help` to `--h`, which `--host_rma_implementation` would make
+    /// ambiguous.
     #[arg(long, hide = true, action = clap::ArgAction::Help)]
     h: (),
 }

@@ -23,7 +23,7 @@ Examples:
   mpirun -np 16 comm_ops_perf init -i 10 --save init.json
   mpirun -np 16 comm_ops_perf shrink -s fixed -r step-1 --abort";
 
-/// Time the making and ending of NCCL's communicators. Start one rank for each GPU.
+/// Time how long NCCL takes to create and destroy communicators. Start one rank for each GPU.
 #[derive(Debug, Parser)]
 #[command(version, disable_version_flag = true, after_help = AFTER_HELP)]
 #[command(infer_long_args = true, args_override_self = true)]
@@ -37,22 +37,22 @@ pub struct Flags {
     /// The last size, which may be above or below the first
     #[arg(short = 'e', long, value_name = "RANKS", default_value = "1", value_parser = at_least(0))]
     sweep_end: usize,
-    /// From one size to the next: factor-F, step-N or fixed
+    /// How the size changes in the sweep: factor-F, step-N or fixed
     #[arg(short = 's', long, value_name = "STEP", default_value = "factor-2", value_parser = rank_step)]
     sweep_comms: RankStep,
-    /// From a size to its smaller part, in a split, shrink or grow: factor-F or step-N
+    /// How much smaller the smaller communicator is in a split, shrink or grow: factor-F or step-N
     #[arg(short = 'r', long, value_name = "STEP", default_value = "factor-2", value_parser = rank_step)]
     resize: RankStep,
     /// Timed rounds at each size
     #[arg(short = 'i', long, value_name = "N", default_value = "2", value_parser = at_least(1))]
     iterations: usize,
-    /// Untimed rounds before them
+    /// Untimed warm-up rounds at each size
     #[arg(short = 'w', long, value_name = "N", default_value = "1", value_parser = at_least(0))]
     warmup: usize,
     /// All-reduces for each new communicator
     #[arg(short = 'W', long, value_name = "N", default_value = "2", value_parser = at_least(0))]
     work_iterations: usize,
-    /// One bootstrap root for so many ranks; 0 is one for all
+    /// Use one bootstrap root for every RANKS ranks; 0 uses a single root
     #[arg(short = 'R', long, value_name = "RANKS", default_value = "0", value_parser = at_least(0))]
     root_every: usize,
     /// Let a split or shrink use its parent's resources
@@ -61,7 +61,7 @@ pub struct Flags {
     /// End communicators with ncclCommAbort, and shrink with NCCL_SHRINK_ABORT
     #[arg(short = 'a', long)]
     abort: bool,
-    /// Gather the times, and hold a barrier, after so many timed calls
+    /// Gather the times and run a barrier after every N timed calls
     #[arg(short = 'F', long, value_name = "N", default_value = "1", value_parser = at_least(1))]
     flush_interval: usize,
     /// Check the all-reduce of each new communicator
@@ -153,7 +153,7 @@ impl Flags {
     }
 }
 
-/// The direction comes from elsewhere, so a factor and its inverse are the same.
+/// The direction of a step is decided elsewhere, so a factor and its inverse mean the same.
 fn rank_step(text: &str) -> std::result::Result<RankStep, &'static str> {
     let number = |prefix| {
         let number: f64 = text.strip_prefix(prefix)?.parse().ok()?;

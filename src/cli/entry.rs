@@ -23,7 +23,7 @@ pub fn parse_and_run<F: Parser, W: Workload + 'static>(
     }
 }
 
-/// The same, for a caller that has parsed the flags itself.
+/// Like `parse_and_run`, for a caller that has parsed the flags itself.
 pub fn run_with<F, W: Workload + 'static>(
     program: &str,
     convention: Convention,
@@ -49,7 +49,7 @@ pub fn started_as(otherwise: &str) -> String {
 
 pub fn print_help(text: &str) {
     if launch().is_none_or(|launch| launch.rank == 0) {
-        // A reader that has left wants no more help.
+        // A write error means that the reader has closed the pipe, which is harmless.
         let _ = std::io::stdout().write_all(text.as_bytes());
     }
 }
@@ -58,7 +58,7 @@ pub fn variable(name: &str) -> Option<String> {
     std::env::var_os(name).map(|value| value.to_string_lossy().into())
 }
 
-/// `None` once help has been given.
+/// Returns `None` if it has printed the help or the version.
 pub fn parse<T: FromArgMatches>(command: Command, program: &str) -> Option<Result<T>> {
     match command
         .try_get_matches()
@@ -73,7 +73,7 @@ pub fn parse<T: FromArgMatches>(command: Command, program: &str) -> Option<Resul
     }
 }
 
-/// clap's complaint and its tip, without the usage text.
+/// clap's error message and its tip, without the usage text.
 fn usage_error(error: &clap::Error, program: &str) -> Error {
     let text = error.to_string();
     let lines = text.lines().map(str::trim).filter(|line| !line.is_empty());

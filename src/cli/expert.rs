@@ -49,60 +49,62 @@ enum Payload {
     All,
 }
 
-/// Time and check a mixture of experts' dispatch and combine. Start one rank for each GPU.
+/// Time and check the dispatch and combine of a mixture-of-experts (MoE) layer. Start one rank for
+/// each GPU.
 #[derive(Debug, Parser)]
 #[command(version, after_help = AFTER_HELP, args_override_self = true)]
 pub struct Flags {
     /// training: 8192 tokens, top-8, FP8; decode: the same with 128 tokens, as latency percentiles
     #[arg(long, ignore_case = true, hide_possible_values = true, help_heading = SHAPE)]
     preset: Option<Preset>,
-    /// Of rank 0; rank r has r fewer [default: 4096]
+    /// Number of tokens on rank 0; rank r has r fewer [default: 4096]
     #[arg(long, value_name = "N", value_parser = between(1, 1 << 20), help_heading = SHAPE)]
     num_tokens: Option<usize>,
-    /// Channels of a token [default: 7168]
+    /// Hidden size: the number of values in a token [default: 7168]
     #[arg(long, value_name = "N", value_parser = between(1, 1 << 16), help_heading = SHAPE)]
     hidden: Option<usize>,
-    /// Experts that a token chooses [default: 6]
+    /// Number of experts that each token is sent to [default: 6]
     #[arg(long, value_name = "N", value_parser = values::at_least(1), help_heading = SHAPE)]
     num_topk: Option<usize>,
-    /// In the whole job [default: 256]
+    /// Number of experts in the whole job [default: 256]
     #[arg(long, value_name = "N", value_parser = values::at_least(1), help_heading = SHAPE)]
     num_experts: Option<usize>,
-    /// What is dispatched [default: all, or with a preset fp8]
+    /// Data type of the dispatched tokens [default: all, or fp8 with a preset]
     #[arg(long, ignore_case = true, help_heading = SHAPE)]
     dtype: Option<Payload>,
     /// In the expanded layout, each expert's rows start at a multiple of this [default: 128]
     #[arg(long, value_name = "N", value_parser = between(1, 4096), help_heading = SHAPE)]
     expert_alignment: Option<usize>,
-    /// Tensors that a combine adds
+    /// Number of bias tensors that a combine adds
     #[arg(long, value_name = "0..2", default_value = "0", value_parser = between(0, MAX_BIASES), help_heading = SHAPE)]
     num_bias: usize,
-    /// Rank 0's received tokens over the mean of the others'
+    /// Tokens that rank 0 receives, divided by the mean of the other ranks
     #[arg(long, value_name = "RATIO", default_value = "1", value_parser = ratio(1.0, 1e6), allow_hyphen_values = true, help_heading = SHAPE)]
     unbalanced_ratio: f64,
-    /// A choice's chance of being unused
+    /// Probability that each of a token's top-k choices is masked out
     #[arg(long, value_name = "SHARE", default_value = "0", value_parser = ratio(0.0, 1.0), allow_hyphen_values = true, help_heading = SHAPE)]
     masked_ratio: f64,
-    /// Of the routing and the payload
+    /// Random seed for the routing and the payload
     #[arg(long, value_name = "N", default_value = "0", help_heading = SHAPE)]
     seed: u64,
 
     /// nccl measures GPU memory, mpi host memory; auto takes the GPUs if there are any
     #[arg(long, default_value = "auto", ignore_case = true, help_heading = PATH)]
     backend: BackendFlag,
-    /// auto (the fastest that can work), alltoall, window or gin
+    /// How tokens are sent: auto (the fastest available), alltoall, window or gin
     #[arg(long, default_value = "auto", value_parser = path, help_heading = PATH)]
     path: values::Choice<ExpertPath>,
     /// 1: a token crosses the network once for each node; 0: once for each rank
     #[arg(long, value_name = "0|1", default_value = "1", action = Set, value_parser = switch, help_heading = PATH)]
     allow_hybrid_mode: bool,
-    /// Blocks of each kernel; 0 fills the GPU
+    /// Number of thread blocks for each kernel; 0 fills the GPU
     #[arg(long, value_name = "N", default_value = "0", value_parser = between(0, 4096), help_heading = PATH)]
     num_sms: usize,
-    /// GIN contexts to ask for; 0 is 4
+    /// Number of GIN contexts to ask for; 0 means 4
     #[arg(long, value_name = "N", default_value = "0", value_parser = between(0, 256), help_heading = PATH)]
     num_qps: usize,
-    /// On the gin path, tokens go in so many parts [default: one for each 1024, up to 8]
+    /// On the gin path, send the tokens in this many parts [default: one for each 1024 tokens, up
+    /// to 8]
     #[arg(long, value_name = "N", value_parser = between(1, 64), help_heading = PATH)]
     num_stages: Option<usize>,
     /// GIN's service level or traffic class [default: NCCL's]
@@ -115,31 +117,32 @@ pub struct Flags {
     /// Timed iterations [default: 30, or for decode 500]
     #[arg(short = 'n', long, value_name = "N", value_parser = between(1, 1_000_000), help_heading = TIMING)]
     iters: Option<usize>,
-    /// Untimed ones before them, at least one [default: 5, or for decode 30]
+    /// Untimed warm-up iterations, at least one [default: 5, or for decode 30]
     #[arg(short = 'w', long, alias = "warmup_iters", value_name = "N", value_parser = between(0, 1_000_000), help_heading = TIMING)]
     warmup_iters: Option<usize>,
-    /// Only the first type
+    /// Run only the first data type
     #[arg(long, help_heading = TIMING)]
     test_first_only: bool,
-    /// Leave out of SO and SU what never left the node or the GPU
+    /// Do not count traffic within a node in the scale-out (SO) rate, or within a GPU in the
+    /// scale-up (SU) rate
     #[arg(long, help_heading = TIMING)]
     ignore_local_traffic: bool,
-    /// Only time
+    /// Measure the time, but do not check the data
     #[arg(long, conflicts_with = "skip_perf_test", help_heading = TIMING)]
     skip_check: bool,
-    /// Only check
+    /// Check the data, but do not measure the time
     #[arg(long, help_heading = TIMING)]
     skip_perf_test: bool,
-    /// A kernel gives up waiting for a peer after this long [default: 100]
+    /// Timeout for a kernel that waits for a peer [default: 100]
     #[arg(long, value_name = "SECONDS", value_parser = seconds, help_heading = TIMING)]
     num_gpu_timeout_secs: Option<Duration>,
-    /// The processor gives up waiting for its GPU after this long [default: 100]
+    /// Timeout for the CPU when it waits for its GPU [default: 100]
     #[arg(long, value_name = "SECONDS", value_parser = seconds, help_heading = TIMING)]
     num_cpu_timeout_secs: Option<Duration>,
     #[command(flatten)]
     stall: StallFlag,
     #[command(flatten)]
-    foreign: ForeignFlags,
+    ignored: IgnoredFlags,
 
     #[command(flatten)]
     transport: TransportFlags,
@@ -152,9 +155,9 @@ pub struct Flags {
     output: OutputFlags,
 }
 
-/// DeepEP's flags that have nothing to steer here. Scripts pass them.
+/// DeepEP's flags that have no effect here. They are accepted because scripts pass them.
 #[derive(Debug, clap::Args)]
-struct ForeignFlags {
+struct IgnoredFlags {
     #[arg(long, hide = true)]
     num_processes: Option<usize>,
     #[arg(long, hide = true)]
@@ -228,20 +231,20 @@ impl Flags {
                 sysroot: transport::sysroot(None, variables)?,
                 min_busbw_gb_s: None,
                 stall_timeout: self.stall.stall_timeout,
-                notices: self.foreign.notices()?,
+                notices: self.ignored.notices()?,
                 outputs: self.output.outputs()?,
             },
         })
     }
 
     fn plan(&self, transport_request: &TransportRequest) -> Result<Plan> {
-        let usual = match self.preset {
+        let default = match self.preset {
             None => Plan::default(),
             Some(Preset::Training) => Plan::training(),
             Some(Preset::Decode) => Plan::decode(),
         };
         let mut datatypes = match self.dtype {
-            None => usual.datatypes,
+            None => default.datatypes,
             Some(Payload::Fp8) => vec![DataType::F8e4m3],
             Some(Payload::Bf16) => vec![DataType::Bfloat16],
             Some(Payload::All) => Plan::default().datatypes,
@@ -258,16 +261,16 @@ impl Flags {
             }
             (_, path) => path,
         };
-        let patience = |own: Option<Duration>, usual: Duration| {
-            own.unwrap_or(usual).min(self.stall.stall_timeout)
+        let timeout = |given: Option<Duration>, default: Duration| {
+            given.unwrap_or(default).min(self.stall.stall_timeout)
         };
         Ok(Plan {
             shape: Shape {
-                tokens: self.num_tokens.unwrap_or(usual.shape.tokens),
-                hidden: self.hidden.unwrap_or(usual.shape.hidden),
-                topk: self.num_topk.unwrap_or(usual.shape.topk),
-                experts: self.num_experts.unwrap_or(usual.shape.experts),
-                alignment: self.expert_alignment.unwrap_or(usual.shape.alignment),
+                tokens: self.num_tokens.unwrap_or(default.shape.tokens),
+                hidden: self.hidden.unwrap_or(default.shape.hidden),
+                topk: self.num_topk.unwrap_or(default.shape.topk),
+                experts: self.num_experts.unwrap_or(default.shape.experts),
+                alignment: self.expert_alignment.unwrap_or(default.shape.alignment),
                 biases: self.num_bias,
             },
             gating: Gating {
@@ -283,31 +286,31 @@ impl Flags {
             iterations: if self.skip_perf_test {
                 0
             } else {
-                self.iters.unwrap_or(usual.iterations)
+                self.iters.unwrap_or(default.iterations)
             },
             warmups: if self.skip_perf_test {
                 0
             } else {
-                self.warmup_iters.unwrap_or(usual.warmups).max(1)
+                self.warmup_iters.unwrap_or(default.warmups).max(1)
             },
             checks: !self.skip_check,
             blocks: Some(self.num_sms).filter(|&blocks| blocks > 0),
             contexts: if self.num_qps > 0 {
                 self.num_qps
             } else {
-                usual.contexts
+                default.contexts
             },
             stages: self.num_stages,
             traffic_class: self.sl_idx.map(|class| class as i32),
-            gpu_patience: patience(self.num_gpu_timeout_secs, usual.gpu_patience),
-            cpu_patience: patience(self.num_cpu_timeout_secs, usual.cpu_patience),
+            gpu_patience: timeout(self.num_gpu_timeout_secs, default.gpu_patience),
+            cpu_patience: timeout(self.num_cpu_timeout_secs, default.cpu_patience),
         })
     }
 }
 
-impl ForeignFlags {
+impl IgnoredFlags {
     fn notices(&self) -> Result<Vec<Finding>> {
-        // To go on would pass off another traffic's figures as that one's.
+        // This flag changes the traffic, so ignoring it would give misleading results.
         if self.allow_multiple_reduction == Some(false) {
             let cause = "--allow-multiple-reduction 0 is not supported: each hop sums what it can";
             return Err(ErrorKind::Unsupported.error(cause, "Leave it out."));

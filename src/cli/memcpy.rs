@@ -51,10 +51,10 @@ pub struct Flags {
     /// Copies in each sample
     #[arg(long, value_name = "N", default_value = "16", value_parser = value_parser!(u32).range(1..))]
     loop_count: u32,
-    /// Measure only so many pairs in multinode cases, spread evenly over the GPUs; -1 is all
+    /// Measure only this many pairs in multinode cases, spread evenly over the GPUs; -1 means all
     #[arg(short = 'P', long, value_name = "N", default_value = "-1", allow_negative_numbers = true, value_parser = value_parser!(i64).range(-1..))]
     target_num_pairs: i64,
-    /// Measure only these two GPUs in cases that take two at a time; with two ranks, one each
+    /// In cases that use pairs of GPUs, measure only these two; with two ranks, each rank uses one
     #[arg(long, value_name = "UUID", num_args = 2, action = clap::ArgAction::Set, value_parser = uuid)]
     pair: Vec<String>,
     /// Put pinned memory in transparent huge pages
@@ -67,13 +67,13 @@ pub struct Flags {
     /// Do not check the data
     #[arg(short = 's', long)]
     skip_verification: bool,
-    /// Stay with the CPUs that the process was started with, instead of those near each GPU
+    /// Keep the process's CPU affinity, instead of binding to the CPUs near each GPU
     #[arg(short = 'd', long, aliases = ["d", "di", "dis", "disa", "disab", "disabl", "disable"])]
     disable_affinity: bool,
     #[command(flatten)]
     stall: StallFlag,
 
-    /// Show each sample, and each table's least, greatest and mean figure
+    /// Show each sample, and each table's minimum, maximum and mean
     #[arg(short = 'v', long, help_heading = OUTPUT)]
     verbose: bool,
     /// Print nvbandwidth 0.8's JSON document instead of the tables
@@ -85,7 +85,7 @@ pub struct Flags {
     /// Print as nvbandwidth 0.11 does, where local copies count their bytes twice
     #[arg(short = 'F', value_name = "FORMAT", ignore_case = true, help_heading = OUTPUT, conflicts_with = "format")]
     upstream_format: Option<UpstreamFormat>,
-    /// What goes to standard output: json is the Record, and text and perf are as with -F
+    /// Format of standard output: json prints the Record, and text and perf are the same as with -F
     #[arg(long, aliases = ["f", "fo", "for"], default_value = "table", ignore_case = true, help_heading = OUTPUT)]
     format: LongFormat,
     /// Keep the results in a .json or .csv file; may be repeated
@@ -99,7 +99,7 @@ pub struct Flags {
 
     #[arg(long = "force-le-variant", hide = true)]
     force_le_variant: bool,
-    // nvbandwidth's switches for what busbw does anyway.
+    // nvbandwidth's switches for behaviour that busbw always has.
     #[arg(long = "force-raw-pointer", hide = true)]
     _raw_pointers: bool,
     #[arg(long = "force-nvml-fabric-info-fallback", hide = true)]
@@ -129,8 +129,8 @@ pub fn main(program: &str) -> u8 {
     let launch = entry::launch();
     match entry::parse::<Flags>(Flags::command(), program) {
         None => 0,
-        Some(Ok(flags)) if flags.is_question() => {
-            entry::print_help(&flags.answer(program, launch));
+        Some(Ok(flags)) if flags.is_version_or_list() => {
+            entry::print_help(&flags.version_or_list(program, launch));
             0
         }
         Some(flags) => entry::run_with(
@@ -144,11 +144,11 @@ pub fn main(program: &str) -> u8 {
 
 impl Flags {
     /// Whether it asks only for the version or the list.
-    pub fn is_question(&self) -> bool {
+    pub fn is_version_or_list(&self) -> bool {
         self.version || self.list
     }
 
-    pub fn answer(&self, program: &str, launch: Option<Launch>) -> String {
+    pub fn version_or_list(&self, program: &str, launch: Option<Launch>) -> String {
         let (as_nvbandwidth, style) = (is_nvbandwidth(program), self.style(program));
         if !self.version {
             let ranks = launch.map_or(1, |launch| launch.size);
@@ -160,7 +160,8 @@ impl Flags {
         }
     }
 
-    /// Whoever names one of 0.11's formats gets its layout. Other scripts were written for 0.8's.
+    /// Naming one of the formats of nvbandwidth 0.11 selects 0.11's layout. Otherwise it is 0.8's
+    /// layout, which existing scripts expect.
     fn style(&self, program: &str) -> Style {
         let named = match (self.upstream_format, self.format) {
             (Some(UpstreamFormat::Text), _) | (_, LongFormat::Text) if !self.json => {
@@ -168,7 +169,8 @@ impl Flags {
             }
             (Some(UpstreamFormat::Perf), _) | (_, LongFormat::Perf) => Some(Format::Perf),
             (Some(_), _) | (_, LongFormat::Text) => Some(Format::Json),
-            // Under this name, some scripts mean nvbandwidth's document by it, and some the Record.
+            // Under the name nvbandwidth, some scripts expect `--format json` to print
+            // nvbandwidth's document, and others expect the Record.
             (_, LongFormat::Json) if is_nvbandwidth(program) => Some(Format::JsonInRecord),
             _ => None,
         };
@@ -298,7 +300,8 @@ fn is_nvbandwidth(program: &str) -> bool {
     program.starts_with("nvbandwidth")
 }
 
-/// As NVML spells it. The prefix may be left out, and the case is free.
+/// Returns the UUID in NVML's format. The input may lack the prefix, and may be in upper or lower
+/// case.
 fn uuid(text: &str) -> std::result::Result<String, &'static str> {
     let text = text.to_ascii_lowercase();
     let digits = text.strip_prefix("gpu-").unwrap_or(&text);

@@ -114,7 +114,7 @@ fn flags_of(name: &str) -> Option<Command> {
     Collective::named(name.strip_suffix("_perf")?).map(|_| collective_flags::Flags::command())
 }
 
-/// The exit code, if a benchmark started this process to work for it.
+/// If a benchmark started this process as its child, do the child's work and return the exit code.
 fn serve_parent() -> Option<u8> {
     let report = |error: Error| {
         eprintln!("{}", error.cause);

@@ -1,4 +1,4 @@
-//! The flags about results and patience, which the measuring executables share.
+//! The flags for output and for the stall timeout, which all benchmark executables share.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -12,7 +12,7 @@ pub const OUTPUT: &str = "Output";
 
 #[derive(Debug, Args)]
 pub struct OutputFlags {
-    /// What goes to standard output
+    /// Format of standard output
     #[arg(long, default_value = "table", ignore_case = true, help_heading = OUTPUT)]
     pub format: Format,
     /// Keep the results in a .json or .csv file; may be repeated
@@ -28,7 +28,8 @@ pub enum Format {
 
 #[derive(Debug, Args)]
 pub struct StallFlag {
-    /// End a job that has made no progress for this long, and say who stopped; 0 never does
+    /// End a job that makes no progress for this long, and report which ranks stopped; 0 means no
+    /// timeout
     #[arg(long = "stall-timeout", value_name = "SECONDS", default_value = "300", value_parser = seconds, help_heading = None)]
     pub stall_timeout: Duration,
 }
@@ -53,10 +54,10 @@ impl OutputFlags {
 
 pub fn ends_in(path: &Path, suffix: &str) -> bool {
     path.extension()
-        .is_some_and(|own| own.eq_ignore_ascii_case(suffix))
+        .is_some_and(|extension| extension.eq_ignore_ascii_case(suffix))
 }
 
-/// Zero is for ever.
+/// Zero means no timeout.
 pub fn seconds(text: &str) -> std::result::Result<Duration, &'static str> {
     let time = text
         .trim()

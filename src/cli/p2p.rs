@@ -25,7 +25,7 @@ const SIZES: &str = "Sizes and timing";
 const QUEUES: &str = "Queues and ports";
 const SCAN: &str = "Scan";
 
-/// No verbs message is larger.
+/// The largest message that verbs can send.
 const MAX_BYTES: usize = 1 << 30;
 const MAX_SAMPLES: usize = 10_000_000;
 
@@ -42,16 +42,17 @@ Examples:
 #[derive(Debug, Parser)]
 #[command(version, after_help = AFTER_HELP, args_override_self = true)]
 pub struct Flags {
-    /// pair: the first two hosts; scan: every pair; bisection or incast: all at once
+    /// pair: the first two hosts; scan: every pair of hosts; bisection or incast: all hosts at once
     #[arg(long, default_value = "pair", value_parser = one_of(&[Pairing::Pair, Pairing::Scan, Pairing::Bisection, Pairing::Incast]), help_heading = WHAT)]
     pattern: Pairing,
-    /// auto (by the transport), verbs, fabric, nccl or mpi
+    /// auto (chosen from the transport), verbs, fabric, nccl or mpi
     #[arg(long, default_value = "auto", value_parser = backend, help_heading = WHAT)]
     backend: values::Choice<Backend>,
-    /// write, read or send [default: write, but send for a latency, nccl and mpi]
+    /// write, read or send [default: send for latency and for the nccl and mpi backends, otherwise
+    /// write]
     #[arg(long, value_parser = one_of(&[Verb::Write, Verb::Read, Verb::Send]), help_heading = WHAT)]
     op: Option<Verb>,
-    /// bandwidth, or for a pair also bidirectional or latency
+    /// bandwidth; with --pattern pair, also bidirectional or latency
     #[arg(long, default_value = "bandwidth", value_parser = one_of(&[Mode::Bandwidth, Mode::Bidirectional, Mode::Latency]), help_heading = WHAT)]
     mode: Mode,
     /// host or gpu [default: gpu where there is one]
@@ -61,7 +62,8 @@ pub struct Flags {
     /// First size; K, M and G are powers of 1024 [default: 8]
     #[arg(short = 'b', long, value_name = "SIZE", allow_hyphen_values = true, help_heading = SIZES)]
     minbytes: Option<String>,
-    /// Largest size, and the only one of the other patterns [default: 8M for a pair, otherwise 1M]
+    /// Largest size; patterns other than pair measure only this size [default: 8M for a pair,
+    /// otherwise 1M]
     #[arg(short = 'e', long, value_name = "SIZE", allow_hyphen_values = true, help_heading = SIZES)]
     maxbytes: Option<String>,
     /// Multiply by this to get the next size
@@ -70,44 +72,48 @@ pub struct Flags {
     /// Timed messages [default: as many as fill --duration]
     #[arg(short = 'n', long, value_name = "N", value_parser = at_least(1), help_heading = SIZES)]
     iters: Option<usize>,
-    /// Untimed messages before them, at least one [default: a tenth as many]
+    /// Untimed warm-up messages, at least one [default: a tenth of the timed messages]
     #[arg(short = 'w', long, alias = "warmup_iters", value_name = "N", value_parser = between(0, MAX_SAMPLES), help_heading = SIZES)]
     warmup_iters: Option<usize>,
-    /// Of each measurement [default: 0.2 for a pair, 0.05 in a scan, 1 for a load]
+    /// Length of each measurement [default: 0.2 for a pair, 0.05 in a scan, 1 for bisection and
+    /// incast]
     #[arg(long, value_name = "SECONDS", value_parser = seconds, conflicts_with = "iters", help_heading = SIZES)]
     duration: Option<Duration>,
-    /// Give a verbs or fabric pair up as dead after this long without progress, and 1 s for each MB of a message
+    /// Report a verbs or fabric pair as dead after this long without progress, plus 1 s for each MB
+    /// of the message size
     #[arg(long, value_name = "SECONDS", default_value = "5", value_parser = seconds, help_heading = SIZES)]
     pair_timeout: Duration,
     #[command(flatten)]
     stall: StallFlag,
 
-    /// RDMA devices or network interfaces [default: the fabric's]. For a pair, SENDER,RECEIVER
+    /// RDMA devices or network interfaces [default: those of the cluster's fabric]. For a pair,
+    /// give SENDER,RECEIVER
     #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = QUEUES)]
     device: Vec<String>,
-    /// libfabric's: efa, "verbs;ofi_rxm", tcp or shm [default: by the transport]
+    /// libfabric provider: efa, "verbs;ofi_rxm", tcp or shm [default: chosen from the transport]
     #[arg(long, value_name = "NAME", help_heading = QUEUES)]
     provider: Option<String>,
-    /// Messages under way, for each queue pair
+    /// Messages in flight on each queue pair
     #[arg(long, value_name = "N", default_value = "64", value_parser = between(1, 4096), help_heading = QUEUES)]
     depth: usize,
-    /// Of each verbs connection
+    /// Number of queue pairs in each verbs connection
     #[arg(long, value_name = "N", default_value = "1", value_parser = between(1, 64), help_heading = QUEUES)]
     queue_pairs: usize,
-    /// Host messages up to this size are copied into the request
+    /// Send messages from host memory inline, up to this size
     #[arg(long, value_name = "BYTES", default_value = "128", value_parser = between(0, 1 << 20), help_heading = QUEUES)]
     inline: usize,
-    /// Ask verbs for a completion after this many messages, half the depth, or 1 MiB
+    /// Ask verbs for a completion after this many messages, half the depth, or 1 MiB, whichever
+    /// comes first
     #[arg(long, value_name = "N", default_value = "16", value_parser = at_least(1), help_heading = QUEUES)]
     signal_every: usize,
-    /// For RoCE [default: NCCL_IB_GID_INDEX, or the port's version 2 address]
+    /// GID index for RoCE [default: NCCL_IB_GID_INDEX, or the port's RoCE v2 address]
     #[arg(long, value_name = "N", help_heading = QUEUES)]
     gid_index: Option<u8>,
-    /// For RoCE [default: NCCL_IB_TC, or 0]
+    /// Traffic class for RoCE [default: NCCL_IB_TC, or 0]
     #[arg(long, value_name = "N", help_heading = QUEUES)]
     traffic_class: Option<u8>,
 
-    /// Run only this many rounds, spread evenly: each host meets as many peers
+    /// Run only K rounds, spread evenly, so that each host is measured against K peers
     #[arg(long, value_name = "K", value_parser = at_least(1), help_heading = SCAN)]
     rounds: Option<usize>,
     /// Slurm's topology.conf, or lines like "node[1-4] leaf1 spine1"
@@ -297,7 +303,7 @@ impl Flags {
     }
 }
 
-/// Without the flags that a second, smaller scan should not repeat.
+/// The command line, without the flags that a second, smaller scan should not repeat.
 fn command(mut words: impl Iterator<Item = String>) -> Vec<String> {
     let mut kept = Vec::new();
     while let Some(word) = words.next() {

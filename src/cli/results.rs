@@ -1,4 +1,4 @@
-//! The flags of the commands that read results, and the file of rules that stands for them.
+//! The flags of the commands that read results, and the rules file that can replace those flags.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -28,16 +28,17 @@ pub enum Command {
         /// The log, or - for standard input
         log: PathBuf,
         #[command(flatten)]
-        naming: Naming,
+        collective_flag: CollectiveFlag,
         #[command(flatten)]
         output: OutputFlags,
     },
-    /// Pass or fail a result; with no rule, by the rates that its links should give
+    /// Check whether a result passes; without rules, it is compared with the expected rates of its
+    /// links
     Check {
         /// A Record, another tool's log, or - for standard input
         result: PathBuf,
         #[command(flatten)]
-        naming: Naming,
+        collective_flag: CollectiveFlag,
         #[command(flatten)]
         output: OutputFlags,
         #[command(flatten)]
@@ -47,11 +48,11 @@ pub enum Command {
     Compare {
         old: PathBuf,
         new: PathBuf,
-        /// A smaller fall is no regression [default: 5%]
+        /// A drop smaller than this is not a regression [default: 5%]
         #[arg(long, value_name = "PERCENT", value_parser = percent)]
         tolerance: Option<f64>,
         #[command(flatten)]
-        naming: Naming,
+        collective_flag: CollectiveFlag,
         #[arg(long, default_value = "table", ignore_case = true)]
         format: Format,
     },
@@ -64,15 +65,15 @@ pub enum Command {
         #[arg(short, long, required = true, value_name = "FILE")]
         output: Vec<PathBuf>,
         #[command(flatten)]
-        naming: Naming,
+        collective_flag: CollectiveFlag,
         #[command(flatten)]
         rules: RuleFlags,
     },
 }
 
 #[derive(Debug, Args)]
-pub struct Naming {
-    /// The collective, where an old log of nccl-tests does not tell
+pub struct CollectiveFlag {
+    /// The collective's name, for an old nccl-tests log that does not state it
     #[arg(long, value_name = "NAME", value_parser = one_of(&COLLECTIVES))]
     collective: Option<&'static str>,
 }
@@ -80,19 +81,20 @@ pub struct Naming {
 #[derive(Debug, Args)]
 #[command(next_help_heading = RULES)]
 pub struct RuleFlags {
-    /// The least busbw at the largest size
+    /// Minimum busbw at the largest size
     #[arg(long, value_name = "GB/S", value_parser = number(positive))]
     min_busbw: Option<f64>,
-    /// The longest time at the smallest size
+    /// Maximum time at the smallest size
     #[arg(long, value_name = "US", value_parser = number(positive))]
     max_latency_us: Option<f64>,
     /// Judge by this platform's links and published figures, such as p5 or dgx-h100
     #[arg(long, value_name = "NAME", value_parser = platforms::named)]
     platform: Option<&'static platforms::Platform>,
-    /// Traffic must have been seen over this wire
+    /// Require evidence that the traffic used this transport
     #[arg(long, value_name = "NAME", value_parser = one_of(&Wire::NAMED))]
     transport: Option<Wire>,
-    /// How far a figure may miss [default: 0% of your own limits, 10% of expected rates]
+    /// How far a result may miss its limit [default: 0% for your own limits, 10% for expected
+    /// rates]
     #[arg(long, value_name = "PERCENT", value_parser = percent)]
     tolerance: Option<f64>,
     /// The network carries 1/RATIO of what the NICs could send
@@ -110,26 +112,26 @@ impl Command {
     }
 
     fn request(self) -> Result<Request> {
-        let (task, naming) = match self {
+        let (task, collective_flag) = match self {
             Self::Import {
                 log,
-                naming,
+                collective_flag,
                 output,
-            } => (Task::Import(log, output.outputs()?), naming),
+            } => (Task::Import(log, output.outputs()?), collective_flag),
             Self::Check {
                 result,
-                naming,
+                collective_flag,
                 output,
                 rules,
             } => (
                 Task::Check(result, rules.rules()?, output.outputs()?),
-                naming,
+                collective_flag,
             ),
             Self::Compare {
                 old,
                 new,
                 tolerance,
-                naming,
+                collective_flag,
                 format,
             } => {
                 let task = Task::Compare {
@@ -137,12 +139,12 @@ impl Command {
                     tolerance: tolerance.unwrap_or(compare::TOLERANCE),
                     json: format == Format::Json,
                 };
-                (task, naming)
+                (task, collective_flag)
             }
             Self::Report {
                 results,
                 output,
-                naming,
+                collective_flag,
                 rules,
             } => {
                 let task = Task::Report {
@@ -150,12 +152,12 @@ impl Command {
                     rules: rules.rules()?,
                     files: output.into_iter().map(report_file).collect::<Result<_>>()?,
                 };
-                (task, naming)
+                (task, collective_flag)
             }
         };
         Ok(Request {
             task,
-            collective: naming.collective,
+            collective: collective_flag.collective,
         })
     }
 }
@@ -181,12 +183,12 @@ impl RuleFlags {
             .map(read_rules)
             .transpose()?
             .unwrap_or_default();
-        let own = Entry {
+        let from_flags = RuleEntry {
             min_busbw: self.min_busbw,
             max_latency_us: self.max_latency_us,
-            ..Entry::default()
+            ..RuleEntry::default()
         };
-        file.limits.extend(own.limits().unwrap_or_default());
+        file.limits.extend(from_flags.limits().unwrap_or_default());
         Ok(Rules {
             limits: file.limits,
             platform: self.platform.or(file.platform),
@@ -197,7 +199,7 @@ impl RuleFlags {
     }
 }
 
-/// A misspelt key is refused: a rule that was passed over would pass everything.
+/// Unknown keys are refused. If a misspelt rule were ignored, every result would pass it.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct RuleFile {
@@ -207,33 +209,33 @@ struct RuleFile {
     max_latency_us: Option<f64>,
     platform: Option<String>,
     transport: Option<String>,
-    tolerance: Option<Word>,
-    oversubscription: Option<Word>,
+    tolerance: Option<FlagValue>,
+    oversubscription: Option<FlagValue>,
     #[serde(default)]
-    rule: Vec<Entry>,
+    rule: Vec<RuleEntry>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Entry {
+struct RuleEntry {
     #[serde(alias = "min-busbw")]
     min_busbw: Option<f64>,
     #[serde(alias = "max-latency-us")]
     max_latency_us: Option<f64>,
     benchmark: Option<String>,
     scope: Option<ScopeKind>,
-    size: Option<Word>,
+    size: Option<FlagValue>,
 }
 
 /// A flag's value, with or without quotes.
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a number or a string")]
-enum Word {
+enum FlagValue {
     Number(f64),
     Text(String),
 }
 
-impl Word {
+impl FlagValue {
     fn text(self) -> String {
         match self {
             Self::Number(number) => number.to_string(),
@@ -266,17 +268,17 @@ fn parse_rules(text: &str) -> Parsed<Rules> {
     })?;
     let mut entries = file.rule;
     if file.min_busbw.or(file.max_latency_us).is_some() {
-        entries.push(Entry {
+        entries.push(RuleEntry {
             min_busbw: file.min_busbw,
             max_latency_us: file.max_latency_us,
-            ..Entry::default()
+            ..RuleEntry::default()
         });
     }
     let limits: Vec<_> = entries
         .into_iter()
-        .map(Entry::limits)
+        .map(RuleEntry::limits)
         .collect::<Parsed<_>>()?;
-    let text = |word: Option<Word>| word.map(Word::text);
+    let text = |word: Option<FlagValue>| word.map(FlagValue::text);
     let rules = Rules {
         limits: limits.concat(),
         platform: keyed("platform", file.platform, platforms::named)?,
@@ -303,9 +305,9 @@ fn keyed<T>(
     parsed.transpose()
 }
 
-impl Entry {
+impl RuleEntry {
     fn limits(self) -> Parsed<Vec<Limit>> {
-        let bytes = keyed("size", self.size.map(Word::text), |text| {
+        let bytes = keyed("size", self.size.map(FlagValue::text), |text| {
             size(text).ok_or("expected bytes, like 8 or \"1G\"".into())
         })?;
         let bounds = [
@@ -346,7 +348,7 @@ pub fn oversubscription(text: &str) -> Parsed<f64> {
     ratio.ok_or("expected a ratio from 1 up, like 2 or 2:1".into())
 }
 
-/// Returns a share. A bare 0.1 could mean 10% or a hundredth of that, so it is refused.
+/// Returns a fraction. A bare 0.1 could mean 10% or 0.1%, so it is refused.
 pub fn percent(text: &str) -> Parsed<f64> {
     let digits = text.trim().trim_end_matches('%');
     match digits.trim().parse::<f64>() {

@@ -11,22 +11,22 @@ use crate::serve::{self, Access, Settings};
 
 #[derive(Debug, clap::Args)]
 pub struct Flags {
-    /// The address and port. Any but loopback needs --token-file or --behind-gateway
+    /// The address and port. An address other than loopback needs --token-file or --behind-gateway
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8000")]
     listen: SocketAddr,
-    /// Run only what comes with "Authorization: Bearer" and the token in this file
+    /// Accept only requests that have "Authorization: Bearer" with the token in this file
     #[arg(long, value_name = "FILE", group = "access")]
     token_file: Option<PathBuf>,
-    /// Take requests from anyone, since a gateway in front has checked them
+    /// Accept all requests, because a gateway in front of this server checks them
     #[arg(long, group = "access")]
     behind_gateway: bool,
     /// Answer /health and run nothing
     #[arg(long, group = "access")]
     health_only: bool,
-    /// The hosts for runs under MPI, one a line [default: HOSTFILE]
+    /// The hosts for runs under MPI, one on each line [default: HOSTFILE]
     #[arg(long, value_name = "FILE")]
     hostfile: Option<PathBuf>,
-    /// End a run that takes longer
+    /// End a run that takes longer than this
     #[arg(long, value_name = "SECONDS", default_value = "300", value_parser = clap::value_parser!(u32).range(1..))]
     time_limit: u32,
 }

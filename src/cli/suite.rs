@@ -33,7 +33,8 @@ Examples:
   mpirun -np 8 busbw suite
   srun -N 16 --ntasks-per-node 8 --mpi=pmix busbw suite --expect nodes=16,gpus=8 --save r.json";
 
-/// Each host then meets enough others to tell a slow host from a slow path.
+/// With this many rounds, each host is measured against enough peers to tell a slow host from a
+/// slow path.
 const QUICK_ROUNDS: usize = 8;
 
 #[derive(Debug, Args)]
@@ -42,7 +43,7 @@ pub struct Flags {
     /// quick: a sample of the pairs and sizes; full: every pair, and more cases
     #[arg(long, default_value = "quick", ignore_case = true, hide_possible_values = true, help_heading = WHAT)]
     level: Level,
-    /// Then repeat with checks for this long, like 90s, 30m or 12h
+    /// Afterwards, keep measuring and checking the data for this long, like 90s, 30m or 12h
     #[arg(long, value_name = "DURATION", value_parser = duration, help_heading = WHAT)]
     soak: Option<Duration>,
     /// Stages to leave out
@@ -60,16 +61,18 @@ pub struct Flags {
     #[command(flatten)]
     stall: StallFlag,
 
-    /// Any of nodes=N,gpus=N,nics=N,cliques=N; GPUs and NICs are those of each host
+    /// The expected hardware: any of nodes=N,gpus=N,nics=N,cliques=N. GPUs and NICs are counted per
+    /// host
     #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = STANDARD)]
     expect: Vec<String>,
     /// The network carries 1/RATIO of what the NICs could send
     #[arg(long, value_name = "RATIO", default_value = "1", value_parser = oversubscription, help_heading = STANDARD)]
     oversubscription: f64,
-    /// How far a rate may fall below sound hardware's, or drift in a soak [default: 10%]
+    /// How far a rate may fall below that of healthy hardware, or drift in a soak [default: 10%]
     #[arg(long, value_name = "PERCENT", value_parser = percent, help_heading = STANDARD)]
     tolerance: Option<f64>,
-    /// The least busbw of the job's all_reduce. With it, links of unknown rate can pass
+    /// Minimum busbw of the whole job's all_reduce. This lets a cluster pass when its link rates
+    /// are unknown
     #[arg(long, value_name = "GB/S", value_parser = rate, help_heading = STANDARD)]
     min_busbw: Option<f64>,
 
@@ -135,7 +138,8 @@ impl Flags {
         })
     }
 
-    /// As `p2p_perf` would run it, so that a suspect comes with a command that shows it again.
+    /// Build the plan from a `p2p_perf` command line, so that each suspect comes with a command
+    /// that reproduces it.
     fn pairs(
         &self,
         pattern: &str,
@@ -171,7 +175,8 @@ impl Flags {
     }
 }
 
-/// nccl-tests' defaults. Its variables are for single benchmarks.
+/// nccl-tests' default sweep. Its environment variables are ignored here: they apply only to single
+/// benchmarks.
 fn sweep() -> Result<Sweep> {
     let flags = parsed::<collective_flags::Flags>(["all_reduce_perf", "--adaptive"])?;
     let all_reduce =
@@ -187,25 +192,25 @@ fn parsed<T: Parser>(words: impl IntoIterator<Item: Into<OsString> + Clone>) -> 
 fn inventory(pairs: &[String]) -> Result<Inventory> {
     let mut inventory = Inventory::default();
     for pair in pairs {
-        let refusal = || {
+        let invalid = || {
             ErrorKind::Usage.error(
                 format!("--expect cannot take '{pair}'"),
                 "Write any of nodes=N,gpus=N,nics=N,cliques=N, each once.",
             )
         };
-        let (key, count) = pair.split_once('=').ok_or_else(refusal)?;
+        let (key, count) = pair.split_once('=').ok_or_else(invalid)?;
         let slot = match &*key.trim().to_ascii_lowercase() {
             "nodes" | "hosts" => &mut inventory.nodes,
             "gpus" => &mut inventory.gpus,
             "nics" => &mut inventory.nics,
             "cliques" => &mut inventory.cliques,
-            _ => return Err(refusal()),
+            _ => return Err(invalid()),
         };
         if slot
-            .replace(count.trim().parse().map_err(|_| refusal())?)
+            .replace(count.trim().parse().map_err(|_| invalid())?)
             .is_some()
         {
-            return Err(refusal());
+            return Err(invalid());
         }
     }
     Ok(inventory)

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::run::commands::{Tool, ToolRequest};
 use crate::transport::TransportRequest;
 
-/// Find out how fast a GPU cluster is, over which wire, and which part is slow.
+/// Find out how fast a GPU cluster is, which transport it uses, and which part is slow.
 #[derive(Debug, Parser)]
 #[command(name = "busbw", version, arg_required_else_help = false)]
 #[command(
@@ -40,15 +40,15 @@ pub enum Command {
 pub enum Inspect {
     /// Show this host's GPUs, NICs, transport and faults; under a launcher, compare all hosts
     Doctor {
-        /// Read a saved tree instead of this machine
+        /// Read a tree of files saved by --capture, instead of this machine
         #[arg(long, value_name = "DIR")]
         sysroot: Option<PathBuf>,
-        /// Save the evidence as such a tree; under a launcher, in DIR/HOST
+        /// Save the files that were read, for --sysroot; under a launcher, they go in DIR/HOST
         #[arg(long, value_name = "DIR")]
         capture: Option<PathBuf>,
         #[command(flatten)]
         transport: TransportFlags,
-        /// Choose for work that GPUs start themselves, which can use EFA-GDA
+        /// Choose the transport for GPU-initiated communication, which can use EFA-GDA
         #[arg(long)]
         gpu_initiated: bool,
         #[arg(long, default_value = "table", ignore_case = true)]
@@ -60,11 +60,11 @@ pub enum Inspect {
     Env {
         #[command(flatten)]
         transport: TransportFlags,
-        /// Choose for work that GPUs start themselves, which can use EFA-GDA
+        /// Choose the transport for GPU-initiated communication, which can use EFA-GDA
         #[arg(long)]
         gpu_initiated: bool,
     },
-    /// Say which wire a job used, and what went wrong, from its NCCL_DEBUG=INFO output
+    /// Say which transport a job used, and what went wrong, from its NCCL_DEBUG=INFO output
     Explain {
         /// The log, or - for standard input
         log: PathBuf,
@@ -116,7 +116,7 @@ pub fn request(command: Inspect, variables: Variables) -> Result<ToolRequest> {
             require,
             format,
         } => {
-            // The log is another job's, so this shell's BUSBW_TRANSPORT says nothing of it.
+            // The log comes from another job, so this shell's BUSBW_TRANSPORT does not apply.
             let transport_request = TransportRequest {
                 required: require.require,
                 ..transport.transport_request(Variables(&|_| None))?

@@ -1,4 +1,5 @@
-//! Values as nccl-tests spells them. Where it would read a typo as 0, these refuse.
+//! Parsers for values in nccl-tests' syntax. nccl-tests reads a typo as 0, but these return an
+//! error.
 
 use serde::Serialize;
 

@@ -51,7 +51,7 @@ pub trait Coordinator: Send + Sync {
     /// Release a coordinator that a split has made.
     fn close(self: Box<Self>) -> Result<()>;
 
-    /// End the whole job in good order. No other call may follow.
+    /// Shut the whole job down cleanly. No other call may follow.
     fn finish(&self) -> Result<()>;
 
     /// End every process of the job. Any rank may call it.

@@ -1,13 +1,14 @@
-//! What the launcher says of the job, before and apart from MPI.
+//! The job's size and this process's rank according to the launcher. They are known before MPI
+//! starts.
 
 use std::time::Duration;
 
 use crate::error::{ErrorKind, Result};
 
 const OPEN_MPI: &str = "OMPI_COMM_WORLD_SIZE";
-/// Size and rank. MPI's own launchers come first: started inside a Slurm allocation, they leave
-/// Slurm's variables describing their daemons. `SLURM_NTASKS` is not here because it is also set
-/// for a batch script, which may rightly run a single process.
+/// The variables for size and rank. MPI's own launchers come first: inside a Slurm allocation,
+/// Slurm's variables describe the launcher's daemons, not the ranks. `SLURM_NTASKS` is left out
+/// because it is also set in a batch script, which may run a single process on purpose.
 const VARIABLES: [(&str, &str); 3] = [
     (OPEN_MPI, "OMPI_COMM_WORLD_RANK"),
     ("PMI_SIZE", "PMI_RANK"),
@@ -33,10 +34,11 @@ impl Launch {
         })
     }
 
-    /// How long this rank waits before it leaves a stalled job. When ranks leave at the same moment
-    /// with a fence open, as in MPI's start and end, PMIx 4.2 frees the fence twice, and Open MPI's
-    /// mpirun hangs or crashes. mpirun allows the others a second after the first has left; other
-    /// launchers kill them at once, and may report that in place of our exit code.
+    /// How long this rank waits before it exits from a stalled job. The exits are staggered because
+    /// of a bug in PMIx 4.2. If ranks exit together during a fence, as in MPI's start and end, it
+    /// frees the fence twice, and Open MPI's mpirun hangs or crashes. mpirun gives the other ranks
+    /// one second after the first exit. Other launchers get no delay: they kill the other ranks at
+    /// once, and may report that instead of our exit code.
     pub fn turn_to_leave(self) -> Duration {
         match self.variable {
             OPEN_MPI => Duration::from_millis(50) * (self.rank % 16) as u32,
@@ -44,9 +46,11 @@ impl Launch {
         }
     }
 
-    /// Under the wrong launcher, MPI makes each process a job of its own and nothing fails.
+    /// Detect the wrong launcher. Under it, MPI starts each process as a separate job and reports
+    /// no error.
     pub fn check(self, mpi_size: usize, library: Option<&str>) -> Result<()> {
-        // A launcher that sets none of these may itself run inside one Slurm task.
+        // A size of 1 is accepted, because a launcher that sets none of these variables may itself
+        // run inside one Slurm task.
         if self.size == mpi_size || self.size == 1 {
             return Ok(());
         }

@@ -1,4 +1,4 @@
-//! The form in which values travel between a job's processes.
+//! How values are serialised between a job's processes.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -47,7 +47,7 @@ impl Coordinator for Mpi {
     }
 
     fn exchange(&self, messages: &[(usize, Vec<u8>)]) -> Result<Vec<Vec<u8>>> {
-        self.0.swap(messages)
+        self.0.exchange(messages)
     }
 
     fn split(&self, group: usize) -> Result<Box<dyn Coordinator>> {

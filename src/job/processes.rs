@@ -26,7 +26,7 @@ pub const REPORT_WAIT: Duration = Duration::from_secs(5);
 pub struct Job {
     coordinator: Box<dyn Coordinator>,
     pub host: String,
-    /// This process's place among those on its host, and their number.
+    /// This process's index among the processes on its host, and the number of those processes.
     pub local_rank: usize,
     pub local_size: usize,
     /// How long it took to start this job, or to split it from its parent.
@@ -53,8 +53,8 @@ fn connect(_has_threads: bool) -> Result<Box<dyn Coordinator>> {
 }
 
 impl Job {
-    /// `has_threads`: there will be more than one measuring thread. It is an error if the job is not
-    /// the one that the launcher started.
+    /// Set `has_threads` if there will be more than one measuring thread. Returns an error if the
+    /// job's size is not the one that the launcher reports.
     pub fn start(launch: Option<Launch>, has_threads: bool) -> Result<Self> {
         heartbeat::step("the start of the job");
         let job = Self::new(|| connect(has_threads))?;
@@ -124,7 +124,8 @@ impl Job {
         self.coordinator.barrier_while(&mut work)
     }
 
-    /// A barrier that leaves the processor to the processes that are still measuring.
+    /// A barrier that sleeps while it waits, to leave the CPU to the processes that are still
+    /// measuring.
     pub fn sleeping_barrier(&self) -> Result<()> {
         let mut pause = Duration::from_micros(20);
         self.barrier_while(|| {
@@ -162,17 +163,17 @@ impl Job {
         self.all_gather(&(first as usize))
     }
 
-    /// Rank 0's value.
+    /// Returns rank 0's value.
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<T> {
         decode(&self.coordinator.broadcast(encode(value)?)?)
     }
 
-    /// Rank 0's side of `broadcast`, when it has no use for a copy.
+    /// Rank 0 may call this instead of `broadcast` when it does not need the value back.
     pub fn announce(&self, value: &impl Serialize) -> Result<()> {
         self.coordinator.broadcast(encode(value)?).map(drop)
     }
 
-    /// Every process's value, for rank 0.
+    /// Rank 0 gets every process's value, and the others get `None`.
     pub fn gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Option<Vec<T>>> {
         let all = self.coordinator.gather(encode(value)?)?;
         all.map(|all| all.iter().map(|bytes| decode(bytes)).collect())
@@ -192,12 +193,13 @@ impl Job {
         decode(&self.coordinator.broadcast(answer.unwrap_or_default())?)
     }
 
-    /// Every process's value, for all.
+    /// Every process gets every process's value.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
         self.decide(value, |all| all)
     }
 
-    /// Go on only if every process can. Otherwise all return the lowest rank's error.
+    /// Succeeds only if every process has succeeded. Otherwise all return the lowest failing rank's
+    /// error.
     pub fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
         let failure = outcome
             .as_ref()
@@ -216,7 +218,7 @@ impl Job {
         first.map_or(outcome, Err)
     }
 
-    /// The same, for an error about the whole job that rank 0 has found.
+    /// Like `agree`, for an error about the whole job that rank 0 has found.
     pub fn agree_with_first(&self, error: Option<Error>) -> Result<()> {
         let origin = Some(Origin {
             rank: 0,
@@ -227,24 +229,25 @@ impl Job {
             .map_or(Ok(()), |error| Err(Error { origin, ..error }))
     }
 
-    /// End the job over an error that the other processes may know nothing of.
+    /// Abort the job because of an error that the other processes may not know about.
     ///
-    /// Often they have all met the same one. Each tells the next rank, and keeps quiet if it is
-    /// told by the rank before: `report` then runs once for each run of neighbouring ranks.
+    /// Often all of them have the same error. To avoid repeating it, each rank signals the next
+    /// one, and a rank that gets a signal waits for the job to be aborted. So `report` runs once
+    /// for each range of consecutive failing ranks.
     pub fn abandon(&self, code: u8, report: impl FnOnce()) -> ! {
-        // Held for good, so that of several failing threads one speaks and one calls MPI.
+        // The lock is never released, so only one of several failing threads reports and calls MPI.
         let _first = self.failing.lock();
         let (rank, size) = (self.rank(), self.size());
         if rank + 1 < size {
             self.coordinator.signal(rank + 1, code);
         }
-        let (started, mut patience) = (Instant::now(), NEIGHBOUR_WAIT);
-        while size > 1 && started.elapsed() < patience {
+        let (started, mut timeout) = (Instant::now(), NEIGHBOUR_WAIT);
+        while size > 1 && started.elapsed() < timeout {
             if self
                 .coordinator
                 .was_signalled((rank + size - 1) % size, code)
             {
-                patience = REPORT_WAIT;
+                timeout = REPORT_WAIT;
             }
             sleep(Duration::from_millis(1));
         }

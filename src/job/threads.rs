@@ -21,7 +21,7 @@ pub trait ProcessGroup: Sync {
 pub struct ThreadGroup<'a> {
     processes: &'a dyn ProcessGroup,
     barrier: Barrier,
-    /// What each thread gives to the current step.
+    /// Each thread's input to the current step.
     values: Vec<Mutex<Vec<u8>>>,
     result: Mutex<f64>,
 }
@@ -62,7 +62,8 @@ impl Member<'_> {
         Ok(*lock(&self.group.result))
     }
 
-    /// Every thread's value, by process, for the first thread of rank 0.
+    /// The first thread of rank 0 gets every thread's value, grouped by process. The others get
+    /// `None`.
     pub fn gather<T: Serialize + DeserializeOwned>(self, value: &T) -> Result<Option<Vec<Vec<T>>>> {
         self.offer(value)?;
         let all = self.meet(|| {
@@ -88,7 +89,8 @@ impl Member<'_> {
             .collect()
     }
 
-    /// Member 0 acts once all have come, and none leaves before it has done so.
+    /// Wait for all threads, and then run `act` on member 0. No thread continues until it has
+    /// finished.
     pub fn meet<T>(self, act: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
         if self.group.values.len() == 1 {
             return act().map(Some);

@@ -1,19 +1,20 @@
-//! How many iterations give a steady figure.
+//! Chooses how many iterations are needed for a stable result.
 //!
-//! The ordinary timed loop is run with a rising count and its last run is reported, so the figure
-//! is the one that `-n` with that count gives. Every rank feeds in the same times, the slowest
-//! rank's, and so reaches the same decisions.
+//! The ordinary timed loop runs with more and more iterations, and its last run is reported. The
+//! result is therefore the same as with `-n` set to that count. Every rank passes in the slowest
+//! rank's time, so all ranks make the same decisions.
 
 pub const MIN_ITERATIONS: usize = 5;
 const MAX_ITERATIONS: usize = 10_000;
 const MAX_RUNS: usize = 8;
-/// In a shorter run, the cost of starting and of the last wait shows in the figure.
+/// In a shorter run, the costs of starting and of the final wait distort the result.
 const SHORTEST_RUN_S: f64 = 1e-3;
-/// Two runs this close are steady.
+/// Two runs count as stable if they differ by at most this fraction.
 const AGREEMENT: f64 = 0.02;
-/// A run this long has averaged out the noise,
+/// A run of this length has averaged out the noise, and is accepted unless `STALL` applies.
 const LONG_RUN_S: f64 = 10e-3;
-/// unless it is this much slower than the run before: then a stall made it long.
+/// A long run is rejected if it is this many times slower than the previous one, because a stall
+/// made it long.
 const STALL: f64 = 1.5;
 
 #[derive(Debug)]
@@ -24,8 +25,8 @@ pub struct Pace {
 }
 
 impl Pace {
-    /// `estimate_s` is the time of one iteration, taken alone. The statistics will leave out
-    /// `skipped` iterations, so those come on top.
+    /// `estimate_s` is the time of a single iteration. The statistics leave out `skipped`
+    /// iterations, so the minimum count is raised by that many.
     pub fn new(estimate_s: f64, skipped: usize) -> Self {
         Self {
             iterations: filling_shortest_run(estimate_s).max(MIN_ITERATIONS + skipped),
@@ -68,7 +69,7 @@ mod tests {
 
     use super::*;
 
-    /// The count of each run, when the runs take these times an iteration.
+    /// The iteration count of each run, given each run's time per iteration.
     fn runs(estimate_s: f64, times_s: impl IntoIterator<Item = f64>) -> Vec<usize> {
         let mut pace = Pace::new(estimate_s, 0);
         let mut counts = Vec::new();

@@ -1,5 +1,5 @@
-//! This process's signs of progress, which the watchdog reads. Giving one is a plain store, so
-//! timed loops may.
+//! This process's heartbeat, which the watchdog reads. A beat is only a store, so it is cheap
+//! enough for timed loops.
 
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering::Relaxed;
@@ -23,7 +23,7 @@ fn work() -> MutexGuard<'static, Work> {
     WORK.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Something has been finished. A poll that finds nothing must not call it.
+/// Record that some work has finished. A poll that finds nothing must not call this.
 #[inline(always)]
 pub fn beat() {
     // Reading first keeps several measuring threads from passing the cache line around.
@@ -32,13 +32,14 @@ pub fn beat() {
     }
 }
 
-/// `name` completes "during ...".
+/// Name the current step. A stall report prints `name` after the word "during".
 pub fn step(name: impl Into<String>) {
     work().step = name.into();
     beat();
 }
 
-/// A call or a wait that is under way. The outermost is the one that is named.
+/// Marks a call or a wait that is in progress. If they are nested, a stall report names the
+/// outermost.
 pub struct Call {
     is_outermost: bool,
 }
@@ -67,21 +68,21 @@ impl Drop for Call {
     }
 }
 
-/// For work that gives no sign until all of it is done, as a GPU's queue. `expected` is how long
-/// that should take.
-pub fn unseen<T>(expected: Duration, work_through: impl FnOnce() -> T) -> T {
-    // An estimate from one operation is rough.
+/// Run work that shows no progress until all of it is done, such as a GPU's queue. The watchdog
+/// allows extra time for it. `expected` is how long the work should take.
+pub fn unseen<T>(expected: Duration, run: impl FnOnce() -> T) -> T {
+    // Allow three times as long, because an estimate from one operation is rough.
     let allowance = expected.saturating_mul(3);
     let add = |work: &mut Work| work.allowance = work.allowance.saturating_add(allowance);
     add(&mut work());
-    let outcome = work_through();
+    let outcome = run();
     let mut work = work();
     work.allowance = work.allowance.saturating_sub(allowance);
     beat();
     outcome
 }
 
-/// Since it was last asked.
+/// Whether there has been a beat since the last call.
 pub fn has_moved() -> bool {
     HAS_MOVED.swap(false, Relaxed)
 }

@@ -1,4 +1,5 @@
-//! Sizes, statistics, and payloads that can be verified. Nothing here knows of a library.
+//! Sizes, statistics, and payloads that can be verified. Nothing here depends on a communication
+//! library.
 
 pub mod adaptive;
 pub mod heartbeat;

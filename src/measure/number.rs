@@ -1,4 +1,5 @@
-//! Elements as numbers. An element travels as its bits, in the low end of a `u64`.
+//! Conversions between buffer elements and numbers. An element is passed as its bits, in the low
+//! end of a `u64`.
 
 use float8::{F8E4M3, F8E5M2};
 use half::{bf16, f16};
@@ -25,7 +26,7 @@ pub fn from_bytes(element: &[u8]) -> u64 {
         .rfold(0, |bits, &byte| bits << 8 | u64::from(byte))
 }
 
-/// Exact but for 64-bit integers.
+/// This is exact, except for 64-bit integers.
 pub fn decode(datatype: DataType, bits: u64) -> f64 {
     match datatype {
         DataType::Half => f16::from_bits(bits as u16).to_f64(),

@@ -1,14 +1,14 @@
 //! Inputs whose reduction is known in closed form, at any rank count and in any order.
 //!
-//! Magnitudes are whole numbers whose total stays in the range where the type holds every whole
-//! number, so no partial result rounds, wraps or saturates. Where a narrow type cannot take a
-//! term from every rank, the contributing ranks change from element to element.
+//! Magnitudes are whole numbers, and their total stays in the range in which the type holds every
+//! whole number exactly. So no partial result rounds, wraps or saturates. If a type is too narrow
+//! for a term from every rank, different ranks contribute to different elements.
 
 use super::number;
-use super::pattern::{Formula, Pattern, dress, mix};
+use super::pattern::{Formula, Pattern, mix, modifier};
 use crate::record::{DataType, Op};
 
-/// What a stretch of a buffer holds.
+/// What a part of a buffer holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Content {
     /// This rank's input to the reduction.
@@ -104,14 +104,17 @@ impl Payload {
         let total = if input.reach == 1 { 1.0 } else { 3.0 };
         let is_subnormal = encode(share) >> input.mantissa_bits == 0;
         if is_subnormal {
-            // A subnormal cannot be scaled through its exponent, and a zero has no sure sign.
-            input.dress_mask = 0;
+            // A subnormal cannot be scaled through its exponent, and the sign of a zero is not
+            // predictable.
+            input.modifier_mask = 0;
         }
-        result.dress_mask = input.dress_mask;
-        // The magnitude comes out as 1; this moves its bits to those of the average.
+        result.modifier_mask = input.modifier_mask;
+        // The formula gives a magnitude of 1. Adding this difference turns its bits into those of
+        // the average.
         let to_average = encode(total * share).wrapping_sub(encode(1.0));
         result.rebias = result.rebias.wrapping_add(to_average);
-        // Where 1/n is exact nothing rounds, and in FP8 a tolerance could hide a wrong term.
+        // If 1/n is exact, nothing rounds. No tolerance is given then, because in FP8 it could hide
+        // a wrong term.
         if is_subnormal || !self.ranks.is_power_of_two() {
             result.tolerance = 2;
         }
@@ -133,9 +136,9 @@ impl Payload {
             multiplier: 1,
             reciprocal: 1,
             maximum: (self.op == Op::Max).into(),
-            dress_mask: when(datatype.is_signed(), dress::NEGATIVE)
-                | when(mantissa_bits.is_some(), dress::EXPONENT)
-                | when(datatype.width() == 8 && self.op != Op::Avg, dress::WIDE),
+            modifier_mask: when(datatype.is_signed(), modifier::NEGATIVE)
+                | when(mantissa_bits.is_some(), modifier::EXPONENT)
+                | when(datatype.width() == 8 && self.op != Op::Avg, modifier::WIDE),
             mantissa_bits: mantissa_bits.unwrap_or(0),
             width: datatype.width() as u32,
             ..Pattern::default()
@@ -145,7 +148,7 @@ impl Payload {
     /// The largest total of magnitudes. Twice it is below 2^31, which kernels rely on.
     fn exact_limit(&self) -> u32 {
         const CEILING: u32 = (1 << 30) - 1;
-        // Doubling is free for a float, but takes one of an integer's bits.
+        // Doubling costs a float no precision, but uses one bit of an integer.
         let doubling = u32::from(self.op == Op::Mulsum);
         match (self.datatype, self.datatype.mantissa_bits()) {
             (DataType::Int8, _) => 127 >> doubling,

@@ -16,8 +16,8 @@ pub fn sweep(min: usize, max: usize, step: usize, factor: usize) -> impl Iterato
     successors(Some(min), next).take_while(move |&size| size <= max)
 }
 
-/// nccl-tests' cap on `-e`. It leaves room for a third buffer that busbw does not need, but a
-/// sweep has to end at the same size for results to be comparable.
+/// nccl-tests' cap on `-e`. It leaves room for a third buffer that busbw does not need. busbw uses
+/// the same cap so that both sweeps end at the same size.
 pub fn gpu_cap(total_bytes: usize, checking: bool) -> usize {
     let reserve = (total_bytes.div_ceil(16 * GIB).min(4) + 1) * GIB;
     total_bytes.saturating_sub(reserve) / if checking { 3 } else { 2 }

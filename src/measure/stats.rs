@@ -33,7 +33,8 @@ pub fn spread(samples: Vec<f64>) -> Spread {
     }
 }
 
-/// Of the largest time of any process in each iteration, leaving out the first `skipped`.
+/// Statistics of the slowest process's time in each iteration, without the first `skipped`
+/// iterations.
 pub fn per_iteration(per_process_us: Vec<Vec<f64>>, skipped: usize) -> PerIteration {
     let iterations = per_process_us.first().map_or(0, Vec::len);
     let slowest = |i: usize| per_process_us.iter().map(|t| t[i]).fold(0.0, f64::max);

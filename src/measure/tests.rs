@@ -1,4 +1,4 @@
-//! The loops of `crates/loops`, held against the reference for real payloads.
+//! Compares the loops of `crates/loops` with the reference implementation, on real payloads.
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};

@@ -6,14 +6,16 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
-/// What mpirun gets to end its ranks, and rank 0 to save.
+/// How long mpirun has to end its ranks, and rank 0 has to save, after SIGTERM.
 const GRACE: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(10);
-/// Of each stream. The end is kept, since it says how the run went.
+/// The limit for each output stream. The end of the output is kept, because it has the run's
+/// result.
 const OUTPUT_LIMIT: u64 = 32 << 20;
 
-pub struct Ended {
-    /// Death by a signal counts as the shell counts it. Absent if the command had to be ended.
+pub struct CommandOutput {
+    /// The exit code, or 128 plus the signal, as in a shell. It is `None` if the command timed out
+    /// or was cancelled.
     pub code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
@@ -23,8 +25,8 @@ pub fn run(
     command: &mut Command,
     limit: Duration,
     is_cancelled: impl Fn() -> bool,
-) -> io::Result<Ended> {
-    // Files, since a pipe stays open for as long as any stray descendant lives.
+) -> io::Result<CommandOutput> {
+    // Use files, because a pipe stays open for as long as any leftover descendant lives.
     let (stdout, stderr) = (tempfile::tempfile()?, tempfile::tempfile()?);
     let mut child = command
         .process_group(0)
@@ -34,15 +36,17 @@ pub fn run(
         .spawn()?;
     let status = wait(&mut child, limit, is_cancelled)?;
     if status.is_none() {
-        // Only the leader: mpirun needs its ssh connections to end the ranks at other hosts.
+        // Signal only the group's leader, because mpirun needs its ssh connections to end the ranks
+        // on other hosts.
         send(child.id() as libc::pid_t, libc::SIGTERM);
         wait(&mut child, GRACE, || false)?;
-        // Also if the leader has gone: a child of its own may still hold a GPU.
+        // Kill the group even if the leader has exited, because one of its children may still hold
+        // a GPU.
         send(-(child.id() as libc::pid_t), libc::SIGKILL);
-        // A process that is stuck in a driver outlives even that.
+        // This wait has a limit too, because a process that is stuck in a driver survives SIGKILL.
         wait(&mut child, GRACE, || false)?;
     }
-    Ok(Ended {
+    Ok(CommandOutput {
         code: status
             .and_then(|status| status.code().or(status.signal().map(|signal| 128 + signal))),
         stdout: tail(stdout)?,
@@ -93,8 +97,8 @@ mod tests {
         let mut command = Command::new("sh");
         let script = r#"exec 9<"$0"; flock 9; sleep 120 & echo started; rm "$0"; wait"#;
         command.args(["-c", script]).arg(&path);
-        let ended = run(&mut command, Duration::MAX, || !path.exists()).unwrap();
-        assert_eq!((ended.code, &*ended.stdout), (None, "started\n"));
+        let output = run(&mut command, Duration::MAX, || !path.exists()).unwrap();
+        assert_eq!((output.code, &*output.stdout), (None, "started\n"));
         let started = Instant::now();
         lock.lock().unwrap();
         assert!(started.elapsed().as_secs() < 60, "sleep was left running");

@@ -6,17 +6,17 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
-use super::{Answer, Refusal};
+use super::{HttpError, HttpResult};
 
 const LARGEST_INT: u64 = i32::MAX as u64;
 
-/// What to run. No argument holds anything but letters, digits, `_` and our own flags.
+/// What to run. Arguments contain only letters, digits, `_` and our own flags.
 #[derive(Debug, Default)]
-pub struct Order {
+pub struct RunSpec {
     pub program: &'static str,
     pub arguments: Vec<String>,
     pub variables: Vec<(&'static str, &'static str)>,
-    /// Absent for one process without a launcher.
+    /// `None` means one process without a launcher.
     pub ranks: Option<Ranks>,
     /// Its standard output is nvbandwidth's JSON document.
     pub prints_document: bool,
@@ -31,21 +31,21 @@ pub struct Ranks {
 }
 
 pub trait Fields: DeserializeOwned + Serialize {
-    fn order(&self) -> Answer<Order>;
+    fn run_spec(&self) -> HttpResult<RunSpec>;
 }
 
-pub fn order<T: Fields>(body: Map<String, Value>) -> Answer<Order> {
-    // One at a time first, since serde does not say which field had the wrong type.
+pub fn run_spec<T: Fields>(body: Map<String, Value>) -> HttpResult<RunSpec> {
+    // Try each field alone first, because serde does not say which field had the wrong type.
     for (name, value) in &body {
         let alone = Map::from_iter([(name.clone(), value.clone())]);
         T::deserialize(alone).map_err(|cause| {
-            Refusal(StatusCode::UNPROCESSABLE_ENTITY, format!("{name}: {cause}"))
+            HttpError(StatusCode::UNPROCESSABLE_ENTITY, format!("{name}: {cause}"))
         })?;
     }
-    let fields = T::deserialize(body).map_err(Refusal::internal)?;
-    Ok(Order {
-        parameters: serde_json::to_value(&fields).map_err(Refusal::internal)?,
-        ..fields.order()?
+    let fields = T::deserialize(body).map_err(HttpError::internal)?;
+    Ok(RunSpec {
+        parameters: serde_json::to_value(&fields).map_err(HttpError::internal)?,
+        ..fields.run_spec()?
     })
 }
 
@@ -53,11 +53,11 @@ pub fn order<T: Fields>(body: Map<String, Value>) -> Answer<Order> {
 #[serde(default, deny_unknown_fields)]
 pub struct NcclTest {
     np: i64,
-    b: Text,
-    e: Text,
-    f: Text,
-    g: Text,
-    n: Text,
+    b: StringOrNumber,
+    e: StringOrNumber,
+    f: StringOrNumber,
+    g: StringOrNumber,
+    n: StringOrNumber,
     npernode: i64,
     mnnvl: bool,
     debug: bool,
@@ -74,7 +74,7 @@ enum ClusterType {
 
 impl Default for NcclTest {
     fn default() -> Self {
-        let [b, e, f, g, n] = ["8", "128M", "2", "1", "20"].map(|text| Text(text.into()));
+        let [b, e, f, g, n] = ["8", "128M", "2", "1", "20"].map(|text| StringOrNumber(text.into()));
         Self {
             np: 0,
             b,
@@ -91,40 +91,41 @@ impl Default for NcclTest {
 }
 
 impl Fields for NcclTest {
-    fn order(&self) -> Answer<Order> {
+    fn run_spec(&self) -> HttpResult<RunSpec> {
         let ranks = ranks(self.np, positive("npernode", self.npernode, LARGEST_INT)?)?;
-        let mut order = Order {
+        let mut run_spec = RunSpec {
             program: "all_reduce_perf",
             ranks,
-            ..Order::default()
+            ..RunSpec::default()
         };
-        for (name, Text(text)) in [("b", &self.b), ("e", &self.e)] {
-            order
+        for (name, StringOrNumber(text)) in [("b", &self.b), ("e", &self.e)] {
+            run_spec
                 .arguments
                 .extend([format!("-{name}"), size(name, text)?]);
         }
-        for (name, Text(text)) in [("f", &self.f), ("g", &self.g), ("n", &self.n)] {
+        for (name, StringOrNumber(text)) in [("f", &self.f), ("g", &self.g), ("n", &self.n)] {
             let number = positive(name, text, LARGEST_INT)?;
-            order
+            run_spec
                 .arguments
                 .extend([format!("-{name}"), number.to_string()]);
         }
         if self.debug {
-            order.variables.push(("NCCL_DEBUG", "INFO"));
+            run_spec.variables.push(("NCCL_DEBUG", "INFO"));
         }
         if ranks.is_some() {
             let mnnvl = if self.mnnvl { "1" } else { "0" };
-            order.variables.push(("NCCL_MNNVL_ENABLE", mnnvl));
+            run_spec.variables.push(("NCCL_MNNVL_ENABLE", mnnvl));
             let transport: &[&str] = match self.cluster_type {
                 Some(ClusterType::AwsGb200) => &["--transport", "efa"],
                 Some(ClusterType::AwsGb300) => &["--transport", "roce"],
-                // It may be InfiniBand or RoCE.
+                // An mlx5 cluster may use InfiniBand or RoCE, so the transport is left to be
+                // detected.
                 Some(ClusterType::NcpMlx5) | None => &[],
             };
             let transport = transport.iter().map(ToString::to_string);
-            order.arguments.extend(transport);
+            run_spec.arguments.extend(transport);
         }
-        Ok(order)
+        Ok(run_spec)
     }
 }
 
@@ -132,8 +133,8 @@ impl Fields for NcclTest {
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct BandwidthTest {
     buffer_size: i64,
-    testcase: Option<Text>,
-    testcase_prefix: Option<Text>,
+    testcase: Option<StringOrNumber>,
+    testcase_prefix: Option<StringOrNumber>,
     test_samples: i64,
     use_mean: bool,
     skip_verification: bool,
@@ -163,7 +164,7 @@ impl Default for BandwidthTest {
 }
 
 impl Fields for BandwidthTest {
-    fn order(&self) -> Answer<Order> {
+    fn run_spec(&self) -> HttpResult<RunSpec> {
         let mut arguments = vec![
             "-b".into(),
             positive("bufferSize", self.buffer_size, 1 << 20)?.to_string(),
@@ -184,21 +185,21 @@ impl Fields for BandwidthTest {
             case("testcasePrefix", "-p", &self.testcase_prefix)?,
         ];
         arguments.extend(selections.into_iter().flatten().take(1).flatten());
-        Ok(Order {
+        Ok(RunSpec {
             program: "memcpy_perf",
             arguments,
             ranks: ranks(self.np, 1)?.filter(|_| self.multinode),
             prints_document: self.json,
-            ..Order::default()
+            ..RunSpec::default()
         })
     }
 }
 
-/// A string, for which clients also send a number.
+/// A string field that also accepts a JSON number, because clients send both.
 #[derive(Debug, Serialize)]
-struct Text(String);
+struct StringOrNumber(String);
 
-impl<'de> Deserialize<'de> for Text {
+impl<'de> Deserialize<'de> for StringOrNumber {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         match Value::deserialize(input)? {
             Value::String(text) => Ok(Self(text)),
@@ -208,23 +209,23 @@ impl<'de> Deserialize<'de> for Text {
     }
 }
 
-/// No sign, and no leading zero, which the executables would read as octal.
+/// A sign is refused. So is a leading zero, because the executables would read the number as octal.
 fn decimal(text: &str) -> Option<u64> {
     text.parse().ok().filter(|_| !text.starts_with(['0', '+']))
 }
 
-fn positive(name: &str, value: impl ToString, most: u64) -> Answer<usize> {
+fn positive(name: &str, value: impl ToString, most: u64) -> HttpResult<usize> {
     let number = decimal(&value.to_string()).filter(|&number| number <= most);
-    let complaint = || Refusal::bad_value(format!("{name} must be an integer from 1 to {most}"));
-    number.map(|number| number as usize).ok_or_else(complaint)
+    let invalid = || HttpError::bad_value(format!("{name} must be an integer from 1 to {most}"));
+    number.map(|number| number as usize).ok_or_else(invalid)
 }
 
-fn ranks(np: i64, per_host: usize) -> Answer<Option<Ranks>> {
+fn ranks(np: i64, per_host: usize) -> HttpResult<Option<Ranks>> {
     let total = (np != 0).then(|| positive("np, unless it is 0,", np, LARGEST_INT));
     Ok(total.transpose()?.map(|total| Ranks { total, per_host }))
 }
 
-fn size(name: &str, text: &str) -> Answer<String> {
+fn size(name: &str, text: &str) -> HttpResult<String> {
     let mut units = ['K', 'M', 'G', 'T', 'P'].into_iter().zip(1..);
     let unit = units.find_map(|(letter, power)| Some((text.strip_suffix(letter)?, power)));
     let (digits, power) = unit.unwrap_or((text, 0));
@@ -233,20 +234,20 @@ fn size(name: &str, text: &str) -> Answer<String> {
         // The executables know no unit above G.
         Some(bytes) if power > 3 => Ok(format!("{}G", bytes >> 30)),
         Some(_) => Ok(text.into()),
-        None => Err(Refusal::bad_value(format!(
+        None => Err(HttpError::bad_value(format!(
             "{name} must be a positive integer with an optional K, M, G, T or P, below 4096P"
         ))),
     }
 }
 
-fn case(name: &str, flag: &str, value: &Option<Text>) -> Answer<Option<[String; 2]>> {
+fn case(name: &str, flag: &str, value: &Option<StringOrNumber>) -> HttpResult<Option<[String; 2]>> {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_';
     match value.as_ref().map_or("", |text| &text.0) {
         "" => Ok(None),
         text if text.len() <= 100 && text.bytes().all(is_plain) => {
             Ok(Some([flag.into(), text.into()]))
         }
-        _ => Err(Refusal::bad_value(format!(
+        _ => Err(HttpError::bad_value(format!(
             "{name} must be up to 100 letters, digits and underscores; memcpy_perf --list has the names"
         ))),
     }
@@ -260,10 +261,10 @@ mod tests {
     use super::*;
 
     fn arguments<T: Fields>(body: Value) -> Result<Vec<String>, u16> {
-        let order = order::<T>(body.as_object().unwrap().clone());
-        order
-            .map(|order| order.arguments)
-            .map_err(|refusal| refusal.0.as_u16())
+        let run_spec = run_spec::<T>(body.as_object().unwrap().clone());
+        run_spec
+            .map(|run_spec| run_spec.arguments)
+            .map_err(|error| error.0.as_u16())
     }
 
     #[test]

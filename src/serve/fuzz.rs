@@ -1,17 +1,17 @@
-//! What a fuzzer needs of the service, with no socket and no job.
+//! Entry points for fuzzing the service's parsers. They open no socket and start no job.
 
-use super::fields::{BandwidthTest, NcclTest, order};
+use super::fields::{BandwidthTest, NcclTest, run_spec};
 pub use super::hosts::parse as host_file;
 
-/// The arguments that each endpoint would run for this body, if it takes it.
+/// The arguments that each endpoint would run for this body, if it accepts the body.
 pub fn arguments(body: &[u8]) -> Vec<String> {
     let Ok(body) = serde_json::from_slice::<serde_json::Map<_, _>>(body) else {
         return Vec::new();
     };
-    let orders = [
-        order::<NcclTest>(body.clone()),
-        order::<BandwidthTest>(body),
+    let run_specs = [
+        run_spec::<NcclTest>(body.clone()),
+        run_spec::<BandwidthTest>(body),
     ];
-    let orders = orders.into_iter().flatten();
-    orders.flat_map(|order| order.arguments).collect()
+    let run_specs = run_specs.into_iter().flatten();
+    run_specs.flat_map(|run_spec| run_spec.arguments).collect()
 }

@@ -2,7 +2,8 @@
 
 use std::collections::HashSet;
 
-/// The names in order, each once. Slots are passed over: the request says how many ranks a host gets.
+/// Returns the host names in order, without duplicates. Slots are ignored, because the request says
+/// how many ranks each host gets.
 pub fn parse(text: &str) -> Result<Vec<&str>, String> {
     let (mut names, mut seen) = (Vec::new(), HashSet::new());
     for (number, line) in (1..).zip(text.lines()) {

@@ -1,4 +1,4 @@
-//! From an order to a reply: start the job, bring its Record back, and say how it went.
+//! Handles one request: starts the job, fetches its Record, and builds the reply.
 
 use std::env;
 use std::ffi::OsString;
@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::child::{self, Ended};
-use super::fields::{Order, Ranks};
-use super::{Answer, Refusal, Settings, hosts, log, read_text};
+use super::child::{self, CommandOutput};
+use super::fields::{Ranks, RunSpec};
+use super::{HttpError, HttpResult, Settings, hosts, log, read_text};
 use crate::backend::cuda::Driver;
 use crate::job::mpi_version;
 use crate::machine::Machine;
@@ -29,15 +29,15 @@ const FORWARDED: [&str; 10] = [
     "LD_LIBRARY_PATH",
     "LD_PRELOAD",
 ];
-/// Where rank 0 saves: the folder must exist at every host.
+/// The folder in which rank 0 saves the Record. It must exist on every host.
 const RECORD_FOLDER: &str = "/var/tmp";
 const FETCH_LIMIT: Duration = Duration::from_secs(30);
 
-pub fn run(order: &Order, settings: &Settings, is_stopping: &AtomicBool) -> Answer<Value> {
-    let placed = order.ranks.map(|ranks| Placement::new(ranks, settings));
+pub fn run(run_spec: &RunSpec, settings: &Settings, is_stopping: &AtomicBool) -> HttpResult<Value> {
+    let placed = run_spec.ranks.map(|ranks| Placement::new(ranks, settings));
     let placement = placed.transpose()?;
     if placement.is_none() && settings.require_gpu && !has_gpu(settings) {
-        return Err(Refusal::internal(
+        return Err(HttpError::internal(
             "no NVIDIA GPU was found, and BUSBW_REQUIRE_GPU is set",
         ));
     }
@@ -46,22 +46,22 @@ pub fn run(order: &Order, settings: &Settings, is_stopping: &AtomicBool) -> Answ
         .rand_bytes(16)
         .suffix(".json")
         .tempfile_in(RECORD_FOLDER)
-        .map_err(Refusal::internal)?;
+        .map_err(HttpError::internal)?;
 
-    let program = env::current_exe().map_err(Refusal::internal)?;
-    let program = program.with_file_name(order.program);
+    let program = env::current_exe().map_err(HttpError::internal)?;
+    let program = program.with_file_name(run_spec.program);
     let mut command = match &placement {
-        Some(placement) => placement.mpirun(&order.variables, program.into()),
+        Some(placement) => placement.mpirun(&run_spec.variables, program.into()),
         None => Command::new(program),
     };
-    command.envs(order.variables.iter().copied());
-    command.args(&order.arguments).arg("--save");
-    let line = shown(command.arg(saved.path()));
+    command.envs(run_spec.variables.iter().copied());
+    command.args(&run_spec.arguments).arg("--save");
+    let line = command_line(command.arg(saved.path()));
     log(&format!("running {line}"));
     let is_cancelled = || is_stopping.load(Ordering::Relaxed);
-    let ended = child::run(&mut command, settings.time_limit, is_cancelled).map_err(|cause| {
+    let output = child::run(&mut command, settings.time_limit, is_cancelled).map_err(|cause| {
         let program = command.get_program().display();
-        Refusal::internal(format!("cannot run {program}: {cause}"))
+        HttpError::internal(format!("cannot run {program}: {cause}"))
     })?;
 
     let here = std::fs::read_to_string(saved.path()).ok();
@@ -69,24 +69,30 @@ pub fn run(order: &Order, settings: &Settings, is_stopping: &AtomicBool) -> Answ
         .filter(|text| !text.is_empty())
         .or_else(|| placement?.fetch(saved.path()));
     let record = text.and_then(|text| serde_json::from_str(&text).ok());
-    let mut reply = verdict(&ended, record.as_ref(), settings, is_cancelled());
+    let mut reply = verdict(&output, record.as_ref(), settings, is_cancelled());
     log(&format!("ended: {reply}"));
-    if order.prints_document
-        && let Ok(document) = serde_json::from_str(&ended.stdout)
+    if run_spec.prints_document
+        && let Ok(document) = serde_json::from_str(&output.stdout)
     {
         reply["bandwidth_results"] = document;
     }
     reply["command"] = line.into();
-    reply["parameters"] = order.parameters.clone();
-    reply["output"] = (ended.stdout + &ended.stderr).into();
+    reply["parameters"] = run_spec.parameters.clone();
+    reply["output"] = (output.stdout + &output.stderr).into();
     reply["record"] = record.unwrap_or_default();
     Ok(reply)
 }
 
-/// Exit code 0 is not enough: `memcpy_perf` gives it when it suspects a GPU, or could run no case.
-fn verdict(ended: &Ended, record: Option<&Value>, settings: &Settings, stopped: bool) -> Value {
+/// Exit code 0 does not prove success: `memcpy_perf` also exits with 0 when it suspects a GPU, or
+/// could run no case.
+fn verdict(
+    output: &CommandOutput,
+    record: Option<&Value>,
+    settings: &Settings,
+    stopped: bool,
+) -> Value {
     let error = match (
-        ended.code,
+        output.code,
         record.and_then(|record| record["status"].as_str()),
     ) {
         (Some(0), Some("passed")) => return json!({"status": "success"}),
@@ -100,7 +106,7 @@ fn verdict(ended: &Ended, record: Option<&Value>, settings: &Settings, stopped: 
         (Some(0), None) => "the Record could not be brought back from rank 0".into(),
         (Some(code), _) => format!("Command failed with exit code {code}"),
     };
-    json!({"status": "failed", "error": error, "exit_code": ended.code})
+    json!({"status": "failed", "error": error, "exit_code": output.code})
 }
 
 fn has_gpu(settings: &Settings) -> bool {
@@ -108,7 +114,7 @@ fn has_gpu(settings: &Settings) -> bool {
     Machine::new(settings.sysroot.as_deref()).has_gpu() || by_driver().is_ok_and(|count| count > 0)
 }
 
-fn shown(command: &Command) -> String {
+fn command_line(command: &Command) -> String {
     let words = [command.get_program()].into_iter();
     let words = Vec::from_iter(
         words
@@ -119,21 +125,21 @@ fn shown(command: &Command) -> String {
 }
 
 struct Placement {
-    /// Only those that get a rank.
+    /// Only the hosts that get a rank.
     hosts: Vec<String>,
     ranks: Ranks,
     is_open_mpi: bool,
 }
 
 impl Placement {
-    fn new(ranks: Ranks, settings: &Settings) -> Answer<Self> {
+    fn new(ranks: Ranks, settings: &Settings) -> HttpResult<Self> {
         let library = mpi_version()
-            .ok_or_else(|| Refusal::bad_value("np must be 0: this build has no MPI"))?;
+            .ok_or_else(|| HttpError::bad_value("np must be 0: this build has no MPI"))?;
         let file = settings.host_file.as_ref().ok_or_else(|| {
-            Refusal::bad_value("np must be 0: the server has neither --hostfile nor HOSTFILE")
+            HttpError::bad_value("np must be 0: the server has neither --hostfile nor HOSTFILE")
         })?;
         let unusable = |cause: String| {
-            Refusal::bad_value(format!("the host file {}: {cause}", file.display()))
+            HttpError::bad_value(format!("the host file {}: {cause}", file.display()))
         };
         let text = read_text(file).map_err(|cause| unusable(cause.to_string()))?;
         let names = hosts::parse(&text).map_err(unusable)?;
@@ -175,7 +181,8 @@ impl Placement {
         command
     }
 
-    /// Print and remove a file of the first host. It asks no other, since one may be dead.
+    /// Read and remove a file on the first host. No other host is contacted, because one of them
+    /// may be dead.
     fn fetch(self, file: &Path) -> Option<String> {
         let first = Self {
             hosts: self.hosts[..1].to_vec(),
@@ -188,7 +195,7 @@ impl Placement {
         let mut command = first.mpirun(&[], "find".into());
         command.arg(file);
         command.args(["-exec", "cat", "{}", ";", "-delete"]);
-        let ended = child::run(&mut command, FETCH_LIMIT, || false).ok()?;
-        Some(ended.stdout)
+        let output = child::run(&mut command, FETCH_LIMIT, || false).ok()?;
+        Some(output.stdout)
     }
 }

@@ -34,8 +34,8 @@ use crate::error::{Error, ErrorKind, Result};
 
 const BODY_LIMIT: usize = 16 << 10;
 const FILE_LIMIT: u64 = 4 << 20;
-/// How long the last reply has to leave, once the server is told to stop.
-const LAST_REPLY: Duration = Duration::from_secs(2);
+/// How long the server waits for its last reply to be sent, after it is told to stop.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Settings {
     pub address: SocketAddr,
@@ -48,7 +48,7 @@ pub struct Settings {
 
 /// Who may start a run. `/health` is always open, for probes.
 pub enum Access {
-    /// Any program of this host, but no web page that its browser shows.
+    /// Any program on this host, but not a web page in a browser.
     Local,
     BehindGateway,
     Token(String),
@@ -57,16 +57,17 @@ pub enum Access {
 
 struct Service {
     settings: Settings,
-    /// Held for as long as a job lives, even if its caller has left.
-    turn: Arc<Mutex<()>>,
+    /// Allows one run at a time. It is held until the job ends, even if the client has
+    /// disconnected.
+    run_lock: Arc<Mutex<()>>,
     is_stopping: AtomicBool,
 }
 
 /// Why a request was not run.
 #[derive(Debug)]
-struct Refusal(StatusCode, String);
+struct HttpError(StatusCode, String);
 
-impl Refusal {
+impl HttpError {
     fn bad_value(detail: impl Into<String>) -> Self {
         Self(StatusCode::BAD_REQUEST, detail.into())
     }
@@ -76,13 +77,13 @@ impl Refusal {
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
         (self.0, Json(json!({"detail": self.1}))).into_response()
     }
 }
 
-type Answer<T> = std::result::Result<T, Refusal>;
+type HttpResult<T> = std::result::Result<T, HttpError>;
 
 /// Serve until SIGINT or SIGTERM. Returns `busbw`'s exit code.
 pub fn run(settings: Result<Settings>) -> u8 {
@@ -101,7 +102,7 @@ fn log(text: &str) {
     let _ = writeln!(io::stderr(), "# busbw: {text}");
 }
 
-/// A small file that someone wrote, without the mark that some editors put first.
+/// Read a small text file, and remove the byte order mark that some editors add.
 pub fn read_text(path: &Path) -> io::Result<String> {
     let mut text = String::new();
     let mut file = File::open(path)?.take(FILE_LIMIT);
@@ -126,7 +127,7 @@ async fn listen(settings: Settings) -> Result<()> {
 
     let service = Arc::new(Service {
         settings,
-        turn: Arc::default(),
+        run_lock: Arc::default(),
         is_stopping: AtomicBool::new(false),
     });
     let stopping = Arc::clone(&service);
@@ -137,13 +138,13 @@ async fn listen(settings: Settings) -> Result<()> {
             _ = terminate.recv() => {}
         }
         stopping.is_stopping.store(true, Ordering::Relaxed);
-        // The turn goes along, so that no other run starts.
-        let _ = stopped.send(Arc::clone(&stopping.turn).lock_owned().await);
+        // Keep holding the lock, so that no other run starts.
+        let _ = stopped.send(Arc::clone(&stopping.run_lock).lock_owned().await);
     });
     let server = tokio::spawn(server.into_future());
-    let _turn = has_stopped.await;
+    let _run_lock = has_stopped.await;
     // A caller that never finishes its request must not keep the server alive.
-    let _ = tokio::time::timeout(LAST_REPLY, server).await;
+    let _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, server).await;
     Ok(())
 }
 
@@ -152,18 +153,18 @@ fn routes(service: Arc<Service>) -> Router {
     Router::new()
         .route("/nccl-test", post(test::<NcclTest>))
         .route("/bandwidth-test", post(test::<BandwidthTest>))
-        .route_layer(middleware::from_fn_with_state(service.clone(), admit))
+        .route_layer(middleware::from_fn_with_state(service.clone(), authorize))
         .route("/health", get(async || Json(json!({"status": "OK"}))))
-        .fallback(async || Refusal(StatusCode::NOT_FOUND, unknown.into()))
+        .fallback(async || HttpError(StatusCode::NOT_FOUND, unknown.into()))
         .method_not_allowed_fallback(async || {
-            Refusal(StatusCode::METHOD_NOT_ALLOWED, unknown.into())
+            HttpError(StatusCode::METHOD_NOT_ALLOWED, unknown.into())
         })
         .layer(DefaultBodyLimit::max(BODY_LIMIT))
         .with_state(service)
 }
 
-/// It comes before the body is read.
-async fn admit(State(service): State<Arc<Service>>, request: Request, next: Next) -> Response {
+/// Check access before the request's body is read.
+async fn authorize(State(service): State<Arc<Service>>, request: Request, next: Next) -> Response {
     let offered = request.headers().get(header::AUTHORIZATION);
     let offered = offered
         .and_then(|value| value.to_str().ok()?.split_once(' '))
@@ -172,17 +173,18 @@ async fn admit(State(service): State<Arc<Service>>, request: Request, next: Next
     match &service.settings.access {
         Access::HealthOnly => {
             let detail = "this server only answers GET /health";
-            Refusal(StatusCode::NOT_FOUND, detail.into()).into_response()
+            HttpError(StatusCode::NOT_FOUND, detail.into()).into_response()
         }
-        // A page can make its own name resolve to loopback, but cannot leave this header out.
+        // A web page can make its own host name resolve to loopback, but it cannot leave out the
+        // Origin header.
         Access::Local if request.headers().contains_key(header::ORIGIN) => {
             let detail = "a web page may start a run only at a server with --token-file";
-            Refusal(StatusCode::FORBIDDEN, detail.into()).into_response()
+            HttpError(StatusCode::FORBIDDEN, detail.into()).into_response()
         }
         Access::Token(token) if !bool::from(token.as_bytes().ct_eq(offered.as_bytes())) => {
             let detail = "send the server's token, as Authorization: Bearer TOKEN";
-            let refusal = Refusal(StatusCode::UNAUTHORIZED, detail.into());
-            ([(header::WWW_AUTHENTICATE, "Bearer")], refusal).into_response()
+            let error = HttpError(StatusCode::UNAUTHORIZED, detail.into());
+            ([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response()
         }
         _ => next.run(request).await,
     }
@@ -191,23 +193,25 @@ async fn admit(State(service): State<Arc<Service>>, request: Request, next: Next
 async fn test<T: Fields>(
     State(service): State<Arc<Service>>,
     body: std::result::Result<Json<Map<String, Value>>, JsonRejection>,
-) -> Answer<Json<Value>> {
+) -> HttpResult<Json<Value>> {
     let Json(body) = body.map_err(|rejection| {
         let status = match rejection.status() {
             StatusCode::BAD_REQUEST => StatusCode::UNPROCESSABLE_ENTITY,
             status => status,
         };
-        Refusal(status, rejection.body_text())
+        HttpError(status, rejection.body_text())
     })?;
-    let order = fields::order::<T>(body)?;
-    let turn = Arc::clone(&service.turn).try_lock_owned().map_err(|_| {
-        let detail = "another run is under way; ask again when it has ended";
-        Refusal(StatusCode::CONFLICT, detail.into())
-    })?;
+    let run_spec = fields::run_spec::<T>(body)?;
+    let run_lock = Arc::clone(&service.run_lock)
+        .try_lock_owned()
+        .map_err(|_| {
+            let detail = "another run is under way; ask again when it has ended";
+            HttpError(StatusCode::CONFLICT, detail.into())
+        })?;
     let work = move || {
-        let _turn = turn;
-        job::run(&order, &service.settings, &service.is_stopping)
+        let _run_lock = run_lock;
+        job::run(&run_spec, &service.settings, &service.is_stopping)
     };
     let reply = tokio::task::spawn_blocking(work).await;
-    reply.map_err(Refusal::internal)?.map(Json)
+    reply.map_err(HttpError::internal)?.map(Json)
 }

@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::harness::{Outcome, RELEASES, Run, codes, number, record, rows};
 
-/// Of each summary line: its size, the last word of its label, and its count of collectives.
+/// For each summary line: its size, the last word of its label, and its count of collectives.
 fn summaries(outcome: &Outcome) -> Vec<String> {
     let line = Regex::new(
         r"^SUMMARY: Comm size +(\d+), .* (\S+): Max +\d+\.\d{3} ms, Avg +\d+\.\d{3} ms, Stddev +\d+\.\d{3} ms, Collectives +(\d+)$",
@@ -84,7 +84,8 @@ fn a_split_makes_two_parts_and_checks_each() {
     let outcome = logged(3, "split -s fixed -i 1 -w 0 -S").exits(0);
     assert_eq!(created(&outcome, "ncclCommSplit"), [1, 2, 2], "{outcome}");
     assert_eq!(outcome.calls("ncclCommInitRankScalable roots 1 share 1"), 3);
-    // Without a warm-up the parent is timed, and its end counts with the children's.
+    // Without a warm-up, the parent is timed too, and its destruction is counted with the
+    // children's.
     let expected = [
         "3 ncclCommInitRankScalable 1",
         "3 ncclCommSplit 1",

@@ -3,7 +3,7 @@
 use crate::expert::gpu_nodes;
 use crate::harness::{RELEASES, Run};
 
-/// Shorter than a vector, and ragged at both ends.
+/// The sizes include one that is shorter than a vector, and are unaligned at both ends.
 const SIZES: &str = "-b 24 -e 100000 -f 61 -n 1 -w 0 -u 1 -R 2 -V 2";
 
 #[test]

@@ -3,7 +3,7 @@
 use crate::harness::Run;
 use crate::trees::Tree;
 
-/// What a shell has after `eval`, beyond what it had before.
+/// The variables that `eval` adds to a shell.
 fn exports(run: Run) -> String {
     run.env("LD_LIBRARY_PATH", "/mine")
         .exits(0)

@@ -10,7 +10,7 @@ use crate::launchers::in_rig;
 use crate::proof::on_hosts;
 use crate::trees::Tree;
 
-/// Rows are ragged: no whole number of scales, lines, or a warp's vectors.
+/// The row size is not a multiple of a scale block, a cache line, or a warp's vectors.
 const SMALL: &str =
     "--num-tokens 21 --hidden 288 --num-topk 5 --expert-alignment 4 -n 2 -w 1 --save r.json";
 const AWKWARD: &str = "--masked-ratio 0.3 --num-bias 2 --seed 7";
@@ -27,7 +27,7 @@ pub fn with_nvcc(run: Run) -> Run {
         .env("XDG_CACHE_HOME", fixtures::folder().join("cache"))
 }
 
-/// Simulated GPUs that NCCL takes for `nodes` hosts, with GIN.
+/// Simulated GPUs with GIN, which NCCL sees as `nodes` hosts.
 pub fn gpu_nodes(nodes: usize, each: usize, command: &str) -> Run {
     static ONE_COMPILER: LazyLock<()> = LazyLock::new(|| {
         let first = Run::gpu(1, "alltoall -b 8 -e 8 -R 2 -D 3 -n 1").env("SIM_GIN", "3");
@@ -45,7 +45,7 @@ pub fn gpu_nodes(nodes: usize, each: usize, command: &str) -> Run {
         .env("SIM_GIN", "3")
 }
 
-/// Every operation was timed and found right, on this path and in these groups.
+/// Asserts that every operation was timed and correct, on this path and in these groups.
 #[track_caller]
 fn passes(run: Run, path: &str, groups: [usize; 2]) -> (Value, Outcome) {
     let outcome = run.exits(0);
@@ -244,8 +244,8 @@ fn puts_that_come_late_and_out_of_order_give_exact_results() {
     }
 }
 
-/// Each run checks its last launch, which starts from spoilt buffers. Kernels that counted their
-/// rounds or puts in an argument would by then wait for nothing.
+/// Each run checks its last launch, whose buffers are overwritten first. This catches a kernel that
+/// counts its rounds or puts in an argument: when replayed, it would no longer wait.
 #[test]
 fn an_operation_on_gpus_is_one_graph_launch() {
     const OPERATIONS: usize = 5;
@@ -270,7 +270,7 @@ fn an_operation_on_gpus_is_one_graph_launch() {
             4 * OPERATIONS * 3,
             "a warm-up, an iteration and a check"
         );
-        // The memset empties the cache, before the operation.
+        // The memset flushes the cache before the operation.
         let more = 4 * OPERATIONS * 4;
         assert_eq!(
             calls(5),

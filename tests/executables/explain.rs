@@ -1,4 +1,4 @@
-//! `busbw explain`, on real logs and on the lines for which there is no public one.
+//! `busbw explain`, on real logs, and on single lines for which no public log exists.
 
 use serde_json::{Value, json};
 

@@ -1,4 +1,4 @@
-//! Planted faults: each must be caught, named once, and end the whole job.
+//! Injected faults. Each must be detected, be reported once, and end the whole job.
 
 use regex::Regex;
 
@@ -100,7 +100,7 @@ fn one_ranks_error_ends_the_job_and_is_told_once() {
 
         let outcome = run.fault(fault, rank).exits(3);
         outcome.says_once(cause).says_once("Test NCCL failure");
-        // mpirun may kill rank 0 before it can write the last word.
+        // mpirun may kill rank 0 before it can write the final status.
         let record = outcome.record("r.json");
         assert!(record["status"] == "aborted" || record["status"] == "running");
         assert_eq!(

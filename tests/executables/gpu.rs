@@ -116,7 +116,8 @@ fn what_an_older_nccl_or_gpu_lacks_is_left_out_with_a_word() {
 
 #[test]
 fn flags_reach_the_libraries() {
-    // For each GPU: a warm-up, then for each placement one untimed, the timed and one checked.
+    // Each GPU runs a warm-up. Then, out of place and in place, it runs one untimed operation, the
+    // timed ones, and one checked.
     let operations = |timed: usize| 2 * (1 + 2 * (2 + timed));
     for (flags, call, count) in [
         ("", "ncclAllReduce", operations(3)),

@@ -1,4 +1,4 @@
-//! Starting an executable, and reading what it leaves.
+//! Runs an executable, and reads its output and files.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
@@ -86,7 +86,7 @@ impl Run {
             .env("TMPDIR", &here)
     }
 
-    /// `command` is a collective and its arguments. One process runs without a launcher.
+    /// `command` is a collective and its arguments. A single process runs without a launcher.
     pub fn host(processes: usize, command: &str) -> Self {
         let faults = fixtures::folder().join("libmpi_faults.so");
         Self::launched(
@@ -130,7 +130,7 @@ impl Run {
         self
     }
 
-    /// For one rank, or for all.
+    /// Inject a fault into one rank, or into all if `rank` is `None`.
     pub fn fault(self, name: &str, rank: Option<usize>) -> Self {
         let run = self.env("SIM_FAULT", name);
         match rank {
@@ -178,7 +178,7 @@ impl Run {
         self.start().exits(code)
     }
 
-    /// It must also have checked something, and found nothing wrong.
+    /// Asserts that the run succeeds, checks its data, and finds no wrong values.
     pub fn passes(self) -> Outcome {
         let outcome = self.exits(0);
         assert!(
@@ -208,13 +208,13 @@ impl Running {
         unsafe { libc::kill(self.child.id() as i32, libc::SIGTERM) };
     }
 
-    /// Death by a signal counts as the shell counts it.
+    /// Death by a signal counts as 128 plus the signal, as in a shell.
     pub fn exits(mut self, code: i32) -> Outcome {
         use std::os::unix::process::ExitStatusExt;
         let status = eventually(|| self.child.try_wait().unwrap());
         let status = status.unwrap_or_else(|| {
             self.terminate();
-            // A launcher that is stuck may ignore that.
+            // A launcher that is stuck may ignore SIGTERM.
             std::thread::sleep(Duration::from_secs(5));
             self.child.kill().unwrap();
             self.child.wait().unwrap()
@@ -234,7 +234,8 @@ impl Running {
     }
 }
 
-/// `None` if it has not happened in far longer than any test needs.
+/// Poll until `happened` returns a value. Returns `None` after a timeout that is far longer than
+/// any test needs.
 pub fn eventually<T>(mut happened: impl FnMut() -> Option<T>) -> Option<T> {
     let started = Instant::now();
     while started.elapsed() < Duration::from_secs(300) {
@@ -286,7 +287,7 @@ impl Outcome {
         self.rows().iter().map(|row| row[index]).collect()
     }
 
-    /// How many traced calls start so.
+    /// The number of traced calls that begin with `start`.
     pub fn calls(&self, start: &str) -> usize {
         self.file("trace")
             .lines()
@@ -302,7 +303,7 @@ impl Outcome {
     }
 }
 
-/// Parse a Record, and hold it against the committed schema.
+/// Parse a Record, and validate it against the committed schema.
 pub fn record(text: &str) -> Value {
     static SCHEMA: LazyLock<jsonschema::Validator> = LazyLock::new(|| {
         let schema = serde_json::from_str(include_str!("../../results/record.schema.json"));
@@ -330,7 +331,7 @@ pub fn assert_close(found: f64, expected: f64) {
     );
 }
 
-/// Of the findings, in order.
+/// The codes of the findings, in order.
 pub fn codes(record: &Value) -> String {
     let findings = record["findings"].as_array().unwrap().iter();
     Vec::from_iter(findings.map(|finding| finding["code"].as_str().unwrap())).join(" ")

@@ -101,7 +101,8 @@ fn counts_above_two_to_the_31_are_exact() {
     {
         return crate::skip::skip("it needs 14 GiB of memory");
     }
-    // One split into several calls, one into messages. Unit tests cover every split at a small limit.
+    // One collective is split into several calls, and the other into several messages. Unit tests
+    // cover every split at a small limit.
     for name in ["all_reduce", "sendrecv"] {
         let outcome = Run::host(
             2,

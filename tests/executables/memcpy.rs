@@ -517,7 +517,7 @@ fn huge_pages_are_aligned_pinned_and_released() {
     let record = outcome.record("r.json");
     assert_eq!(figures(&record["benchmarks"][1]), "0,0:0>H=50 0,1:1>H=50");
     assert_eq!(codes(&record), "");
-    // The one that is left is the gate.
+    // The only remaining allocation is the gate.
     let calls = [
         "cuMemHostRegister 2097152 at 0",
         "cuMemHostAlloc",

@@ -1,4 +1,5 @@
-//! Faults planted below the real NCCL, which busbw must name from that release's own words.
+//! Faults injected below the real NCCL. busbw must identify them from that release's own log
+//! messages.
 
 use std::process::Command;
 
@@ -134,7 +135,7 @@ fn a_rank_on_one_core_is_warned_only_if_it_uses_the_network() {
     }
 }
 
-/// For the lines that nothing here can provoke, the library's own format string is filled in.
+/// Some log lines cannot be triggered here. They are made from the library's own format strings.
 #[test]
 fn the_marks_match_the_strings_of_each_library() {
     let place = Regex::new("%[sd]").unwrap();

@@ -1,4 +1,4 @@
-//! Healthy runs on each real release of NCCL, over each wire that it can take here.
+//! Healthy runs on each real release of NCCL, over each transport that is available here.
 
 use serde_json::json;
 
@@ -88,7 +88,7 @@ fn collectives_that_go_as_puts_prove_their_network() {
             outcome.record("r.json")["transport"]["gin"],
             "SimulatedGin, SimulatedRma"
         );
-        // The same from the log alone, which does not have the choice of kernel.
+        // `explain` must find the same from the log alone, except for the choice of kernel.
         Run::shell("busbw explain log --transport infiniband")
             .file("log", &outcome.stdout)
             .exits(0);

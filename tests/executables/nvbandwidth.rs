@@ -117,7 +117,7 @@ fn the_layouts_are_those_of_the_real_samples() {
     assert_eq!(skeleton(&ours), skeleton(&real));
 }
 
-/// Its metrics.
+/// The metrics that SuperBench would read.
 fn superbench(text: &str) -> Vec<String> {
     let (running, title) = (
         Regex::new(r"^Running\s+(.+)\.$").unwrap(),
@@ -400,7 +400,7 @@ fn every_case_on_nvbandwidths_list_runs_by_default() {
         let ran = names(r"Running (\w+)\.", &run("--loopCount 1").exits(0).stdout);
         assert_eq!((list.len(), &list), (count, &ran));
     }
-    // Neither a want of GPUs nor a loss of peer access shortens it.
+    // The list is the same without GPUs, and without peer access.
     let list = || as_nvbandwidth("--list");
     assert_eq!(listed(list()).len(), 44);
     assert_eq!(
@@ -449,14 +449,14 @@ fn a_format_named_with_f_is_that_of_0_11() {
         &&&& PERF nvbandwidth/host_device_latency_sm/GPU0/GPU0 500 -ns\n\
         ERROR: there is no test case 'nope'\n&&&& nvbandwidth test FAILED\n";
     assert!(perf.ends_with(expected), "{perf}");
-    let sound = || copies(1, 1, "--format perf -t 0");
+    let healthy = || copies(1, 1, "--format perf -t 0");
     assert!(
-        sound()
+        healthy()
             .exits(0)
             .stdout
             .ends_with("+GB/s\n&&&& nvbandwidth test PASSED\n")
     );
-    let wrong = sound().fault("flip", None).exits(1).stdout;
+    let wrong = healthy().fault("flip", None).exits(1).stdout;
     assert!(
         wrong.ends_with("FAILED\n") && !wrong.contains("PERF"),
         "{wrong}"

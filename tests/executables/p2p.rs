@@ -8,7 +8,7 @@ use crate::trees::Tree;
 const SIZES: &str = "-b 3 -e 300K -f 320 -n 70 --save r.json";
 
 /// Every row was measured and checked, and its figures agree with each other.
-pub fn assert_sound(record: &Value, count: usize) {
+pub fn assert_valid_rows(record: &Value, count: usize) {
     assert_eq!(
         (&record["status"], rows(record).len()),
         (&json!("passed"), count),
@@ -58,7 +58,7 @@ fn libfabric_writes_reads_and_sends_in_every_mode() {
                 )
                 .exits(0);
                 let record = outcome.record("r.json");
-                assert_sound(&record, 3);
+                assert_valid_rows(&record, 3);
                 assert_eq!(
                     (wire(&record), &record["benchmarks"][0]["backend"]),
                     (seen.clone(), &json!("fabric"))
@@ -83,7 +83,7 @@ fn with_no_fabric_auto_takes_mpi_or_nccl() {
                 .traced()
                 .exits(0);
             let record = outcome.record("r.json");
-            assert_sound(&record, 3);
+            assert_valid_rows(&record, 3);
             assert_eq!(record["benchmarks"][0]["backend"], backend);
             assert_eq!(
                 (&rows(&record)[0]["src"], &rows(&record)[0]["dst"]),
@@ -127,7 +127,7 @@ fn gpu_memory_goes_through_a_provider_with_the_strictest_modes() {
     for flags in ["--op send", "--op write --mode bidirectional", "--op read"] {
         let outcome =
             with_strict(Run::gpu(2, &format!("p2p --provider tcp {flags} {SIZES}"))).exits(0);
-        assert_sound(&outcome.record("r.json"), 3);
+        assert_valid_rows(&outcome.record("r.json"), 3);
         assert_eq!(
             ["fi_mr_regattr gpu0", "fi_mr_regattr gpu1", "exit with 0"]
                 .map(|call| outcome.calls(call)),

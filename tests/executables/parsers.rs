@@ -159,7 +159,7 @@ fn azure_monitor(log: &Log) -> Option<f64> {
         .filter(|_| passed)
 }
 
-/// It has a warning to print, too.
+/// This command also causes a warning.
 const COMMAND: &str = "all_reduce -b 8 -e 128K -f 128 -n 3 -K 1 -J j.json --save r.json 2>&1";
 
 fn assert_figure(found: Option<f64>, expected: f64, precision: f64) {

@@ -1,4 +1,4 @@
-//! A run's transport: chosen, set up, and proven or not.
+//! How a run's transport is chosen, set up and verified.
 
 use serde_json::{Value, json};
 
@@ -92,10 +92,11 @@ fn each_fabric_is_set_up_and_proven() {
                 .to_string()
                 .contains("via NET/")
         );
-        let own = &record["environment"];
+        let environment = &record["environment"];
         assert!(
-            own["NCCL_DEBUG"].is_null() && !own["LD_LIBRARY_PATH"].to_string().contains("/opt"),
-            "{own}"
+            environment["NCCL_DEBUG"].is_null()
+                && !environment["LD_LIBRARY_PATH"].to_string().contains("/opt"),
+            "{environment}"
         );
     }
 }
@@ -328,10 +329,11 @@ fn users_get_the_log_that_they_asked_for() {
         .env("NCCL_DEBUG_FILE", "log.%p")
         .passes();
     let record = outcome.record("r.json");
-    let own = outcome.file(&format!("log.{}", record["ranks"][1]["pid"]));
+    let rank_log = outcome.file(&format!("log.{}", record["ranks"][1]["pid"]));
     assert!(
-        own.contains("[1] NCCL INFO AllReduce: opCount") && !own.contains("Using network"),
-        "{own}"
+        rank_log.contains("[1] NCCL INFO AllReduce: opCount")
+            && !rank_log.contains("Using network"),
+        "{rank_log}"
     );
     assert!(!outcome.stdout.contains("NCCL INFO") && record["transport"]["network"] == "Socket");
 }

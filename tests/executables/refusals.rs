@@ -1,4 +1,5 @@
-//! Bad requests: one message that names the cause, the right exit code, and no measuring.
+//! Bad requests. Each must give one message that names the cause, exit with the right code, and
+//! measure nothing.
 
 use crate::harness::Run;
 

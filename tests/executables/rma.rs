@@ -33,7 +33,7 @@ fn each_collective_is_right_with_puts_alone() {
 
 #[test]
 fn no_put_lands_before_its_receiver_has_filled_its_buffer() {
-    // The root has the most to fill, and no sender waits for it.
+    // The root has the most memory to fill, and no sender waits for it.
     let outcome = Run::gpu(3, "gather -R 2 -H 1 -b 3M -e 3M -n 1 -c 5").passes();
     assert_eq!(outcome.column(12), ["0"]);
 }

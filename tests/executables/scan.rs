@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::harness::{Run, codes, rows};
 use crate::launchers::in_rig;
 
-/// `before` runs first, at the first host.
+/// `before` runs first, on the first host.
 fn scan(hosts: usize, before: &str, flags: &str) -> Option<Run> {
     let script = format!(
         "{before}\nmpirun -N 1 -x BUSBW_SYSROOT $MORE p2p_perf --pattern scan -e 128K --duration 0.02 --save r.json {flags}"
@@ -24,9 +24,11 @@ fn blamed(record: &Value, key: &str) -> Vec<Value> {
 }
 
 #[test]
-fn of_five_hosts_a_throttled_one_is_the_only_suspect_and_sound_ones_are_none() {
-    let Some(sound) = scan(5, "", "") else { return };
-    let outcome = sound.exits(0);
+fn of_five_hosts_only_a_throttled_one_is_a_suspect() {
+    let Some(healthy) = scan(5, "", "") else {
+        return;
+    };
+    let outcome = healthy.exits(0);
     let record = outcome
         .says_once("# Suspect hosts: none\n")
         .record("r.json");
@@ -99,7 +101,7 @@ fn a_bisection_with_a_starved_flow_does_not_pass() {
 
 #[test]
 fn a_dead_path_times_out_and_the_scan_goes_on() {
-    // MPI keeps its own way to that host: only the ports of libfabric's listeners are cut off.
+    // Only the ports of libfabric's listeners are blocked, so MPI can still reach that host.
     let cut = "for n in 2 3; do
             ip netns exec node$n sysctl -qw net.ipv4.ip_local_port_range='50000 60000'
             ip -n node$n neigh add 10.78.0.99 lladdr 02:00:00:00:00:99 dev eth0

@@ -1,7 +1,7 @@
 //! Real RDMA devices, in a guest's kernel.
 
 use crate::harness::{Run, codes, executables};
-use crate::p2p::{allocations, assert_sound};
+use crate::p2p::{allocations, assert_valid_rows};
 
 const SCRIPT: &str = r#"
 busbw doctor --format json --capture saved >healthy.json
@@ -140,7 +140,7 @@ fn verbs_and_libfabric_move_data_and_find_a_throttled_device() {
     for backend in ["verbs", "fabric"] {
         for work in ["write", "read", "send"] {
             let record = record(&format!("{backend}-{work}"));
-            assert_sound(
+            assert_valid_rows(
                 &record,
                 if (backend, work) == ("verbs", "send") {
                     1

@@ -1,4 +1,4 @@
-//! The watchdog, and other ends that a job does not choose, on real processes.
+//! The watchdog, and other ways in which a job is ended from outside, on real processes.
 
 use std::fs;
 
@@ -8,7 +8,7 @@ use crate::harness::{BACKENDS, Outcome, Run, Running, codes, eventually, record,
 use crate::launchers::in_rig;
 
 /// Long enough for a busy machine to start MPI.
-const PATIENCE: &str = "--stall-timeout 4";
+const STALL_TIMEOUT: &str = "--stall-timeout 4";
 const ENDLESS: &str = "all_reduce -b 8 -e 8 -N 0 --save r.json";
 
 const A_ROW: &str = "/benchmarks/0/rows/0";
@@ -67,7 +67,7 @@ fn stop(run: Run, rank: usize, part: &str, code: i32) -> (Outcome, Value) {
 
 #[test]
 fn a_rank_that_stops_is_named_with_the_step_that_the_others_wait_in() {
-    let run = Run::host(3, &format!("{ENDLESS} {PATIENCE}"));
+    let run = Run::host(3, &format!("{ENDLESS} {STALL_TIMEOUT}"));
     let (outcome, _) = stop(run, 1, A_ROW, 4);
     assert!(outcome.stderr.contains(" in MPI_"), "{outcome}");
     assert!(outcome.stderr.contains("during all_reduce of 8 bytes"));
@@ -76,7 +76,7 @@ fn a_rank_that_stops_is_named_with_the_step_that_the_others_wait_in() {
 
 #[test]
 fn rank_0_is_named_too_and_its_rows_are_kept_and_printed() {
-    let run = Run::gpu(3, &format!("{ENDLESS} {PATIENCE} --format json"));
+    let run = Run::gpu(3, &format!("{ENDLESS} {STALL_TIMEOUT} --format json"));
     let (outcome, saved) = stop(run, 0, A_ROW, 4);
     let printed = outcome.record("stdout");
     assert!(printed["suspects"] == saved["suspects"] && !rows(&printed).is_empty());
@@ -92,7 +92,7 @@ fn a_wait_with_a_deadline_of_its_own_still_names_the_rank_that_stopped() {
 
 #[test]
 fn every_kind_of_benchmark_is_watched() {
-    let save = format!("--save r.json {PATIENCE}");
+    let save = format!("--save r.json {STALL_TIMEOUT}");
     let shape = "--num-tokens 64 --hidden 256 --num-experts 8 --num-topk 2";
     std::thread::scope(|scope| {
         for (command, code) in [
@@ -108,7 +108,7 @@ fn every_kind_of_benchmark_is_watched() {
 
 #[test]
 fn ranks_that_are_all_alive_say_where_they_wait_and_blame_nobody() {
-    let run = Run::host(3, &format!("{ENDLESS} {PATIENCE}"));
+    let run = Run::host(3, &format!("{ENDLESS} {STALL_TIMEOUT}"));
     let outcome = run.fault("hang", Some(1)).exits(4);
     outcome
         .says_once("all ranks are alive")
@@ -122,7 +122,7 @@ fn ranks_that_are_all_alive_say_where_they_wait_and_blame_nobody() {
 fn a_slow_run_that_advances_is_left_alone() {
     std::thread::scope(|scope| {
         for backend in BACKENDS {
-            // Each timed loop takes longer than the watchdog's patience.
+            // Each timed loop takes longer than the stall timeout.
             let run = backend(2, "all_reduce -b 8 -e 8 -w 0 -n 16 --stall-timeout 3");
             scope.spawn(|| {
                 run.fault("slow", None)
@@ -136,7 +136,7 @@ fn a_slow_run_that_advances_is_left_alone() {
 #[test]
 fn ranks_that_cannot_start_mpi_report_themselves_and_leave_no_earlier_pass() {
     let script = format!(
-        "[ $OMPI_COMM_WORLD_RANK != 2 ] || exec sleep 280; exec all_reduce_perf --save r.json {PATIENCE}"
+        "[ $OMPI_COMM_WORLD_RANK != 2 ] || exec sleep 280; exec all_reduce_perf --save r.json {STALL_TIMEOUT}"
     );
     let run = Run::shell("exec mpirun -np 3 sh script").file("script", script);
     let outcome = run.file("r.json", r#"{"status": "passed"}"#).exits(4);
@@ -150,7 +150,10 @@ fn ranks_that_cannot_start_mpi_report_themselves_and_leave_no_earlier_pass() {
 
 #[test]
 fn a_shutdown_that_hangs_takes_back_the_pass() {
-    let run = Run::host(2, &format!("all_reduce -b 8 -e 8 --save r.json {PATIENCE}"));
+    let run = Run::host(
+        2,
+        &format!("all_reduce -b 8 -e 8 --save r.json {STALL_TIMEOUT}"),
+    );
     let outcome = run.fault("hang-at-end", Some(1)).exits(4);
     outcome.says_once("in MPI_Finalize during the shutdown");
     assert_eq!(ended_cleanly(&outcome, &[], A_ROW)["status"], "aborted");
@@ -166,7 +169,7 @@ fn a_doctor_that_a_device_keeps_waiting_gives_up() {
     outcome.says_once("during the survey of this host");
 }
 
-/// The first host's link is the launcher's too, so the other ranks cannot report its loss.
+/// The launcher uses the first host's link too, so the other ranks cannot report that host's loss.
 #[test]
 fn a_host_that_is_cut_off_is_named() {
     for (host, said) in [
@@ -176,7 +179,8 @@ fn a_host_that_is_cut_off_is_named() {
             "error: ranks 0-1 (host node1) lost contact with all 2 other hosts",
         ),
     ] {
-        // mpirun would wait for its daemon there, so the link is mended once the verdict is in.
+        // mpirun would wait for its daemon on that host, so the link is restored once the verdict
+        // is written.
         let script = format!(
             "link() {{ nsenter -t 1 -n ip link set node{host} $1; }}
             mpirun -np 6 {} --stall-timeout 6 & 

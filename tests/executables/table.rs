@@ -1,4 +1,4 @@
-//! Standard output, to the blank.
+//! The exact layout of standard output, including spaces.
 
 use regex::Regex;
 

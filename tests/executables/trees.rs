@@ -1,4 +1,4 @@
-//! Machines, as the trees that their sysfs and installed files would make.
+//! Simulated machines, as trees of sysfs files and installed files.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -235,7 +235,7 @@ impl Tree {
             .nics(Kind::Infiniband, "mlx5_1", 2, 400, 0)
     }
 
-    /// No subnet manager, but a front end that can do RDMA.
+    /// The fabric has no subnet manager, but the front-end network can do RDMA.
     pub fn dead_fabric() -> Self {
         let tree = Self::new("DGXH100", 8)
             .nics(Kind::Infiniband, "mlx5_", 8, 400, 8)

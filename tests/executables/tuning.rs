@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::fixtures;
 use crate::harness::{Outcome, RELEASES, Run, codes, rows};
 
-/// Four GPUs are the fewest that have NVLS. Only from eight on does NCCL prefer it unasked.
+/// NVLS needs at least four GPUs. NCCL chooses it by default only with eight or more.
 const ALL_REDUCE: &str = "all_reduce -g 4 -b 1K -e 4M -f 4096 -n 1 -w 0 --save r.json";
 
 fn all_reduce(release: u32, flags: &str) -> Run {
@@ -19,13 +19,13 @@ fn from(oldest: u32) -> impl Iterator<Item = u32> {
         .filter(move |&release| release >= oldest)
 }
 
-/// Of each row of the Record.
+/// The algorithm, protocol and channels of each row of the Record.
 fn choices(record: &Value) -> Value {
     let choice = |row: &Value| json!([row["algorithm"], row["protocol"], row["channels"]]);
     rows(record).iter().map(choice).collect()
 }
 
-/// Of each line of the table.
+/// The last eight columns of each line of the table.
 fn columns(outcome: &Outcome) -> Vec<String> {
     let last_eight = |row: &Vec<&str>| row[row.len() - 8..].join(" ");
     outcome.rows().iter().map(last_eight).collect()

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::cluster::{AS_JSON, cluster, device_class, node, objects, of_kind, offline};
-use crate::manifests::{EIGHT_NETWORKS, Job, SETTINGS, assert_sound_worker, topology, variable};
+use crate::manifests::{EIGHT_NETWORKS, Job, SETTINGS, assert_valid_worker, topology, variable};
 use crate::{each, list, pods};
 
 const CHART: &str = r#""$ROOT/kubernetes/chart" --set image.repository=busbw"#;
@@ -52,7 +52,7 @@ fn every_profile_is_valid_and_gives_pods_what_the_jobs_get() {
             (&set["replicas"], variable(pod, "BUSBW_REQUIRE_GPU")),
             (&json!(nodes), "1")
         );
-        assert_sound_worker(pod, &chart);
+        assert_valid_worker(pod, &chart);
         assert_eq!(needs(pod), needs(&Job::of(&job).worker), "{profile}");
         let annotation = &pod["metadata"]["annotations"]["disable-auto-efa"];
         assert_eq!(annotation == "true", profile.starts_with("aws"));
@@ -162,7 +162,7 @@ fn overrides_win_an_upgrade_keeps_the_keys_and_nothing_is_left() {
     let claim = &of_kind(after, "ResourceClaimTemplate")["spec"]["spec"];
     assert_eq!(claim["devices"]["requests"][0]["exactly"]["count"], 4);
     let pod = &of_kind(after, "StatefulSet")["spec"]["template"];
-    assert_sound_worker(pod, after);
+    assert_valid_worker(pod, after);
     let container = &pod["spec"]["containers"][0];
     assert_eq!(
         container["resources"]["limits"],

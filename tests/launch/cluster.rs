@@ -37,7 +37,7 @@ pub struct Cluster {
     folder: String,
 }
 
-/// A test has it to itself, and finds no nodes or device classes in it.
+/// Gives one test exclusive use of the cluster, with no nodes or device classes in it.
 pub fn cluster() -> Option<MutexGuard<'static, Cluster>> {
     static CLUSTER: LazyLock<Mutex<Cluster>> = LazyLock::new(|| Mutex::new(Cluster::start()));
     tools()?;

@@ -3,8 +3,8 @@
 use crate::cluster::cluster;
 use crate::manifests::SETTINGS;
 
-/// There is no kubelet, so `kubectl logs` is the file `log`. `operate PHASE CODE` waits for a new
-/// job, and gives it a launcher that has ended so.
+/// There is no kubelet, so `kubectl logs` prints the file `log`. `operate PHASE CODE` waits for a
+/// new job, and gives it a launcher pod that has ended with that phase and code.
 const STAGE: &str = r#"
     export PLATFORM=eks-gb300 NAMESPACE=kube-node-lease BUSBW_RESULTS=results
     mkdir bin
@@ -60,7 +60,7 @@ fn a_rerun_replaces_the_old_job_keeps_the_record_and_leaves_nothing() {
         ["1", "mpijob.kubeflow.org/other", record, "4"],
         "{outcome}"
     );
-    // A job whose log cannot be read is kept. One that never starts is not.
+    // A job whose log cannot be read is kept. A job that never starts is deleted.
     assert!(
         lines[4].contains("pod/new") && lines[5..] == ["4", ""],
         "{outcome}"

@@ -50,7 +50,7 @@ fn here(script: &str) -> Run {
     scripted(Run::shell("exec bash script"), script)
 }
 
-/// On hosts that cannot read the files which each other's rank 0 saves.
+/// Runs the script on hosts that cannot read each other's saved results.
 fn on_hosts(count: usize, script: &str) -> Option<Run> {
     let run = rigs::in_rig(&format!("hosts.sh {count}"), "bash script")?;
     Some(scripted(run, script).env("RIG_APART", "1"))
@@ -66,8 +66,8 @@ fn each(value: &Value, key: &str) -> String {
     Vec::from_iter(texts).join(" ")
 }
 
-/// Stands in for `busbw suite`, to end as a test wants: `busbw suite STATUS CODE --save FILE`. The
-/// Record's suspects are those of the file `suspects`.
+/// A fake `busbw suite` that ends as the test chooses: `busbw suite STATUS CODE --save FILE`. The
+/// Record's suspects come from the file `suspects`.
 const STAND_IN: &str = r#"#!/bin/bash
 if [[ ${SLURM_PROCID:-$OMPI_COMM_WORLD_RANK} == 0 && $2 != none ]]; then
     suspects=$(cat "${0%/*}/suspects" 2>/dev/null || echo [])

@@ -1,4 +1,5 @@
-//! `kubernetes/render`: every platform through a real API server, and what no schema can see.
+//! `kubernetes/render`: validates every platform with a real API server, and checks what a schema
+//! cannot.
 
 use std::collections::BTreeMap;
 
@@ -112,8 +113,9 @@ pub fn variable<'a>(pod: &'a Value, name: &str) -> &'a str {
     found.map_or("", |variable| variable["value"].as_str().unwrap())
 }
 
-/// What holds for any pod with GPUs, of a job or of the chart. `objects` came with it.
-pub fn assert_sound_worker(pod: &Value, objects: &[Value]) {
+/// Asserts what must hold for any pod with GPUs, from a job or from the chart. `objects` were
+/// rendered with it.
+pub fn assert_valid_worker(pod: &Value, objects: &[Value]) {
     let (spec, text) = (&pod["spec"], pod.to_string());
     let container = &spec["containers"][0];
     assert_eq!(each(&spec["containers"], "name"), "node");
@@ -228,11 +230,11 @@ fn every_platform_and_manifest_is_valid_and_its_launcher_runs() {
     for (platform, [transport, nic, claims, volumes, together]) in PLATFORMS {
         for manifest in MANIFESTS {
             let name = format!("{platform}-{manifest}");
-            let is_own = |object: &&Value| object["metadata"]["labels"]["busbw/job"] == name;
-            let own = Vec::from_iter(all.iter().filter(is_own).cloned());
-            let job = Job::of(&own);
+            let is_of_job = |object: &&Value| object["metadata"]["labels"]["busbw/job"] == name;
+            let job_objects = Vec::from_iter(all.iter().filter(is_of_job).cloned());
+            let job = Job::of(&job_objects);
             let (launcher, worker) = (&job.launcher, &job.worker);
-            assert_sound_worker(worker, &own);
+            assert_valid_worker(worker, &job_objects);
             let found = [
                 variable(launcher, "BUSBW_TRANSPORT").into(),
                 nics(worker),
@@ -267,7 +269,7 @@ fn every_platform_and_manifest_is_valid_and_its_launcher_runs() {
     ));
     drop(cluster);
 
-    // In host memory, platforms no longer differ. Each command that still does is run.
+    // With host memory, most platforms give the same commands. Each distinct command is run.
     let distinct = jobs.iter().map(|job| {
         let commands = [&job.launcher, &job.worker].map(pods::in_host_memory);
         ((job.workers, commands), job)
@@ -313,7 +315,7 @@ fn optional_settings_and_any_text_reach_the_pods_as_they_are() {
         launcher, worker, ..
     } = Job::of(&all);
     cluster.validate_pods(&[&launcher, &worker]);
-    assert_sound_worker(&worker, &all);
+    assert_valid_worker(&worker, &all);
     assert!(
         all.iter()
             .all(|object| object["metadata"]["namespace"] == "kube-public")

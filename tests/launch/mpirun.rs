@@ -85,7 +85,7 @@ fn the_suites_verdict_is_the_exit_code_only_with_a_finished_record() {
     let (script, codes) = endings("code busbw-mpirun --ranks 1 --result r.json");
     let outcome = here(&script).file("busbw", STAND_IN).exits(0);
     assert_eq!(outcome.stdout, codes, "{outcome}");
-    // The last run left none, and those before it must not be taken for its own.
+    // The last run saved no result, and an earlier run's result must not be mistaken for it.
     assert!(!outcome.path("r.json").exists());
 }
 

@@ -1,4 +1,4 @@
-//! The pods' own commands, on make-believe hosts with a real sshd. This plays the part of the
+//! Runs the pods' own commands on simulated hosts with a real sshd. This module acts as the
 //! operator and the kubelet.
 
 use serde_json::Value;
@@ -43,7 +43,7 @@ pub fn with_pods(hosts: usize, script: &str) -> Option<Run> {
     Some(on_hosts(hosts, &format!("{KUBELET}{script}"))?.env("MORE_PATH", tools()?))
 }
 
-/// It passes in host memory, and fails as rendered, since there is no GPU.
+/// Asserts that the job passes with host memory, and fails as rendered, because there is no GPU.
 pub fn assert_runs(job: &Job) {
     let script = r#"
         ssh-keygen -q -t ecdsa -N '' -f key && chmod 644 key

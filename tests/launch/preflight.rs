@@ -1,4 +1,4 @@
-//! `kubernetes/preflight`, against planted objects.
+//! `kubernetes/preflight`, against objects that the tests create.
 
 use serde_json::{Value, json};
 

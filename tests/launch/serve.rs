@@ -97,7 +97,7 @@ fn replies_have_the_samples_fields_and_the_record() {
     assert_eq!(each(cases, "name"), "host_to_device_memcpy_ce");
     assert_eq!(rows(&record(&reply["record"].to_string())).len(), 2);
 
-    // It exits 0, having measured nothing.
+    // The executable exits with 0, although it has measured nothing.
     let (status, reply) = server.post("/bandwidth-test", json!({"testcasePrefix": "multinode"}));
     assert_eq!(
         (status, &reply["status"], &reply["exit_code"]),
@@ -175,7 +175,7 @@ fn bad_requests_are_refused_by_name_and_start_nothing() {
             "{body}: {status} {reply}"
         );
     }
-    // What a web page could send without the browser's asking first.
+    // A web page could send this request without a CORS preflight.
     assert_eq!(server.curl(nccl, &["-d", "{}"]).0, 415);
     let from_a_page = ["-H", JSON, "-H", "Origin: http://page.test", "-d", "{}"];
     assert_eq!(server.curl(nccl, &from_a_page).0, 403);

@@ -106,7 +106,7 @@ fn the_suites_verdict_is_the_jobs_and_a_suspects_words_stay_words() {
 
 #[test]
 fn a_container_gets_the_results_folder_the_variables_and_gdrdrv_if_there_is_one() {
-    // pyxis is not packaged, so this notes its options and runs the rest.
+    // pyxis is not packaged, so this script records its options and runs the rest of the command.
     let srun = r#"#!/bin/bash
         for word; do
             shift

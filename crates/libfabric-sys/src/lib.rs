@@ -13,5 +13,5 @@ mod bindings;
 
 pub use bindings::*;
 
-/// A cast, which bindgen cannot translate.
+/// The header defines this with a cast, which bindgen cannot translate.
 pub const FI_ADDR_UNSPEC: fi_addr_t = u64::MAX;

@@ -1,5 +1,5 @@
-//! The loops that touch every byte of a buffer. They are a crate of their own so that tests, which
-//! move gigabytes, can have them optimised without waiting for the rest to be.
+//! The loops that touch every byte of a buffer. Tests move gigabytes, so these loops must be
+//! optimised. As a separate crate, they can be, while the rest of busbw still compiles quickly.
 
 pub mod pattern;
 pub mod reference;

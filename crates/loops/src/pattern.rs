@@ -1,14 +1,15 @@
 //! A buffer's contents as a function of the index, so that nothing expected has to be stored.
 //!
-//! The sequence is laid out in rows. Each element of the first two is drawn from a hash of its own.
-//! Each later one repeats one of the two in its column, as a pseudo-random bit says. All ranks take
-//! the same bit, so the choice passes through a reduction, and one hash serves 32 elements.
+//! The sequence is laid out in rows. Each element of the first two rows is computed from its own
+//! hash. Each later element repeats one of the two in its column, chosen by a pseudo-random bit.
+//! All ranks use the same bit, so a reduction preserves the choice. One hash gives the bits for 32
+//! elements.
 //!
 //! This is the reference. `kernels/payload.cu` has the same struct and the same arithmetic, and
 //! `src/measure/payload.rs` chooses the fields.
 
-/// How an element's magnitude comes about. `base` is pseudo-random, and `position` is how far the
-/// rank lies after the element's leader, a role that passes from rank to rank.
+/// How an element's magnitude is computed. `base` is pseudo-random. Each element has a leader rank,
+/// which changes from element to element, and `position` is this rank's distance after the leader.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(u32)]
 pub enum Formula {
@@ -19,15 +20,17 @@ pub enum Formula {
     Addend,
     /// `base` for the leader, 2 for the rest of the first `reach` positions, otherwise 1.
     Factor,
-    /// `base + reach` for the leader, and up to `reach` on the losing side of it for the others.
+    /// For max and min: `base + reach` for the leader. The other ranks get a value that loses by up
+    /// to `reach`.
     Candidate,
     /// `(base * multiplier + addend) * reciprocal >> shift`, which covers every reduction.
     Reduced,
 }
 
-/// An element's "dress" turns a magnitude into a value that uses more of the type's bits. All
-/// ranks' inputs wear the same one, so it passes through the reduction.
-pub mod dress {
+/// Modifiers turn a magnitude into a value that uses more of the type's bits. All ranks apply the
+/// same modifiers to an element, so a reduction preserves them. `kernels/payload.cu` calls them
+/// `dress`.
+pub mod modifier {
     pub const NEGATIVE: u32 = 1;
     /// Floats: times 1, 2, 4 or 8.
     pub const EXPONENT: u32 = 6;
@@ -56,7 +59,7 @@ pub struct Pattern {
     pub shift: u32,
     /// 1 if the largest candidate wins, 0 if the smallest does.
     pub maximum: u32,
-    pub dress_mask: u32,
+    pub modifier_mask: u32,
     /// 0 for an integer.
     pub mantissa_bits: u32,
     /// By how many units in the last place an element may differ.
@@ -65,10 +68,10 @@ pub struct Pattern {
     pub width: u32,
 }
 
-/// Kernels index with 32 bits. Each stretch of this many elements has its own hash input, so the
+/// Kernels use 32-bit indices. Each piece of this many elements has its own hash input, so the
 /// pattern does not repeat where a 32-bit index would wrap.
 pub const PIECE: usize = 1 << 30;
-/// So many elements choose their rows by the bits of one hash.
+/// One hash chooses the rows of this many elements, with one bit for each.
 pub const GROUP: usize = 32;
 /// 2^32 over the golden ratio: its multiples visit every rank within a few times `ranks` steps.
 const GOLDEN: u32 = 0x9e37_79b9;
@@ -81,10 +84,10 @@ pub fn mix(mut x: u32) -> u32 {
     x ^ (x >> 16)
 }
 
-/// A stretch of a pattern that a 32-bit index covers.
+/// A part of a pattern that is short enough for 32-bit indices.
 #[derive(Clone, Copy, Debug)]
 pub struct Piece {
-    /// Elements before it.
+    /// The number of elements before this piece.
     pub skipped: usize,
     /// The index of its first element, in `pattern`.
     pub first: u32,
@@ -102,7 +105,8 @@ impl Pattern {
         }
     }
 
-    /// What to write where this pattern should arrive: an element left untouched is then wrong.
+    /// The pattern with every bit flipped. Fill a receive buffer with it, so that an element that
+    /// never arrives is found to be wrong.
     pub fn inverted(self) -> Self {
         Self {
             invert: !self.invert,
@@ -126,13 +130,15 @@ impl Pattern {
         })
     }
 
-    /// Elements in a row: enough for every rank to lead in the first. It is an odd number of a GPU's
-    /// cache lines, so that data which is a power of two out of place lands in other columns.
+    /// The number of elements in a row. It is large enough for every rank to be a leader in the
+    /// first row. It is also an odd number of GPU cache lines, so that data which is misplaced by a
+    /// power of two lands in other columns.
     pub fn columns(&self) -> u32 {
         128 * (self.ranks.div_ceil(32).max(127) | 1)
     }
 
-    /// For each element of a piece's group, from the lowest bit up, the row that it is taken from.
+    /// One bit for each element of a group, lowest bit first. The bit says which of the first two
+    /// rows the element repeats.
     #[inline(always)]
     pub fn choices(&self, group: u32) -> u32 {
         let groups = self.columns() / GROUP as u32;
@@ -152,8 +158,9 @@ impl Pattern {
         pattern.draw(self.formula, is_float, width, drawn) & (u64::MAX >> (64 - 8 * width))
     }
 
-    /// The bits of an element of a piece's first two rows, with rubbish above its width. The caller
-    /// repeats three fields as arguments, so that a loop can pass constants and be vectorised.
+    /// The bits of an element in a piece's first two rows. The bits above its width are arbitrary.
+    /// Three fields are passed again as arguments, so that a loop can pass constants and be
+    /// vectorised.
     #[inline(always)]
     pub fn draw(&self, formula: Formula, is_float: bool, width: usize, index: u32) -> u64 {
         let x = self.start.wrapping_add(index);
@@ -163,7 +170,7 @@ impl Pattern {
         let wrap = if self.rank < leader { self.ranks } else { 0 };
         let position = self.rank.wrapping_sub(leader).wrapping_add(wrap);
         let within_reach = position < self.reach;
-        let mut dress = (hash | dress::WIDE) & self.dress_mask;
+        let mut modifier = (hash | modifier::WIDE) & self.modifier_mask;
         let magnitude = match formula {
             Formula::Noise => {
                 return (u64::from(hash.wrapping_mul(GOLDEN)) << 32 | u64::from(hash))
@@ -175,12 +182,12 @@ impl Pattern {
             Formula::Addend => 0,
             Formula::Factor if position == 0 => base,
             Formula::Factor => {
-                dress = 0;
+                modifier = 0;
                 1 + u32::from(within_reach)
             }
             Formula::Candidate => {
                 let (winner, gap) = (base.wrapping_add(self.reach), position.min(self.reach));
-                match self.maximum == dress & dress::NEGATIVE {
+                match self.maximum == modifier & modifier::NEGATIVE {
                     true => winner.wrapping_add(gap),
                     false => winner.wrapping_sub(gap),
                 }
@@ -190,14 +197,14 @@ impl Pattern {
                 scale(total, self.reciprocal, self.shift)
             }
         };
-        self.encode(is_float, width, magnitude, dress) ^ self.invert
+        self.encode(is_float, width, magnitude, modifier) ^ self.invert
     }
 
     #[inline(always)]
-    fn encode(&self, is_float: bool, width: usize, magnitude: u32, dress: u32) -> u64 {
-        let negative = dress & dress::NEGATIVE;
-        let exponent = (dress & dress::EXPONENT) >> 1;
-        let wide = dress & dress::WIDE != 0;
+    fn encode(&self, is_float: bool, width: usize, magnitude: u32, modifier: u32) -> u64 {
+        let negative = modifier & modifier::NEGATIVE;
+        let exponent = (modifier & modifier::EXPONENT) >> 1;
+        let wide = modifier & modifier::WIDE != 0;
         match (is_float, width) {
             (true, _) if magnitude == 0 => 0,
             (true, 8) => {

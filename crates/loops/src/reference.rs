@@ -1,4 +1,4 @@
-//! What a combine is checked against. It shares no arithmetic with `tokens`.
+//! The reference implementation for checking a combine. It shares no arithmetic with `tokens`.
 
 use half::bf16;
 

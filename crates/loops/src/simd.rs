@@ -31,7 +31,7 @@ pub fn verify(bytes: &[u8], pattern: Pattern, first: usize) -> Tally {
     )
 }
 
-/// Only what is inlined into `work` gets the wider vectors.
+/// Run `work` with AVX2 if the CPU has it. This affects only the code that is inlined into `work`.
 fn vectorised<T>(work: impl FnOnce() -> T) -> T {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") {
@@ -161,14 +161,16 @@ impl Tally {
     }
 }
 
-/// A piece's elements a group at a time, from the group that holds its first.
+/// Yields a piece's elements one group at a time, starting with the group that holds its first
+/// element.
 struct Groups<W> {
     pattern: Pattern,
     /// The elements of the piece that come before its first whole group.
     head: usize,
-    /// The columns that the piece has of the first two rows, in the order that it meets them.
+    /// The first two rows, reduced to the columns that the piece uses, in the order in which it
+    /// uses them.
     rows: [Vec<[W; GROUP]>; 2],
-    /// Of the next group: where it is in `rows`, and its number in the pattern.
+    /// The next group's index in `rows`, and its number in the pattern.
     place: usize,
     number: u32,
 }
@@ -239,7 +241,7 @@ fn draw_portably<W: Word>(words: &mut [W], pattern: &Pattern, first: u32) {
         start: pattern.start.wrapping_add(first),
         ..*pattern
     };
-    // One loop for each case, with no choice left inside it.
+    // Each case has its own loop, so that no branch on the case is left inside it.
     match (pattern.formula, pattern.mantissa_bits != 0) {
         (Formula::Noise, _) => each(words, pattern, Formula::Noise, false),
         (Formula::Addend, false) => each(words, pattern, Formula::Addend, false),
@@ -280,7 +282,7 @@ mod tests {
             base_mask: 7,
             multiplier: 3,
             reciprocal: 1,
-            dress_mask: 15,
+            modifier_mask: 15,
             ..Pattern::default()
         };
         for formula in [Noise, Addend, Factor, Candidate, Reduced] {

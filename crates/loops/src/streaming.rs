@@ -3,9 +3,10 @@
 
 use std::hint::black_box;
 
-/// Buffers are aligned to a page, and a multiple of this long.
+/// Buffers must be page-aligned, and their length must be a multiple of this.
 pub const STRIDE: usize = 4 * RUN;
-/// Streams that are only a page apart gain nothing.
+/// The distance between interleaved streams. Streams that are only a page apart are no faster than
+/// one.
 const RUN: usize = 64 << 10;
 const LINE: usize = 64;
 
@@ -13,14 +14,14 @@ const LINE: usize = 64;
 pub enum Stores {
     /// `memcpy` and `memset`.
     Libc,
-    /// These do not first read the line that they overwrite.
+    /// Non-temporal stores do not read the cache line that they overwrite.
     NonTemporal,
-    /// The same, in four streams at once, each with a hardware prefetcher of its own.
+    /// Non-temporal stores in four streams at once. Each stream gets its own hardware prefetcher.
     Interleaved,
 }
 
 impl Stores {
-    /// Those that this processor has.
+    /// The kinds of store that this processor supports.
     pub fn available() -> &'static [Self] {
         if line::is_available() {
             &[Self::Libc, Self::NonTemporal, Self::Interleaved]
@@ -65,7 +66,7 @@ impl Stores {
                 && to.len().is_multiple_of(STRIDE)
                 && to.as_ptr().addr().is_multiple_of(LINE)
         );
-        // SAFETY: that was all that it asks besides.
+        // SAFETY: the assertion and the caller's guarantee are all that `each_line` requires.
         unsafe {
             match self {
                 Self::Interleaved => each_line::<4>(to, source),
@@ -82,7 +83,8 @@ unsafe fn each_line<const RUNS: usize>(to: &mut [u8], source: impl Fn(usize) -> 
     for start in (0..to.len()).step_by(RUNS * RUN) {
         for within in (0..RUN).step_by(2 * LINE) {
             let offset = |run: usize, half: usize| start + run * RUN + within + half * LINE;
-            // All loads come first: one would wait for a store to the same place in another page.
+            // All loads come first, because a load would wait for an earlier store to the same
+            // offset in another page.
             // SAFETY: each offset is that of a whole, aligned line of `to`.
             unsafe {
                 let mut held = [[std::mem::zeroed(); 2]; RUNS];
@@ -103,7 +105,7 @@ unsafe fn each_line<const RUNS: usize>(to: &mut [u8], source: impl Fn(usize) -> 
     line::fence();
 }
 
-/// The wrapping sum of the words, which only reads them.
+/// The wrapping sum of the words. It reads memory without writing any.
 pub fn sum(words: &[u64]) -> u64 {
     #[cfg(target_arch = "x86_64")]
     if line::is_available() {
@@ -146,7 +148,7 @@ pub(crate) mod line {
         }
     }
 
-    /// Any address will do.
+    /// The address does not have to be valid.
     #[inline]
     #[target_feature(enable = "avx2")]
     pub fn prefetch(address: *const u8) {
@@ -182,7 +184,7 @@ pub(crate) mod line {
         }
     }
 
-    /// Any address will do.
+    /// The address does not have to be valid.
     #[inline(always)]
     pub fn prefetch(address: *const u8) {
         // SAFETY: it is a hint, which never faults.
@@ -195,7 +197,7 @@ pub(crate) mod line {
         }
     }
 
-    /// These stores are ordered like any others.
+    /// No fence is needed, because these stores are ordered like any others.
     pub fn fence() {}
 }
 

@@ -1,21 +1,22 @@
 //! The four steps of dispatch and combine, in host memory. `kernels/expert.cu` has the same steps
 //! and structs for a GPU, which is why addresses are plain numbers.
 //!
-//! A hop takes rows to buckets: `route` gives each row its places, `fan_out` copies it there, and
-//! `fold` later sums what has come back to those places.
+//! Each hop moves rows into buckets. `route` assigns each row its places in the buckets, and
+//! `fan_out` copies it there. Later, `fold` sums the rows that have come back to those places.
 
 use crate::streaming::line;
 
-/// Rows are whole lines, and start at one.
+/// The size of a cache line. Rows are aligned to it, and their size is a multiple of it.
 pub const LINE: usize = 64;
-/// From one count to the next. A GPU adds to counts in the same cache line one at a time.
+/// The distance between two counts. A GPU serialises additions to counts that share a cache line.
 pub const COUNT_BYTES: usize = 128;
-/// The expert of an unused choice, and the bucket of a choice that has no place.
+/// Marks the expert of an unused top-k choice, and the bucket of a choice that has no place.
 pub const NOWHERE: u32 = !0;
 pub const MAX_TOPK: usize = 32;
 pub const MAX_BIASES: usize = 2;
 
-/// A row has one for each choice. Of the choices that share a bucket, the last has the place.
+/// Where a row goes for one of its top-k choices. If several choices share a bucket, only the last
+/// gets a place.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Place {
@@ -23,7 +24,7 @@ pub struct Place {
     slot: u32,
 }
 
-/// The addresses of a region's rows, and of where their number goes. The second may be 0.
+/// The address of a region's rows, and the address to write their count to. The second may be 0.
 pub type Target = [u64; 2];
 
 /// Regions of rows, each with a count.
@@ -43,13 +44,14 @@ pub struct Rows {
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
 pub struct Buckets {
-    /// A `Target` for each.
+    /// The address of an array with a `Target` for each bucket.
     pub table: u64,
     pub counts: u64,
-    /// 0, or where buckets share a region, the first slot of each.
+    /// If the buckets share a region, this is the address of an array with each bucket's first
+    /// slot. Otherwise it is 0.
     pub starts: u64,
     pub number: u32,
-    /// The slots of a region.
+    /// The number of slots in a region.
     pub room: u32,
 }
 
@@ -58,7 +60,7 @@ pub struct Buckets {
 pub struct Route {
     pub rows: Rows,
     pub buckets: Buckets,
-    /// Where a row has its experts' numbers.
+    /// The offset of the expert ids within a row.
     pub ids_at: u32,
     pub first_expert: u32,
     pub experts_each: u32,
@@ -89,7 +91,7 @@ pub struct Fold {
     pub bias: u64,
     pub bias_stride: u64,
     pub biases: u32,
-    /// So much of a row is BF16, and the rest is f32.
+    /// The first this many bytes of a row are BF16, and the rest is f32.
     pub value_bytes: u32,
 }
 
@@ -101,8 +103,8 @@ pub enum Kernel {
     Fold(Fold),
 }
 
-/// Rows are fetched this many bytes before they are read. A processor's own prefetcher falls behind
-/// when the stores outnumber the loads.
+/// Rows are prefetched this many bytes ahead. The hardware prefetcher falls behind when there are
+/// more stores than loads.
 const AHEAD: u64 = 2048;
 const ROWS_AHEAD: u32 = 8;
 /// Rows are summed this many bytes at a time.
@@ -111,13 +113,14 @@ const BLOCK: usize = 16 * LINE;
 type Words = [u32; LINE / 4];
 
 impl Kernel {
-    /// With `streams`, rows are written without reading them first.
+    /// With `streams`, rows are written with non-temporal stores.
     ///
     /// # Safety
     /// Every address, those in the tables too, is of aligned memory that is as large as the structs
     /// say, and that nothing else writes meanwhile. Counts and ids may be anything.
     pub unsafe fn run(&self, streams: bool) {
-        // SAFETY: the caller vouches for the memory, and the processor has the instructions.
+        // SAFETY: the caller guarantees that the memory is valid, and the processor has the
+        // instructions.
         unsafe {
             match self {
                 Self::Route(job) => route(job),
@@ -131,7 +134,7 @@ impl Kernel {
     }
 }
 
-// All that follows is unsafe on the terms of `Kernel::run`.
+// The unsafe functions below have the same safety requirements as `Kernel::run`.
 
 fn count(counts: u64, index: u32) -> *mut u32 {
     (counts as usize + index as usize * COUNT_BYTES) as *mut u32
@@ -169,7 +172,8 @@ unsafe fn target(table: u64, index: u32) -> Target {
 }
 
 impl Buckets {
-    /// Add the addresses of a row's places to `found`, but for any that damaged ids have led to.
+    /// Add the addresses of a row's places to `found`. Places that are out of range, because of
+    /// corrupt ids, are skipped.
     unsafe fn find(&self, rows: &Rows, places: &[Place], found: &mut Vec<u64>) {
         for place in places.iter().filter(|place| place.bucket != NOWHERE) {
             // SAFETY: `route` gives only buckets that exist.
@@ -190,7 +194,7 @@ unsafe fn route(job: &Route) {
     unsafe {
         for (region, slot, places) in job.rows.each() {
             let ids = (job.rows.row(region, slot) + u64::from(job.ids_at)) as *const u32;
-            // Rows are too far apart for the processor to see this coming.
+            // Rows are too far apart for the hardware prefetcher.
             if line::is_available() {
                 line::prefetch(
                     ids.wrapping_byte_add(job.rows.offset(ROWS_AHEAD) as usize)
@@ -199,7 +203,8 @@ unsafe fn route(job: &Route) {
             }
             let buckets = &mut buckets[..places.len()];
             for (choice, bucket) in buckets.iter_mut().enumerate() {
-                // An unused choice, or an expert before the first, wraps round to far beyond the last.
+                // An unused choice, or an expert below the first, gives a bucket far beyond the
+                // last.
                 *bucket = (*ids.add(choice)).wrapping_sub(job.first_expert) / job.experts_each;
             }
             for (choice, &bucket) in buckets.iter().enumerate() {
@@ -331,8 +336,9 @@ unsafe fn fold(job: &Fold, store: impl Fn(*mut Words, Words)) {
     }
 }
 
-/// A word is two BF16 values. They are added as f32, and rounded once: to the nearest, ties to even.
-/// The compiler makes vectors of loops over a block, but takes the sums of a single line apart.
+/// A word holds two BF16 values. They are added as f32, and rounded once, to nearest with ties to
+/// even. This works on blocks because the compiler vectorises loops over a block, but not those
+/// over a single line.
 #[inline(always)]
 fn sum_values<'a>(blocks: impl Iterator<Item = &'a [u32]>, sums: &mut [u32]) {
     const HIGH: u32 = 0xffff_0000;

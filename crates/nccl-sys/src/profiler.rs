@@ -1,4 +1,5 @@
-//! Versions 5 and 6 of NCCL's interface for profiler plugins, which agree in all that is here.
+//! Versions 5 and 6 of NCCL's interface for profiler plugins. They are the same in everything that
+//! is declared here.
 //!
 //! NCCL's packages have no header for it, so this follows `src/include/plugin/profiler` of its
 //! source. A member of the union ends with the last field that busbw reads.
@@ -57,7 +58,7 @@ pub union Details {
     pub copy_engine: CopyEngine,
 }
 
-/// How the events of a collective start, on kernels or on copy engines.
+/// The fields that begin a collective's event, whether it runs in kernels or on copy engines.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct Call {

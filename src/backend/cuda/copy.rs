@@ -13,21 +13,21 @@ const PTX_SM90: &str = concat!(include_str!("../../../kernels/copy_sm90.ptx"), "
 const THREADS: usize = 256;
 const TILE_BYTES: usize = 16 << 10;
 const RESIDENT_BLOCKS: usize = 8;
-/// Odd, so that no two words of a sequence are equal, and with no pattern in its bits.
+/// The step is odd, so no two words of a sequence are equal. Its bits have no regular pattern.
 const SEQUENCE_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CopyKernel {
     Vectors,
-    /// The first half goes forth, and the second half comes back.
+    /// Copies the first half in one direction, and the second half in the other.
     BothWays,
-    /// From sm_90 on.
+    /// Uses bulk asynchronous copies. It needs sm_90 or later.
     Bulk,
-    /// From sm_90 on, into a multicast mapping.
+    /// Stores into a multicast mapping. It needs sm_90 or later.
     Multicast,
-    /// The same, with bulk copies for its loads.
+    /// Like `Multicast`, but it loads with bulk copies.
     BulkMulticast,
-    /// From sm_90 on, the sum of a multicast mapping's floats over its members.
+    /// Sums the floats of a multicast mapping over its members. It needs sm_90 or later.
     Reduce,
 }
 
@@ -36,7 +36,8 @@ pub struct CopyKernels {
     /// In the order of `CopyKernel`.
     copies: Vec<Kernel>,
     hold: Kernel,
-    /// By loads, and from sm_90 on by bulk copies.
+    /// The pointer-chase kernels. The first uses loads. The second uses bulk copies, and needs
+    /// sm_90.
     chases: Vec<Kernel>,
     write_sequence: Kernel,
     sum_words: Kernel,
@@ -70,20 +71,25 @@ impl CopyKernels {
         })
     }
 
-    /// `sharers` is how many copies this GPU makes at once. Alone, a copy gets a block for each
-    /// tile. Otherwise it gets its share of those that fit, or the first would keep the others out.
+    /// `concurrent_copies` is the number of copies that this GPU runs at once. A single copy gets one block
+    /// for each tile. Concurrent copies share the blocks that fit on the GPU equally, because
+    /// otherwise the first copy would keep the others from starting.
     pub fn copy(
         &self,
         stream: &Stream,
         kind: CopyKernel,
         [from, to]: [Span; 2],
-        sharers: usize,
+        concurrent_copies: usize,
     ) -> Result<()> {
         let bytes = from.bytes();
         assert!(bytes == to.bytes() && bytes.is_multiple_of(TILE_BYTES));
         let kernel = pick(&self.copies, kind as usize)?;
-        let share = self.multiprocessors * (RESIDENT_BLOCKS / sharers).max(1);
-        let blocks = (bytes / TILE_BYTES).min(if sharers > 1 { share } else { usize::MAX });
+        let share = self.multiprocessors * (RESIDENT_BLOCKS / concurrent_copies).max(1);
+        let blocks = (bytes / TILE_BYTES).min(if concurrent_copies > 1 {
+            share
+        } else {
+            usize::MAX
+        });
         let threads = if kind == CopyKernel::Bulk { 1 } else { THREADS };
         // SAFETY: the kernels copy this many vectors, in whole tiles, between the two spans.
         unsafe {
@@ -106,13 +112,14 @@ impl CopyKernels {
         unsafe { launch(self.write_sequence, stream, blocks, THREADS, arguments) }
     }
 
-    /// Modulo 2^64.
+    /// The sum, modulo 2^64, of the words that `write_sequence` writes.
     pub fn sequence_sum(bytes: usize) -> u64 {
         let words = bytes as u128 / 8;
         ((words * (words + 1) / 2) as u64).wrapping_mul(SEQUENCE_STEP)
     }
 
-    /// Read every word of `from`, and leave partial sums for `total` in `sums`, which is as large.
+    /// Read every word of `from`, and write partial sums to `sums` for `total` to add up. The two
+    /// spans have the same size.
     pub fn sum_words(&self, stream: &Stream, from: Span, sums: Span) -> Result<()> {
         assert!(from.bytes() == sums.bytes() && from.bytes().is_multiple_of(TILE_BYTES));
         let arguments = [sums.address(), from.address(), from.bytes() as u64 / 16];
@@ -121,20 +128,21 @@ impl CopyKernels {
         unsafe { launch(self.sum_words, stream, blocks, THREADS, arguments) }
     }
 
-    /// Modulo 2^64.
+    /// Add up the partial sums from `sum_words`, modulo 2^64.
     pub fn total(&self, stream: &Stream, sums: Span) -> Result<u64> {
         let bytes = stream.read(sums.slice(0..8 * THREADS * self.summing_blocks(sums)))?;
         let words = bytes.chunks_exact(8).map(bytemuck::pod_read_unaligned);
         Ok(words.fold(0, u64::wrapping_add))
     }
 
-    /// No more than fit at once, since each thread's sum is traffic that is not counted.
+    /// Use only as many blocks as fit on the GPU at once. Each thread writes a sum, and that
+    /// traffic is not counted in the result.
     fn summing_blocks(&self, span: Span) -> usize {
         (span.bytes() / TILE_BYTES).min(self.multiprocessors * RESIDENT_BLOCKS)
     }
 
-    /// Nothing more runs in the stream until the gate opens, or `patience` has passed.
-    pub fn hold(&self, stream: &Stream, gate: &Gate, patience: Duration) -> Result<()> {
+    /// Block the stream until the gate opens or `timeout` has passed.
+    pub fn hold(&self, stream: &Stream, gate: &Gate, timeout: Duration) -> Result<()> {
         // SAFETY: the gate has the kernel's two words.
         unsafe {
             launch(
@@ -142,12 +150,12 @@ impl CopyKernels {
                 stream,
                 1,
                 1,
-                [gate.0.span().address(), patience.as_nanos() as u64],
+                [gate.0.span().address(), timeout.as_nanos() as u64],
             )
         }
     }
 
-    /// Make each word hold the address that is `stride` bytes further on, round and round.
+    /// Make each word point `stride` bytes ahead, wrapping at the end, for a pointer chase.
     pub fn lay_ring(&self, stream: &Stream, ring: Span, stride: usize) -> Result<()> {
         let next = |word: usize| ring.address() + ((8 * word + stride) % ring.bytes()) as u64;
         stream.write(
@@ -199,11 +207,12 @@ unsafe fn launch<const N: usize>(
     let mut arguments = values
         .each_mut()
         .map(|value| std::ptr::from_mut(value).cast());
-    // SAFETY: the caller vouches for the values.
+    // SAFETY: the caller guarantees that the values are valid for the kernel.
     unsafe { kernel.launch(stream, blocks, threads, &mut arguments) }
 }
 
-/// The kernels' `Gate`, in memory that every GPU sees.
+/// A flag that blocks streams until the host opens it. It matches `Gate` in `kernels/copy.cu`, and
+/// lies in memory that every GPU can access.
 pub struct Gate(PinnedBuffer);
 
 impl Gate {
@@ -219,7 +228,7 @@ impl Gate {
         self.words()[0].store(1, SeqCst);
     }
 
-    /// Whether a stream went on before the gate was opened.
+    /// Whether a stream timed out before the gate was opened.
     pub fn gave_up(&self) -> bool {
         self.words()[1].load(SeqCst) != 0
     }

@@ -13,7 +13,8 @@ const HANDLE_BYTES: usize = 64;
 const NOT_PERMITTED: u32 = 800;
 const NOT_SUPPORTED: u32 = 801;
 
-/// Physical memory, or a multicast object: an address whose stores reach every member's memory.
+/// Physical GPU memory, or a multicast object. A store to a multicast object reaches the memory of
+/// every member.
 pub struct Shareable {
     context: Context,
     handle: CUmemGenericAllocationHandle,
@@ -26,7 +27,7 @@ pub struct Mapping {
 }
 
 impl Device {
-    /// A driver older than CUDA 12.4 does not know the question.
+    /// A driver older than CUDA 12.4 does not know this attribute, so an error means no.
     pub fn has_fabric_handles(self) -> bool {
         self.attribute(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED)
             .is_ok_and(|has| has != 0)
@@ -46,7 +47,8 @@ impl Device {
 }
 
 impl Shareable {
-    /// At least this large. `None` if the driver gives no fabric handles: it has no IMEX channel.
+    /// Allocate at least `bytes`. Returns `None` if the driver gives no fabric handles, which means
+    /// that it has no IMEX channel.
     pub fn allocate(context: Context, bytes: usize) -> Result<Option<Self>> {
         context.make_current()?;
         let properties = sys::CUmemAllocationProp {
@@ -89,7 +91,7 @@ impl Shareable {
         }))
     }
 
-    /// At least this large, for exactly this many GPUs.
+    /// Create a multicast object of at least `bytes`, for exactly `members` GPUs.
     pub fn multicast(context: Context, bytes: usize, members: usize) -> Result<Self> {
         context.make_current()?;
         let mut properties = sys::CUmulticastObjectProp {
@@ -153,7 +155,8 @@ impl Shareable {
         })
     }
 
-    /// Of a multicast object. Every member joins before any binds or maps.
+    /// Add this GPU to a multicast object. Every member must join before any member binds or maps
+    /// it.
     pub fn join(&self) -> Result<()> {
         self.context.make_current()?;
         // SAFETY: the object and the device are live.
@@ -192,7 +195,8 @@ impl Shareable {
         })
     }
 
-    /// Of a multicast object: have its stores reach this GPU's `memory`, which is as large.
+    /// Bind this GPU's `memory` to a multicast object, so that stores to the object reach it. The
+    /// two have the same size.
     pub fn bind(&self, memory: &Self) -> Result<()> {
         self.context.make_current()?;
         // SAFETY: both are live, and the driver checks the size.
@@ -217,11 +221,11 @@ impl Shareable {
 
 impl Mapping {
     pub fn span(&self) -> Span<'_> {
-        // SAFETY: the mapping lasts until `close`, which the borrow holds off.
+        // SAFETY: the mapping lasts until `close`, which cannot be called while it is borrowed.
         unsafe { Span::new(self.address, self.memory.bytes) }
     }
 
-    /// Of a multicast object that was bound.
+    /// Undo `bind`. This is only for a multicast object that was bound.
     pub fn unbind(&self) -> Result<()> {
         let Shareable {
             context,

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::measure::pattern::{Pattern, Piece};
 
 const PTX: &str = concat!(include_str!("../../../kernels/payload.ptx"), "\0");
-/// By the logarithm of the element's width.
+/// The kernels are indexed by log2 of the element's width in bytes.
 const FILL: [&CStr; 4] = [c"fill_8", c"fill_16", c"fill_32", c"fill_64"];
 const VERIFY: [&CStr; 4] = [c"verify_8", c"verify_16", c"verify_32", c"verify_64"];
 const BLOCK_THREADS: usize = 256;
@@ -27,7 +27,7 @@ pub struct PayloadKernels {
     fill: Vec<Kernel>,
     verify: Vec<Kernel>,
     max_blocks: usize,
-    /// The kernels' `Tally`.
+    /// Where the verify kernels count the differences. It matches `Tally` in `kernels/payload.cu`.
     tally: DeviceBuffer,
 }
 
@@ -49,7 +49,7 @@ impl PayloadKernels {
         })
     }
 
-    /// Queue the writing of the pattern's elements from `first` on.
+    /// Queue a kernel that writes the pattern's elements, starting at element `first`.
     pub fn fill(&self, stream: &Stream, span: Span, pattern: Pattern, first: usize) -> Result<()> {
         self.launch(&self.fill, stream, span, pattern, first)
     }
@@ -110,7 +110,7 @@ impl PayloadKernels {
     }
 
     pub fn close(self) -> Result<()> {
-        // Freeing it waits for the kernels.
+        // Freeing the buffer waits for the kernels, so the module can then be unloaded.
         self.tally.close()?;
         self.module.close()
     }

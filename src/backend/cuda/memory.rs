@@ -29,12 +29,12 @@ impl DeviceBuffer {
     }
 
     pub fn span(&self) -> Span<'_> {
-        // SAFETY: the allocation lasts until `close`, which the borrow holds off.
+        // SAFETY: the allocation lasts until `close`, which cannot be called while it is borrowed.
         unsafe { Span::new(self.address, self.bytes) }
     }
 
-    /// A file through which a NIC can reach the buffer, if the driver makes those. The buffer is a
-    /// whole number of the host's pages.
+    /// A DMA-BUF file through which a NIC can access the buffer, if the driver supports that. The
+    /// buffer's size must be a whole number of host pages.
     pub fn dma_buf(&self) -> Option<OwnedFd> {
         let supported = sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED;
         self.context
@@ -61,7 +61,7 @@ impl DeviceBuffer {
         }
     }
 
-    /// It waits for the work that uses the buffer.
+    /// This waits for all work that uses the buffer.
     pub fn close(self) -> Result<()> {
         self.context.make_current()?;
         // SAFETY: `new` allocated it, and no span is left.
@@ -69,7 +69,8 @@ impl DeviceBuffer {
     }
 }
 
-/// Host memory that every GPU can use, at the same address. The calling thread's NUMA node has it.
+/// Pinned host memory that every GPU can use at the same address. It is allocated on the calling
+/// thread's NUMA node.
 #[derive(Debug)]
 pub struct PinnedBuffer {
     context: Context,
@@ -92,7 +93,7 @@ impl PinnedBuffer {
     }
 
     pub fn span(&self) -> Span<'_> {
-        // SAFETY: the allocation lasts until `close`, which the borrow holds off.
+        // SAFETY: the allocation lasts until `close`, which cannot be called while it is borrowed.
         unsafe { Span::new(self.pointer as CUdeviceptr, self.bytes) }
     }
 

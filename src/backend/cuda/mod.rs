@@ -1,5 +1,5 @@
-//! The CUDA driver, through cudarc's raw layer: its safe one adds events to the timed loop and
-//! allocates from pools that NCCL cannot register.
+//! The CUDA driver, through cudarc's raw layer. Its safe layer does not suit us: it adds events to
+//! the timed loop, and allocates from pools that NCCL cannot register.
 //!
 //! Every object keeps its context and makes it current before a call, since one thread may drive
 //! several GPUs.
@@ -35,7 +35,7 @@ pub use self::fabric::{Mapping, Shareable};
 pub use self::kernels::PayloadKernels;
 pub use self::memory::{DeviceBuffer, PinnedBuffer, Span};
 pub(super) use self::module::{Kernel, Module};
-pub use self::peers::{Patience, PeerCall, PeerKernel, Peers};
+pub use self::peers::{PeerCall, PeerKernel, Peers, WaitLimit};
 pub use self::registered::RegisteredBuffer;
 pub use self::stream::{Event, Graph, Stream};
 pub use self::tokens::TokenKernels;
@@ -45,15 +45,15 @@ use crate::record::Gpu;
 /// The embedded PTX is version 8.1, and no function that we call is newer.
 const OLDEST_CUDA: i32 = 12_010;
 
-/// Proof that the driver is loaded and recent enough. cudarc panics on a missing symbol, so
-/// nothing calls it without one.
+/// A value of this type proves that the driver is loaded and recent enough. cudarc panics if a
+/// symbol is missing, so no code calls cudarc without such a value.
 #[derive(Clone, Copy, Debug)]
 pub struct Driver {
     pub cuda_version: u32,
 }
 
 impl Driver {
-    /// Asking does not start the driver.
+    /// This check does not initialise the driver.
     pub fn is_installed() -> bool {
         // SAFETY: a library of this name is NVIDIA's driver.
         unsafe { sys::is_culib_present() }
@@ -111,7 +111,7 @@ pub struct Device {
 impl Device {
     pub fn name(self) -> Result<String> {
         let mut name = [0u8; 256];
-        // SAFETY: the driver is told of less room than there is.
+        // SAFETY: the length given to the driver is less than the buffer's.
         unsafe { call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, self.handle))? };
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
         Ok(name.to_string_lossy().into_owned())
@@ -182,7 +182,7 @@ impl Device {
     }
 }
 
-/// It is kept for the life of the process, so copies of it are always valid.
+/// A CUDA context. It is never released, so copies of it are always valid.
 #[derive(Clone, Copy, Debug)]
 pub struct Context {
     device: Device,
@@ -198,7 +198,8 @@ impl Context {
         unsafe { call!(cuCtxSetCurrent(self.handle)) }
     }
 
-    /// Let this GPU use the other's memory. Without it, copies between them go through the host.
+    /// Enable peer access from this GPU to the other. Without it, copies between them go through
+    /// the host.
     pub fn reach(self, peer: Self) -> Result<()> {
         self.make_current()?;
         // SAFETY: contexts are never released.

@@ -13,7 +13,7 @@ pub(in crate::backend) struct Module {
     handle: sys::CUmodule,
 }
 
-/// It must not outlive its module.
+/// A kernel must not outlive its module.
 #[derive(Clone, Copy)]
 pub(in crate::backend) struct Kernel(sys::CUfunction);
 
@@ -38,7 +38,8 @@ impl Module {
         Ok(Self { context, handle })
     }
 
-    /// Looking a kernel up loads it. Left until its launch, that could wait for a running kernel.
+    /// Looking a kernel up also loads it. Loading it only at its first launch could wait for a
+    /// kernel that is already running.
     pub fn kernel(&self, name: &CStr) -> Result<Kernel> {
         self.context.make_current()?;
         let mut function = null_mut();
@@ -63,16 +64,16 @@ impl Module {
 
 impl Kernel {
     /// # Safety
-    /// As for `launch`, with `job` as the only argument.
-    pub unsafe fn launch_job<Job>(
+    /// As for `launch`, with `argument` as the only argument.
+    pub unsafe fn launch_with<Argument>(
         self,
         stream: &Stream,
         blocks: usize,
         threads: usize,
-        job: &Job,
+        argument: &Argument,
     ) -> Result<()> {
-        let mut arguments = [std::ptr::from_ref(job).cast_mut().cast()];
-        // SAFETY: the caller vouches for the job, which is only read.
+        let mut arguments = [std::ptr::from_ref(argument).cast_mut().cast()];
+        // SAFETY: the caller guarantees that the argument is valid. It is only read.
         unsafe { self.launch(stream, blocks, threads, &mut arguments) }
     }
 
@@ -87,7 +88,7 @@ impl Kernel {
         arguments: &mut [*mut c_void],
     ) -> Result<()> {
         let (blocks, threads, arguments) = (blocks as u32, threads as u32, arguments.as_mut_ptr());
-        // SAFETY: the caller vouches for the arguments.
+        // SAFETY: the caller guarantees that the arguments are valid.
         unsafe {
             call!(cuLaunchKernel(
                 self.0,

@@ -1,4 +1,5 @@
-//! `kernels/peers.cu`: kernels over the windows of a team, whose every wait has a deadline.
+//! The kernels of `kernels/peers.cu`. They work on the windows of a team: the GPUs that can load
+//! from and store to each other's memory. Every wait in them has a timeout.
 
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::time::Duration;
@@ -11,10 +12,11 @@ const PTX: &str = concat!(include_str!("../../../kernels/peers.ptx"), "\0");
 const MULTICAST_PTX: &str = concat!(include_str!("../../../kernels/peers_sm90.ptx"), "\0");
 const THREADS: usize = 512;
 
-/// How long a kernel waits, and where it says that it gave up.
+/// A kernel's timeout, and the address at which it reports that the timeout expired. It matches
+/// `Patience` in `kernels/wait.cuh`.
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct Patience {
+pub struct WaitLimit {
     stall: u64,
     nanoseconds: u64,
 }
@@ -23,7 +25,7 @@ pub struct Patience {
 #[derive(Clone, Copy)]
 struct Team {
     flags: u64,
-    patience: Patience,
+    wait_limit: WaitLimit,
     size: u32,
     me: u32,
 }
@@ -48,9 +50,9 @@ pub enum PeerKernel {
 /// One launch of a collective.
 #[derive(Clone, Copy, Debug)]
 pub struct PeerCall {
-    /// Of the input and the output: which buffer, and how far into it.
+    /// The buffer's index and the offset in it, for the input and then for the output.
     pub places: [(usize, usize); 2],
-    /// For an all-to-all, to each member.
+    /// For an all-to-all, this is the size that goes to each member.
     pub bytes: usize,
     pub datatype: DataType,
     pub is_vectorised: bool,
@@ -61,7 +63,7 @@ pub struct Peers {
     module: Module,
     kernel: Kernel,
     blocks: usize,
-    /// Each member's flags, then each member's buffers, by buffer.
+    /// Tables of the members' addresses: one for their flags, and then one for each buffer.
     tables: DeviceBuffer,
     stall: PinnedBuffer,
     team: Team,
@@ -73,7 +75,7 @@ pub struct Peers {
 unsafe impl Send for Peers {}
 
 impl PeerKernel {
-    /// The kernels' `Element`.
+    /// The value of `Element` in `kernels/peers.cu` for this type.
     fn element(self, datatype: DataType) -> Option<u32> {
         use DataType::*;
         Some(match datatype {
@@ -98,7 +100,8 @@ impl Peers {
         8 * blocks * members
     }
 
-    /// `tables` has the members' addresses: of their flags, and of each buffer.
+    /// `tables` holds the members' addresses: first those of their flags, then those of each
+    /// buffer.
     ///
     /// # Safety
     /// The flags are `flag_bytes` of zeros before any member launches, and outlast this struct.
@@ -128,9 +131,9 @@ impl Peers {
             blocks,
             team: Team {
                 flags: tables.span().address(),
-                patience: Patience {
+                wait_limit: WaitLimit {
                     stall: stall.span().address(),
-                    // Kernels double it.
+                    // The kernels double this value, so it is capped to avoid an overflow.
                     nanoseconds: limit.as_nanos().min(1 << 61) as u64,
                 },
                 size: size as u32,
@@ -143,16 +146,16 @@ impl Peers {
         })
     }
 
-    /// For other kernels of this GPU. It must not outlive this struct.
-    pub fn patience(&self) -> Patience {
-        self.team.patience
+    /// The same timeout, for other kernels on this GPU. It must not outlive this struct.
+    pub fn patience(&self) -> WaitLimit {
+        self.team.wait_limit
     }
 
-    /// If it was loaded as a barrier.
+    /// Call this only if the kernel was loaded as `PeerKernel::Barrier`.
     pub fn barrier(&self, stream: &Stream) -> Result<()> {
         let threads = (self.team.size as usize).min(THREADS);
         // SAFETY: it uses only the flags.
-        unsafe { self.kernel.launch_job(stream, 1, threads, &self.team) }
+        unsafe { self.kernel.launch_with(stream, 1, threads, &self.team) }
     }
 
     /// # Safety
@@ -173,11 +176,11 @@ impl Peers {
                 call.is_vectorised.into(),
             ],
         };
-        // SAFETY: the caller vouches for the job.
-        unsafe { self.kernel.launch_job(stream, self.blocks, THREADS, &job) }
+        // SAFETY: the caller guarantees that the operands are valid.
+        unsafe { self.kernel.launch_with(stream, self.blocks, THREADS, &job) }
     }
 
-    /// An error if a kernel has given up. What it left is then of no use.
+    /// Returns an error if a kernel has timed out. Its output is then invalid.
     pub fn check(&self) -> Result<()> {
         // SAFETY: the buffer is four aligned words of host memory, which GPUs write whole.
         let words: &[AtomicU32; 4] = unsafe { &*self.stall.pointer().cast() };

@@ -1,4 +1,4 @@
-//! Host memory in transparent huge pages, which the driver pins after the fact.
+//! Host memory in transparent huge pages, which is allocated first and then pinned by the driver.
 
 use cudarc::driver::sys::{self, CUdeviceptr};
 use memmap2::MmapMut;
@@ -7,10 +7,11 @@ use super::{Context, Span};
 use crate::backend::host;
 use crate::error::Result;
 
-/// Those of x86-64 and, with 4 KiB pages, of Arm. Larger ones still cover most of a large buffer.
+/// The huge page size on x86-64, and on Arm with 4 KiB pages. Where huge pages are larger, they
+/// still cover most of a large buffer.
 const HUGE_PAGE: usize = 2 << 20;
 
-/// For its context's GPU only. The calling thread's NUMA node has it.
+/// Only its context's GPU may use this buffer. It is allocated on the calling thread's NUMA node.
 pub struct RegisteredBuffer {
     context: Context,
     memory: MmapMut,
@@ -45,7 +46,8 @@ impl RegisteredBuffer {
     }
 
     pub fn span(&self) -> Span<'_> {
-        // SAFETY: the registration lasts until `close`, which the borrow holds off.
+        // SAFETY: the registration lasts until `close`, which cannot be called while it is
+        // borrowed.
         unsafe { Span::new(self.address, self.bytes) }
     }
 

@@ -36,7 +36,7 @@ unsafe impl Send for Event {}
 unsafe impl Send for Graph {}
 
 impl Stream {
-    /// One that does not wait for the default stream.
+    /// Create a stream that does not synchronise with the default stream.
     pub fn new(context: Context) -> Result<Self> {
         context.make_current()?;
         let mut handle = null_mut();
@@ -67,7 +67,7 @@ impl Stream {
         check("cuStreamQuery", status).map(|()| true)
     }
 
-    /// It cannot give up, so it is only for work that waits for no other rank.
+    /// This has no timeout, so use it only for work that does not wait for another rank.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is live.
         unsafe { call!(cuStreamSynchronize(self.current()?)) }.map(|()| heartbeat::beat())
@@ -98,7 +98,7 @@ impl Stream {
         }
     }
 
-    /// The span's bytes, once the work before has finished.
+    /// Wait for the stream's earlier work, and then read the span's bytes.
     pub fn read(&self, span: Span) -> Result<Vec<u8>> {
         self.synchronize()?;
         let mut bytes = vec![0u8; span.bytes()];
@@ -128,7 +128,7 @@ impl Stream {
         self.synchronize()
     }
 
-    /// Later work waits for the event's latest recording, which may be of another GPU.
+    /// Make later work wait for the event's latest recording. The event may belong to another GPU.
     pub fn wait_for(&self, event: &Event) -> Result<()> {
         // SAFETY: both are live.
         unsafe { call!(cuStreamWaitEvent(self.current()?, event.handle, 0)) }
@@ -139,16 +139,16 @@ impl Stream {
         unsafe { call!(cuEventRecord(event.handle, self.current()?)) }
     }
 
-    /// Only during a capture. Each launch of the graph then records the event, where `record` would
-    /// only order the graph's nodes and leave no time to read.
+    /// Call this only during a capture. Each launch of the graph then records the event. A plain
+    /// `record` would only order the graph's nodes, and would give no timestamp.
     pub fn record_in_graph(&self, event: &Event) -> Result<()> {
         let flags = sys::CUevent_record_flags::CU_EVENT_RECORD_EXTERNAL as u32;
         // SAFETY: both are live, and graphs are closed before the events that they record.
         unsafe { call!(cuEventRecordWithFlags(event.handle, self.current()?, flags)) }
     }
 
-    /// The capture binds only this thread: others capture at the same time, and NCCL's own threads
-    /// allocate when they first connect.
+    /// The capture is thread-local. Other threads capture at the same time, and NCCL's own threads
+    /// allocate memory when they first connect.
     pub fn begin_capture(&self) -> Result<()> {
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: the stream is live.

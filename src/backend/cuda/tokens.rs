@@ -6,7 +6,7 @@ use crate::measure::tokens;
 
 const PTX: &str = concat!(include_str!("../../../kernels/expert.ptx"), "\0");
 const THREADS: usize = 512;
-/// So many blocks fit a multiprocessor's registers.
+/// This many blocks fit in the registers of one multiprocessor.
 const RESIDENT: usize = 2;
 
 pub struct TokenKernels {
@@ -15,7 +15,7 @@ pub struct TokenKernels {
     arrange: Kernel,
     fan_out: Kernel,
     fold: Kernel,
-    /// What fills the GPU.
+    /// The number of blocks that fills the GPU.
     pub all_blocks: usize,
 }
 
@@ -41,13 +41,13 @@ impl TokenKernels {
         blocks: usize,
     ) -> Result<()> {
         use tokens::Kernel::*;
-        // SAFETY: the caller vouches for the job.
+        // SAFETY: the caller guarantees that the kernel's arguments are valid.
         unsafe {
             match kernel {
-                Route(job) => self.route.launch_job(stream, blocks, THREADS, job),
-                Arrange(job) => self.arrange.launch_job(stream, 1, THREADS, job),
-                FanOut(job) => self.fan_out.launch_job(stream, blocks, THREADS, job),
-                Fold(job) => self.fold.launch_job(stream, blocks, THREADS, job),
+                Route(job) => self.route.launch_with(stream, blocks, THREADS, job),
+                Arrange(job) => self.arrange.launch_with(stream, 1, THREADS, job),
+                FanOut(job) => self.fan_out.launch_with(stream, blocks, THREADS, job),
+                Fold(job) => self.fold.launch_with(stream, blocks, THREADS, job),
             }
         }
     }

@@ -1,4 +1,4 @@
-//! libfabric, loaded at run time: the choice of a provider's domain.
+//! libfabric, loaded at run time. This file chooses and opens a provider's domain.
 
 /// Call through one of an object's tables of operations, as the header's inline functions do.
 macro_rules! op {
@@ -24,8 +24,8 @@ use super::process::load_failure;
 use crate::error::{Error, ErrorKind, Result};
 use crate::record::{Queueing, Verb};
 
-/// From this version of the interface on, EFA uses its own RDMA instead of imitating it. It has the
-/// layouts of our 1.17 headers.
+/// From this API version on, EFA uses real RDMA instead of emulating it. Its structs have the same
+/// layout as in our 1.17 headers.
 const WANTED_VERSION: u32 = 1 << 16 | 18;
 const OLDEST_VERSION: u32 = 1 << 16 | 11;
 
@@ -36,7 +36,7 @@ pub struct Needs<'a> {
     /// An RDMA device or a network interface.
     pub device: Option<&'a str>,
     pub verb: Verb,
-    /// The peer is to be told of each write.
+    /// Whether each write must give the peer a completion.
     pub knocks: bool,
     pub gpu_memory: bool,
 }
@@ -46,7 +46,8 @@ pub struct FabricNic {
     info: *mut fi_info,
     fabric: *mut fid_fabric,
     domain: *mut fid_domain,
-    /// Where the application chooses keys, each must be new.
+    /// The latest memory key. Some providers let the application choose keys, and each must be
+    /// unique.
     keys: u64,
     /// As libfabric names it, such as `tcp;ofi_rxm`.
     pub provider: String,
@@ -103,7 +104,7 @@ impl Library {
         ))
     }
 
-    /// A list, which may be empty. The caller frees it.
+    /// The result of `fi_getinfo`: a list, which may be empty. The caller frees it.
     fn offers(self, needs: Needs) -> Result<*mut fi_info> {
         let provider = CString::new(needs.provider).unwrap_or_default();
         let remote = FI_RMA | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
@@ -164,13 +165,14 @@ impl FabricNic {
         let (info, domains) = unsafe {
             let all = std::iter::successors(offers.as_ref(), |offer| offer.next.as_ref());
             let domain = |offer: &fi_info| text((*offer.domain_attr).name);
-            // EFA's domains are its devices' names with a suffix.
+            // EFA names each domain after its device, with a suffix.
             let is_asked = |offer: &&fi_info| {
                 needs
                     .device
                     .is_none_or(|device| domain(offer).trim_end_matches("-rdm") == device)
             };
-            // The first is the best, but a link-local IPv6 address reaches no other host.
+            // libfabric lists the best offer first. IPv6 offers are put last, because a link-local
+            // address reaches no other host.
             let best = all
                 .clone()
                 .filter(is_asked)
@@ -232,14 +234,14 @@ fn no_offer(needs: Needs, domains: &[String]) -> Error {
 impl Nic for FabricNic {
     unsafe fn channel(
         &mut self,
-        boxes: Boxes,
+        buffers: Boxes,
         _peer_rank: usize,
         queueing: Queueing,
     ) -> Result<Box<dyn Channel>> {
         self.keys += 1;
-        // SAFETY: the caller vouches for the memory.
+        // SAFETY: the caller guarantees that the memory stays valid.
         Ok(Box::new(unsafe {
-            FabricChannel::open(self, boxes, queueing)?
+            FabricChannel::open(self, buffers, queueing)?
         }))
     }
 
@@ -260,14 +262,14 @@ unsafe fn close(library: Library, object: *mut fid) -> Result<()> {
     if object.is_null() {
         return Ok(());
     }
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the caller guarantees that the object is open and has no open dependants.
     library.check("fi_close", unsafe { op!(object, ops.close(object)) })
 }
 
 /// # Safety
 /// `text` is null or a C string.
 unsafe fn text(text: *const c_char) -> String {
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the caller guarantees that it is null or a C string.
     let text = unsafe { text.as_ref().map(|_| CStr::from_ptr(text)) };
     text.unwrap_or_default().to_string_lossy().into_owned()
 }

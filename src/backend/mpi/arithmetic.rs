@@ -1,4 +1,4 @@
-//! What NCCL computes and MPI does not: floats below 32 bits, `avg` and `mulsum`.
+//! The reductions that NCCL has and MPI lacks: floats narrower than 32 bits, `avg` and `mulsum`.
 
 use std::ffi::{c_int, c_void};
 use std::slice;
@@ -31,7 +31,7 @@ pub fn user_function(datatype: DataType, op: Op) -> MPI_User_function {
     }
 }
 
-/// MPI's callback has no room for a context, so type and op are part of the function.
+/// MPI's callback takes no context argument, so the type and the op are const parameters.
 unsafe extern "C" fn reduce<const TYPE: usize, const OP: usize>(
     input: *mut c_void,
     total: *mut c_void,
@@ -76,7 +76,7 @@ fn apply(op: Op, a: f32, b: f32) -> f32 {
     }
 }
 
-/// Every result of an 8-bit operation.
+/// A lookup table with the result for every pair of FP8 operands.
 fn fp8_table(datatype: DataType, op: Op) -> &'static [[u8; 256]] {
     static TABLES: [[OnceLock<Vec<[u8; 256]>>; 4]; 2] =
         [const { [const { OnceLock::new() }; 4] }; 2];
@@ -98,7 +98,7 @@ fn widen(datatype: DataType, bits: &[u16], values: &mut [f32]) {
     }
 }
 
-/// Change 16-bit floats a block at a time, since conversions of slices are vectorised.
+/// Apply `change` to 16-bit floats one block at a time, because converting a slice is vectorised.
 #[inline(always)]
 fn through_f32(datatype: DataType, bytes: &mut [u8], mut change: impl FnMut(&mut [f32])) {
     let mut values = [0f32; BLOCK];
@@ -134,7 +134,7 @@ fn divide_floats(datatype: DataType, bytes: &mut [u8], divisor: f32) {
     }
 }
 
-/// For any 8-bit type. Each quotient is worked out when it is first met.
+/// This works for any 8-bit type. Each quotient is computed once, when it is first needed.
 fn divide_bytes(datatype: DataType, bytes: &mut [u8], divisor: f32) {
     let mut quotients = [None; 256];
     for byte in bytes {

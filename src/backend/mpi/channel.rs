@@ -1,4 +1,4 @@
-//! MPI's messages as a channel. It can only send.
+//! A channel over MPI's point-to-point messages. It has sends, but no RDMA reads or writes.
 
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
@@ -6,31 +6,33 @@ use std::ptr::null_mut;
 
 use mpi::ffi;
 
-use super::{Comm, NOTE_TAG, int};
+use super::{CONTROL_TAG, Comm, int};
 use crate::backend::channel::{Boxes, Channel, Counts, Nic, Work};
 use crate::error::Result;
 use crate::record::Queueing;
 
 pub struct MpiNic {
     pub comm: Comm,
-    /// Use blocking calls, as programs do that care for latency. They have faster paths.
-    pub blocks: bool,
+    /// Use blocking calls, as latency-sensitive programs do, because MPI has faster paths for them.
+    pub blocking: bool,
 }
 
 struct MpiChannel {
     comm: Comm,
     peer: c_int,
-    blocks: bool,
+    blocking: bool,
     outbox: *mut c_void,
     inbox: *mut c_void,
     depth: usize,
-    /// Messages between two ranks keep their order, so only the oldest of each is tested.
+    /// Messages between two ranks stay in order, so only the oldest request of each queue is
+    /// tested.
     sends: VecDeque<ffi::MPI_Request>,
     receives: VecDeque<ffi::MPI_Request>,
-    notes: VecDeque<ffi::MPI_Request>,
-    /// Of each message that is expected.
+    control: VecDeque<ffi::MPI_Request>,
+    /// The size of each expected message.
     bytes: usize,
-    /// With blocking calls: sent since the last poll, and still to be received.
+    /// With blocking calls: the number of messages sent since the last poll, and the number still
+    /// to be received.
     sent: usize,
     awaited: usize,
 }
@@ -38,7 +40,7 @@ struct MpiChannel {
 impl Nic for MpiNic {
     unsafe fn channel(
         &mut self,
-        boxes: Boxes,
+        buffers: Boxes,
         peer_rank: usize,
         queueing: Queueing,
     ) -> Result<Box<dyn Channel>> {
@@ -46,13 +48,13 @@ impl Nic for MpiNic {
         Ok(Box::new(MpiChannel {
             comm: self.comm,
             peer: int(peer_rank)?,
-            blocks: self.blocks,
-            outbox: boxes.address as *mut c_void,
-            inbox: (boxes.address + boxes.bytes as u64) as *mut c_void,
+            blocking: self.blocking,
+            outbox: buffers.address as *mut c_void,
+            inbox: (buffers.address + buffers.bytes as u64) as *mut c_void,
             depth: queueing.depth,
             sends: requests(),
             receives: requests(),
-            notes: requests(),
+            control: requests(),
             bytes: 0,
             sent: 0,
             awaited: 0,
@@ -84,12 +86,12 @@ impl Channel for MpiChannel {
                     0,
                     byte,
                     peer,
-                    NOTE_TAG,
+                    CONTROL_TAG,
                     comm,
                     &mut request
                 ))?;
                 call!(MPI_Request_free(&mut request))?;
-            } else if self.blocks {
+            } else if self.blocking {
                 call!(MPI_Send(self.outbox, count, byte, peer, 0, comm))?;
                 self.sent += 1;
             } else if self.sends.len() < self.depth {
@@ -112,8 +114,8 @@ impl Channel for MpiChannel {
 
     fn expect(&mut self, work: Work, bytes: usize) -> Result<bool> {
         let (requests, tag) = match work {
-            Work::Note => (&mut self.notes, NOTE_TAG),
-            _ if self.blocks => {
+            Work::Note => (&mut self.control, CONTROL_TAG),
+            _ if self.blocking => {
                 (self.bytes, self.awaited) = (bytes, self.awaited + 1);
                 return Ok(true);
             }
@@ -158,7 +160,7 @@ impl Channel for MpiChannel {
             1
         } else {
             counts.done += finished(&mut self.sends)?;
-            counts.notes += finished(&mut self.notes)?;
+            counts.notes += finished(&mut self.control)?;
             finished(&mut self.receives)?
         };
         counts.done += std::mem::take(&mut self.sent);
@@ -167,7 +169,7 @@ impl Channel for MpiChannel {
         Ok(())
     }
 
-    /// Requests can be left only by an error, and that ends the job.
+    /// Requests are left pending only after an error. That ends the job, so nothing is freed here.
     fn close(self: Box<Self>) -> Result<()> {
         Ok(())
     }
@@ -176,8 +178,8 @@ impl Channel for MpiChannel {
 fn finished(requests: &mut VecDeque<ffi::MPI_Request>) -> Result<usize> {
     let before = requests.len();
     while let Some(request) = requests.front_mut() {
-        // SAFETY: the request is live, and the boxes outlast the channel.
-        if !unsafe { super::has_ended(request)? } {
+        // SAFETY: the request is live, and the buffers outlast the channel.
+        if !unsafe { super::is_complete(request)? } {
             break;
         }
         requests.pop_front();

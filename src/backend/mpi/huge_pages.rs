@@ -1,24 +1,25 @@
 //! Huge pages for memory that MPI shares between processes.
 //!
-//! It is a file in /dev/shm, which has small pages unless it was mounted otherwise. From Linux 6.1 a
-//! process may still ask for huge ones, but only where it has mapped the file so that addresses and
-//! offsets are aligned alike. MPI does not do that, so the memory is mapped a second time.
+//! That memory is a file in /dev/shm, which has small pages unless it was mounted otherwise. From
+//! Linux 6.1, a process can still ask for huge pages, but only if the mapping's addresses and the
+//! file's offsets have the same alignment. MPI does not map it so. This module therefore maps it a
+//! second time.
 
 use std::fs;
 
 use memmap2::MmapMut;
 
 pub struct AlignedMapping {
-    /// The addresses that it lies in. Dropping them unmaps it.
+    /// The address range that contains the mapping. Dropping it unmaps the memory.
     _reserved: MmapMut,
     pub address: usize,
-    /// Those of its addresses that are whole huge pages.
+    /// The part of the mapping that consists of whole huge pages.
     whole_pages: std::ops::Range<usize>,
     huge_page: usize,
 }
 
 impl AlignedMapping {
-    /// The same memory at another address, or `None` if that would gain nothing or cannot be had.
+    /// Map the same memory at an aligned address. Returns `None` if that would not help, or fails.
     pub fn of(address: usize, bytes: usize) -> Option<Self> {
         let huge_page = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/hpage_pmd_size");
         let huge_page: usize = huge_page.ok()?.trim().parse().ok()?;
@@ -58,11 +59,11 @@ impl AlignedMapping {
         let pages = self.whole_pages.clone();
         // SAFETY: the range is mapped, and the caller lets it be written.
         unsafe {
-            // The kernel refuses a huge page of which no part exists.
+            // The kernel makes a huge page only if some part of it is already allocated.
             for page in pages.clone().step_by(self.huge_page) {
                 (page as *mut u8).write_volatile(0);
             }
-            // Only advice: small pages work too.
+            // A failure does not matter, because small pages work too.
             libc::madvise(pages.start as *mut _, pages.len(), libc::MADV_COLLAPSE);
         }
     }

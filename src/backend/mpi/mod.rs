@@ -1,4 +1,5 @@
-//! MPI, through rsmpi's raw layer: its safe one ignores return codes and cannot work in place.
+//! MPI, through rsmpi's raw layer. Its safe layer ignores return codes and has no in-place
+//! operations.
 
 /// Make an MPI call and turn its status into a `Result`.
 macro_rules! call {
@@ -32,8 +33,8 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::measure::heartbeat;
 
 /// Data messages have tag 0.
-const NOTE_TAG: c_int = 1;
-const SWAP_TAG: c_int = 2;
+const CONTROL_TAG: c_int = 1;
+const EXCHANGE_TAG: c_int = 2;
 const FIRST_SIGNAL_TAG: c_int = 1000;
 
 /// A communicator. Copies of it must not outlive `close`.
@@ -50,9 +51,9 @@ unsafe impl Send for Comm {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Comm {}
 
-/// Start MPI, once, and return the world. `threads` says whether more than one may call it, in
-/// turn. Open MPI takes locks at any level but the lowest, which adds a quarter to a small
-/// collective's time.
+/// Initialise MPI and return the world communicator. Call this only once. Set `threads` only if
+/// several threads will call MPI, one at a time: above the lowest thread level, Open MPI takes
+/// locks, which makes a small collective take 25% longer.
 pub fn start(threads: bool) -> Result<Comm> {
     let mut provided = 0;
     // SAFETY: the standard allows null arguments, and the constants are never written.
@@ -109,13 +110,13 @@ fn failure(function: &str, status: c_int) -> Error {
     )
 }
 
-/// Not through `call!`, since asking is no progress.
+/// This does not use `call!`, because a poll must not count as progress for the watchdog.
 ///
 /// # Safety
 /// The request is live, and so are its buffers.
-unsafe fn has_ended(request: &mut ffi::MPI_Request) -> Result<bool> {
+unsafe fn is_complete(request: &mut ffi::MPI_Request) -> Result<bool> {
     let mut done = 0;
-    // SAFETY: the caller vouches for the request, and no status is asked for.
+    // SAFETY: the caller guarantees that the request is live. No status is asked for.
     let status = unsafe { ffi::MPI_Test(request, &mut done, ffi::RSMPI_STATUS_IGNORE) };
     check("MPI_Test", status).map(|()| done != 0)
 }
@@ -129,7 +130,7 @@ impl Comm {
     /// `handle` is a live communicator.
     unsafe fn new(handle: ffi::MPI_Comm) -> Result<Self> {
         let (mut rank, mut size) = (0, 0);
-        // SAFETY: the caller vouches for the handle.
+        // SAFETY: the caller guarantees that the handle is live.
         unsafe {
             call!(MPI_Comm_rank(handle, &mut rank))?;
             call!(MPI_Comm_size(handle, &mut size))?;
@@ -179,14 +180,14 @@ impl Comm {
         unsafe { call!(MPI_Barrier(self.handle)) }
     }
 
-    /// A barrier at which the early ones keep doing something.
+    /// A barrier that calls `work` repeatedly while it waits.
     pub fn barrier_while(&self, mut work: impl FnMut()) -> Result<()> {
         // SAFETY: the communicator is live, and the request is tested until it has ended.
         unsafe {
             let mut request = ffi::RSMPI_REQUEST_NULL;
             call!(MPI_Ibarrier(self.handle, &mut request))?;
             let _call = heartbeat::Call::enter(&"MPI_Ibarrier");
-            while !has_ended(&mut request)? {
+            while !is_complete(&mut request)? {
                 work();
             }
             heartbeat::beat();
@@ -194,8 +195,9 @@ impl Comm {
         }
     }
 
-    /// Trade a message with each of these ranks. Two ranks list their trades in the same order.
-    pub fn swap(&self, messages: &[(usize, Vec<u8>)]) -> Result<Vec<Vec<u8>>> {
+    /// Exchange one message with each of these ranks. Two ranks must list their messages to each
+    /// other in the same order.
+    pub fn exchange(&self, messages: &[(usize, Vec<u8>)]) -> Result<Vec<Vec<u8>>> {
         let (mut requests, mut answers) = (Vec::new(), Vec::new());
         // SAFETY: each message outlasts its request, and each answer has the length that was probed.
         unsafe {
@@ -207,7 +209,7 @@ impl Comm {
                     int(message.len())?,
                     byte,
                     int(*peer)?,
-                    SWAP_TAG,
+                    EXCHANGE_TAG,
                     self.handle,
                     &mut request
                 ))?;
@@ -215,7 +217,12 @@ impl Comm {
             }
             for (peer, _) in messages {
                 let (mut status, mut length) = (std::mem::zeroed(), 0);
-                call!(MPI_Probe(int(*peer)?, SWAP_TAG, self.handle, &mut status))?;
+                call!(MPI_Probe(
+                    int(*peer)?,
+                    EXCHANGE_TAG,
+                    self.handle,
+                    &mut status
+                ))?;
                 call!(MPI_Get_count(&status, byte, &mut length))?;
                 let mut answer = vec![0u8; length as usize];
                 call!(MPI_Recv(
@@ -223,7 +230,7 @@ impl Comm {
                     length,
                     byte,
                     int(*peer)?,
-                    SWAP_TAG,
+                    EXCHANGE_TAG,
                     self.handle,
                     &mut status
                 ))?;
@@ -253,7 +260,7 @@ impl Comm {
         Ok(max)
     }
 
-    /// Rank 0's bytes.
+    /// Returns rank 0's bytes.
     pub fn broadcast(&self, mut bytes: Vec<u8>) -> Result<Vec<u8>> {
         let mut length = int(bytes.len())?;
         // SAFETY: first one int, then a vector that has been given that length.
@@ -277,7 +284,7 @@ impl Comm {
         Ok(bytes)
     }
 
-    /// Every rank's bytes, for rank 0.
+    /// Rank 0 gets every rank's bytes, and the others get `None`.
     pub fn gather(&self, bytes: Vec<u8>) -> Result<Option<Vec<Vec<u8>>>> {
         let length = int(bytes.len())?;
         let mut lengths: Vec<c_int> = vec![0; if self.rank == 0 { self.size } else { 0 }];
@@ -320,7 +327,7 @@ impl Comm {
         Ok((self.rank == 0).then(|| starts.iter().zip(&lengths).map(part).collect()))
     }
 
-    /// Every rank's bytes, one after another, for all. All give the same `lengths`.
+    /// Returns every rank's bytes, one after another. All ranks give the same `lengths`.
     pub fn all_gather(&self, bytes: &[u8], lengths: &[usize]) -> Result<Vec<u8>> {
         assert!(lengths.len() == self.size && lengths[self.rank] == bytes.len());
         let (mut counts, mut starts, mut total) = (Vec::new(), Vec::new(), 0);
@@ -364,7 +371,8 @@ impl Comm {
         }
     }
 
-    /// Whether `peer` has posted this signal. Asking also moves our own signals along.
+    /// Whether `peer` has posted this signal. The probe also lets MPI make progress on our own
+    /// signals.
     pub fn was_signalled(&self, peer: usize, signal: u8) -> bool {
         let (tag, mut arrived) = (FIRST_SIGNAL_TAG + c_int::from(signal), 0);
         // SAFETY: the communicator is live, and no status is asked for.
@@ -380,13 +388,13 @@ impl Comm {
         arrived != 0
     }
 
-    /// For a communicator made by splitting.
+    /// Free a communicator that a split has made.
     pub fn close(mut self) -> Result<()> {
         // SAFETY: the communicator is live.
         unsafe { call!(MPI_Comm_free(&mut self.handle)) }
     }
 
-    /// For the world.
+    /// Finalize MPI. Call this on the world communicator.
     pub fn finalize(self) -> Result<()> {
         // SAFETY: MPI was started, and the job makes no later call.
         unsafe { call!(MPI_Finalize()) }
@@ -424,7 +432,7 @@ impl HostComm for Comm {
     fn nic(&self, blocking: bool) -> Result<Box<dyn Nic>> {
         Ok(Box::new(MpiNic {
             comm: *self,
-            blocks: blocking,
+            blocking,
         }))
     }
 }

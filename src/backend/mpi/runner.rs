@@ -1,4 +1,4 @@
-//! Steps as MPI calls on host memory.
+//! Runs a collective's steps as MPI calls on host memory.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
@@ -19,8 +19,8 @@ const IN_PLACE: *mut c_void = std::ptr::without_provenance_mut(match size_of::<f
     _ => 1,
 });
 
-/// A step with every choice made and every bound checked. A small collective takes half a
-/// microsecond, and doing that for each one would show in its time.
+/// A step whose arguments are already resolved and bounds-checked. A small collective takes only
+/// half a microsecond, so doing that work on every call would distort its time.
 enum Action {
     Call {
         primitive: Primitive,
@@ -45,7 +45,7 @@ enum Action {
     Divide(Place, usize),
 }
 
-/// A place in the first slot, or `None` for `MPI_IN_PLACE`.
+/// A pointer into a buffer, before any shift is added. `None` means `MPI_IN_PLACE`.
 type Operand = Option<NonNull<u8>>;
 
 pub struct Runner {
@@ -55,12 +55,13 @@ pub struct Runner {
     op: Op,
     mpi_type: ffi::MPI_Datatype,
     mpi_op: ffi::MPI_Op,
-    /// MPI has no floats below 32 bits, so their reductions are ours, and have to be freed.
+    /// Whether we created `mpi_op` and must free it. That is so for floats narrower than 32 bits,
+    /// which MPI lacks.
     op_is_ours: bool,
     actions: Vec<Action>,
     frame: Frame,
     max_shift: usize,
-    /// Kept, so that a timed exchange allocates nothing.
+    /// This is reused, so that a timed exchange does not allocate.
     requests: Vec<ffi::MPI_Request>,
 }
 
@@ -98,7 +99,7 @@ impl Runner {
         let reduces = matches!(primitive, AllReduce | Reduce | ReduceScatter);
 
         if reduces && self.op == Op::Mulsum && Op::premultiplier(self.comm.rank) == 2 {
-            // Inputs are written afresh before each check, so they may be spoilt.
+            // The input may be changed here, because it is written again before each check.
             self.actions.push(Action::Double(from, read));
         }
         if primitive == Broadcast && is_root {
@@ -125,7 +126,7 @@ impl Runner {
         Ok(())
     }
 
-    /// Valid for `count` elements at any shift up to the greatest.
+    /// The pointer is valid for `count` elements at any shift up to `max_shift`.
     fn operand(&mut self, place: Place, count: usize) -> Operand {
         self.buffers
             .pointer(self.frame.shifted(self.max_shift), place, count);

@@ -1,4 +1,4 @@
-//! Memory that the ranks of one host share, and exchanges of whole lines.
+//! Memory that the ranks of one host share, and an all-to-all in whole cache lines.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
@@ -15,27 +15,28 @@ use crate::measure::tokens::LINE;
 pub struct Window {
     comm: Comm,
     handle: ffi::MPI_Win,
-    /// Where this process has each rank's part. Each starts at a line.
+    /// The address of each rank's part in this process. Each is aligned to a cache line.
     members: Vec<u64>,
-    /// What `members` points into, where it does not point into the window itself.
+    /// The huge-page mappings that `members` points into. Other members point into the window
+    /// itself.
     _mappings: Vec<AlignedMapping>,
 }
 
 impl Window {
-    /// Every rank of `comm`, which is on one host, calls this.
+    /// Every rank of `comm` calls this. All of them must be on one host.
     pub fn new(comm: Comm, bytes: usize) -> Result<Self> {
         // SAFETY: each pointer is to a value of the type that the call writes, and no rank uses
-        // another's part before they have met again.
+        // another's part before they have synchronised again.
         unsafe {
-            let (mut own, mut handle): (*mut c_void, _) = (null_mut(), std::mem::zeroed());
-            // MPI promises no alignment.
+            let (mut local_part, mut handle): (*mut c_void, _) = (null_mut(), std::mem::zeroed());
+            // MPI promises no alignment, so allocate one more cache line.
             let (size, no_hints) = ((bytes + LINE) as ffi::MPI_Aint, ffi::RSMPI_INFO_NULL);
             call!(MPI_Win_allocate_shared(
                 size,
                 1,
                 no_hints,
                 comm.handle,
-                (&raw mut own).cast(),
+                (&raw mut local_part).cast(),
                 &mut handle
             ))?;
             let member = |rank| {
@@ -89,11 +90,13 @@ impl SharedWindow for Window {
 }
 
 impl Comm {
-    /// Rank r gets the start of region r of `from`, in the sender's region of `to`. All lengths are
-    /// whole lines, which MPI counts in order to get past 2 GiB.
+    /// Send the start of region r of `from` to rank r, which receives it in the sender's region of
+    /// `to`. All lengths are whole cache lines. MPI is given counts of lines, so that they can
+    /// exceed 2 GiB.
     ///
     /// # Safety
-    /// Both addresses are of a region for each rank, they are apart, and no length is above a region's.
+    /// `from` and `to` each point to a region for every rank, they do not overlap, and no length is
+    /// above `region_bytes`.
     pub unsafe fn alltoallv(
         &self,
         from: u64,
@@ -113,7 +116,8 @@ impl Comm {
         ))?;
         let (sent, received) = (lines(sent)?, lines(received)?);
         assert!(sent.len() == self.size && received.len() == self.size);
-        // SAFETY: the caller vouches for the regions, and each list has an entry for each rank.
+        // SAFETY: the caller guarantees that the regions are valid, and each list has an entry for
+        // each rank.
         unsafe {
             let mut line = ffi::RSMPI_DATATYPE_NULL;
             call!(MPI_Type_contiguous(

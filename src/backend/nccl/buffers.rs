@@ -9,7 +9,8 @@ use crate::backend::step::{Frame, Place, Side};
 use crate::error::Result;
 
 enum Origin {
-    /// From 2.19. Only such memory can be registered for NVLS and windows.
+    /// From `ncclMemAlloc`, which came in NCCL 2.19. Only this memory can be registered for NVLS
+    /// and windows.
     Nccl(u64),
     Driver(DeviceBuffer),
 }
@@ -44,13 +45,14 @@ impl Allocation {
 
     pub fn span(&self) -> Span<'_> {
         match &self.origin {
-            // SAFETY: the allocation lasts until `close`, which the borrow holds off.
+            // SAFETY: the allocation lasts until `close`, which cannot be called while it is
+            // borrowed.
             &Origin::Nccl(address) => unsafe { Span::new(address, self.bytes) },
             Origin::Driver(buffer) => buffer.span(),
         }
     }
 
-    /// After the communicator that uses it has been closed.
+    /// Call this only after closing the communicator that uses the memory.
     pub fn close(self) -> Result<()> {
         self.context.make_current()?;
         match self.origin {

@@ -1,4 +1,4 @@
-//! One GPU's communicator, and steps as NCCL calls on it.
+//! One GPU's communicator, which runs a collective's steps as NCCL calls.
 
 use std::cell::RefCell;
 use std::ffi::{c_int, c_void};
@@ -45,7 +45,7 @@ pub struct Comm {
     registration: Registration,
     pub(super) datatype: DataType,
     op: ncclRedOp_t,
-    /// Room for the signals of a wait, kept so that a timed one does not allocate.
+    /// The signal descriptors of a wait. They are reused, so that a timed wait does not allocate.
     pub(super) awaited: RefCell<Vec<ncclWaitSignalDesc_t>>,
 }
 
@@ -68,7 +68,7 @@ impl Comm {
     ) -> Result<Self> {
         let unset = nccl_sys::config_initializer();
         let mut handles = Box::new(Handles {
-            // As nccl-tests sets it, since it changes the figures.
+            // These settings match nccl-tests', because they affect the results.
             config: ncclConfig_t {
                 CTAPolicy: config.cta_policy.unwrap_or(unset.CTAPolicy),
                 maxP2pPeers: config.max_peers.unwrap_or(unset.maxP2pPeers),
@@ -193,7 +193,7 @@ impl Comm {
                 // are closed after the communicator.
                 unsafe {
                     match call.primitive {
-                        // nccl-tests leaves out these two, and no others.
+                        // nccl-tests skips empty calls for these two collectives only.
                         Gather | Scatter if count == 0 => Ok(()),
                         AllReduce => {
                             call!(nccl, ncclAllReduce(from, to, count, kind, op, comm, queue))
@@ -262,7 +262,7 @@ impl Comm {
         }
     }
 
-    /// An error that NCCL met after a call had returned, such as a lost connection.
+    /// Returns any asynchronous error of NCCL's, such as a lost connection.
     pub fn check_health(&self) -> Result<()> {
         let mut status = ncclResult_t::ncclSuccess;
         // SAFETY: the communicator is live, and the pointer is to a status.
@@ -275,13 +275,13 @@ impl Comm {
         self.nccl.check("a queued operation", status)
     }
 
-    /// With no work under way.
+    /// No work may be in flight.
     pub fn close(mut self) -> Result<()> {
         self.context.make_current()?;
         self.free_op()?;
         let (nccl, comm) = (self.nccl, self.handles.comm);
-        // SAFETY: the communicator made each handle, and is itself destroyed last. Where NCCL has
-        // no use for a registration it gives a null handle.
+        // SAFETY: the communicator made each handle, and is itself destroyed last. NCCL gives a
+        // null handle for a registration that it does not need.
         unsafe {
             if let Some(device) = &self.handles.device {
                 call!(nccl, ncclDevCommDestroy(comm, device.0.as_ptr().cast()))?;

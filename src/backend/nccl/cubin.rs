@@ -19,12 +19,12 @@ const SOURCES: [(&str, &str); 2] = [
 ];
 /// The first release with weak signals and deadlines, which unordered fabrics need.
 const OLDEST_FOR_GIN: u32 = 23_100;
-/// Hopper, and the two Blackwells.
+/// The compute capabilities of Hopper and of the two Blackwell GPUs.
 const PREBUILT: [u32; 3] = [90, 100, 103];
 const REMEDY: &str = "Install nvcc and this NCCL's headers (CUDA_HOME and NCCL_HOME name their folders), or set BUSBW_KERNELS to a folder made by dispatch_combine_perf --prebuild.";
 
 impl Nccl {
-    /// For a GPU of this compute capability.
+    /// Returns the cubin for a GPU of this compute capability.
     pub fn gin_kernels(self, architecture: u32) -> Result<Vec<u8>> {
         let name = self.file_name(architecture);
         let prebuilt =
@@ -44,7 +44,7 @@ impl Nccl {
         }
         let cubin = self.compile(architecture)?;
         // Without a cache, as in a read-only container, the next run compiles again.
-        let _ = cache.map(|cache| keep(&cache, &name, &cubin));
+        let _ = cache.map(|cache| write_atomically(&cache, &name, &cubin));
         Ok(cubin)
     }
 
@@ -52,7 +52,7 @@ impl Nccl {
     pub fn prebuild(self, folder: &Path) -> Result<Vec<PathBuf>> {
         let build = |architecture| {
             let (name, cubin) = (self.file_name(architecture), self.compile(architecture)?);
-            keep(folder, &name, &cubin).map_err(|cause| {
+            write_atomically(folder, &name, &cubin).map_err(|cause| {
                 let cause = format!("cannot write to {}: {cause}", folder.display());
                 ErrorKind::Usage.error(cause, "Choose a folder that is writable.")
             })?;
@@ -100,8 +100,8 @@ impl Nccl {
                 .arg(work.path().join("gin.cubin"))
                 .output()?;
             if !output.status.success() {
-                let complaint = String::from_utf8_lossy(&output.stderr);
-                let mut lines = complaint
+                let stderr = String::from_utf8_lossy(&output.stderr);
+                let mut lines = stderr
                     .lines()
                     .filter(|line| line.contains("error") || line.contains("fatal"));
                 return Err(io::Error::other(lines.next().unwrap_or("it failed")));
@@ -109,10 +109,11 @@ impl Nccl {
             fs::read(work.path().join("gin.cubin"))
         };
         heartbeat::unseen(COMPILE_TIME, run)
-            .map_err(|cause| unbuilt(format!("{}: {cause}", nvcc.display())))
+            .map_err(|cause| build_error(format!("{}: {cause}", nvcc.display())))
     }
 
-    /// Kernels built against another release's headers would misread the device communicator.
+    /// Find the headers of the loaded NCCL release. Kernels built against another release's headers
+    /// would misread the device communicator.
     fn headers(self) -> Result<PathBuf> {
         let beside = self
             .path()
@@ -129,7 +130,7 @@ impl Nccl {
                 .any(|line| line.split_whitespace().eq(definition))
         };
         let missing = || {
-            unbuilt(format!(
+            build_error(format!(
                 "the headers of NCCL {} were not found",
                 self.version
             ))
@@ -154,18 +155,18 @@ fn folder_in(variable: &str) -> Option<PathBuf> {
         .map(PathBuf::from)
 }
 
-/// Hosts may share the folder, so the file appears whole.
-fn keep(folder: &Path, name: &str, cubin: &[u8]) -> io::Result<()> {
+/// Write the file atomically, because several hosts may share the folder.
+fn write_atomically(folder: &Path, name: &str, cubin: &[u8]) -> io::Result<()> {
     use std::os::unix::fs::PermissionsExt;
     fs::create_dir_all(folder)?;
-    let draft = tempfile::Builder::new()
+    let temporary = tempfile::Builder::new()
         .permissions(fs::Permissions::from_mode(0o644))
         .tempfile_in(folder)?;
-    fs::write(&draft, cubin)?;
-    draft.persist(folder.join(name))?;
+    fs::write(&temporary, cubin)?;
+    temporary.persist(folder.join(name))?;
     Ok(())
 }
 
-fn unbuilt(cause: String) -> Error {
+fn build_error(cause: String) -> Error {
     ErrorKind::Unsupported.error(format!("the GIN kernels cannot be built: {cause}"), REMEDY)
 }

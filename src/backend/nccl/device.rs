@@ -18,14 +18,15 @@ use crate::error::Result;
 /// What a communicator offers to kernels.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Abilities {
-    /// The ranks form teams of this many in a row, which reach each other by load and store.
+    /// The size of NCCL's LSA team: consecutive ranks that can load from and store to each other's
+    /// memory.
     pub team: Option<usize>,
     pub has_windows: bool,
     pub has_multicast: bool,
-    /// For puts from the host. NCCL says so from 2.29.7.
+    /// Whether the host can issue puts. NCCL reports this from 2.29.7.
     pub has_rma: Option<bool>,
     pub gin_to_all: bool,
-    /// To the ranks that have the same place in their teams.
+    /// Whether GIN reaches the ranks that have the same index in their teams.
     pub gin_on_rail: bool,
 }
 
@@ -42,7 +43,7 @@ unsafe impl Send for Window {}
 #[derive(Clone, Copy, Debug)]
 pub struct GinNeeds {
     pub signals: usize,
-    /// Only a hint.
+    /// NCCL takes this only as a hint.
     pub contexts: usize,
     pub is_railed: bool,
     pub traffic_class: Option<i32>,
@@ -91,7 +92,8 @@ impl Comm {
         })
     }
 
-    /// Call it in a group. The span is a whole `Allocation`, and `own_window` is then its window.
+    /// Call it in a group. The span must be a whole `Allocation`. `own_window` then returns its
+    /// window.
     pub fn register_own(&mut self, span: Span) -> Result<()> {
         self.context.make_current()?;
         let (comm, window) = (self.handles.comm, &raw mut self.handles.own_window);
@@ -114,7 +116,7 @@ impl Comm {
         }
     }
 
-    /// After a symmetric `register`.
+    /// Call this only after `register` with symmetric registration.
     pub fn window(&self, side: Side) -> Window {
         Window {
             nccl: self.nccl,
@@ -126,13 +128,15 @@ impl Comm {
     pub fn open_to_kernels(&mut self, multicast: bool, gin: Option<GinNeeds>) -> Result<()> {
         self.context.make_current()?;
         let needs = ncclDevCommRequirements_t {
-            // NCCL copies this much without looking at its own size, and has defaults for the rest.
+            // NCCL copies this many bytes, even if its own struct is smaller. It uses defaults for
+            // the rest.
             size: match gin {
                 Some(_) => offset_of!(ncclDevCommRequirements_t, ginCustomStride),
                 None => offset_of!(ncclDevCommRequirements_t, ginForceEnable),
             },
             magic: NCCL_API_MAGIC,
-            // It decides the layout of the result, and our kernels are built for this release.
+            // The version decides the layout of the result, and our kernels are built for the
+            // loaded release.
             version: self.nccl.version,
             lsaMultimem: multicast,
             ginContextCount: gin.map_or(0, |gin| gin.contexts as c_int),
@@ -142,7 +146,7 @@ impl Comm {
                 false => Connection::NCCL_GIN_CONNECTION_FULL,
             },
             ginTrafficClass: gin.and_then(|gin| gin.traffic_class).unwrap_or(c_int::MIN),
-            // EFA-GDA has neither.
+            // EFA-GDA supports neither of these two kinds of signal.
             ginStrongSignalsRequired: false,
             ginVaSignalsRequired: false,
             // SAFETY: all zeros is a valid value, and asks for nothing.
@@ -156,7 +160,7 @@ impl Comm {
 }
 
 impl Window {
-    /// Where this GPU reaches the buffer of each member of its team.
+    /// The address of each team member's buffer, as this GPU sees it.
     pub fn members(self, team: usize) -> Result<Vec<u64>> {
         let member = |member| {
             let mut pointer = null_mut();
@@ -172,7 +176,7 @@ impl Window {
         (0..team as c_int).map(member).collect()
     }
 
-    /// After `open_to_kernels` with multicast.
+    /// The window's multicast address. Call `open_to_kernels` with `multicast` first.
     pub fn multicast(self) -> Result<u64> {
         let mut pointer = null_mut();
         // SAFETY: as in `members`.

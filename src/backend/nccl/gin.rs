@@ -1,22 +1,24 @@
-//! `kernels/gin.cu`: puts that the GPU starts, and the wait for those of others.
+//! The kernels of `kernels/gin.cu`: one issues puts from the GPU, and one waits for the peers'
+//! puts.
 
 use super::{Comm, Window};
-use crate::backend::cuda::{DeviceBuffer, Kernel, Module, Patience, Stream};
+use crate::backend::cuda::{DeviceBuffer, Kernel, Module, Stream, WaitLimit};
 use crate::error::{Error, Result};
 use crate::record::GinBackend;
 
 const THREADS: usize = 128;
 
-/// Each member but the near ones gets its region of `from`, in the sender's region of `to`.
+/// A put to each member that is not in `near`. The member's region of `from` goes to the sender's
+/// region of `to`.
 #[derive(Clone, Debug, Default)]
 pub struct Puts {
     pub from_offset: usize,
     pub to_offset: usize,
     pub region_bytes: usize,
     pub row_bytes: usize,
-    /// The address of the members' numbers of rows. Without it, each gets one.
+    /// The address of each member's row count. If it is `None`, each member gets one row.
     pub counts: Option<u64>,
-    /// If those are to go too: their offset, and that of the receiver's.
+    /// Set this to send the counts too. It holds their offsets at the sender and at the receiver.
     pub count_offsets: Option<[usize; 2]>,
     pub first_rank: usize,
     pub rank_stride: usize,
@@ -27,7 +29,7 @@ pub struct Puts {
 }
 
 #[repr(C)]
-struct PutsJob {
+struct PutArguments {
     comm: u64,
     windows: [u64; 2],
     sizes: [u64; 4],
@@ -37,10 +39,10 @@ struct PutsJob {
 }
 
 #[repr(C)]
-struct AwaitJob {
+struct WaitArguments {
     comm: u64,
     awaited: u64,
-    patience: Patience,
+    wait_limit: WaitLimit,
     numbers: [u32; 5],
 }
 
@@ -49,14 +51,14 @@ pub struct Gin {
     put: Kernel,
     wait: Kernel,
     comm: DeviceBuffer,
-    /// By signal, then context.
+    /// The value that each signal must reach, indexed by signal and then by context.
     awaited: DeviceBuffer,
     pub contexts: usize,
     pub backend: GinBackend,
 }
 
 impl Gin {
-    /// After `open_to_kernels` with as many signals.
+    /// Call `open_to_kernels` first, with the same number of signals.
     pub fn load(comm: &Comm, cubin: &[u8], signals: usize, stream: &Stream) -> Result<Self> {
         let device = comm
             .handles
@@ -66,7 +68,8 @@ impl Gin {
         let module = Module::load_binary(comm.context, cubin)?;
         let copy = DeviceBuffer::new(comm.context, device.0.len())?;
         stream.write(&device.0, copy.span())?;
-        // Only code built for this release knows where the communicator keeps these.
+        // Ask a kernel for the backend and the number of contexts. Only code built for this NCCL
+        // release knows where the communicator stores them.
         let answer = DeviceBuffer::new(comm.context, 8)?;
         let mut addresses = [copy.span().address(), answer.span().address()];
         let mut arguments = addresses
@@ -103,7 +106,7 @@ impl Gin {
     /// # Safety
     /// The regions and counts lie in the windows, and the signal is one of those asked for.
     pub unsafe fn put(&self, stream: &Stream, windows: [Window; 2], puts: &Puts) -> Result<()> {
-        let job = PutsJob {
+        let arguments = PutArguments {
             comm: self.comm.span().address(),
             windows: windows.map(|window| window.handle as u64),
             sizes: [
@@ -131,28 +134,31 @@ impl Gin {
             ]
             .map(|number| number as u32),
         };
-        // SAFETY: the caller vouches for the job.
-        unsafe { self.put.launch_job(stream, self.contexts, THREADS, &job) }
+        // SAFETY: the caller guarantees that the arguments are valid.
+        unsafe {
+            self.put
+                .launch_with(stream, self.contexts, THREADS, &arguments)
+        }
     }
 
-    /// Hold the stream until the other members' `puts` of the same kind have arrived. With
-    /// `flushes`, also until all of this GPU's have left.
+    /// Block the stream until the other members' matching `puts` have arrived. With `flushes`, also
+    /// wait until all of this GPU's puts have been sent.
     pub fn wait(
         &self,
         stream: &Stream,
         puts: &Puts,
         flushes: bool,
-        patience: Patience,
+        wait_limit: WaitLimit,
     ) -> Result<()> {
         let row = 4 * self.contexts;
-        let job = AwaitJob {
+        let arguments = WaitArguments {
             comm: self.comm.span().address(),
             awaited: self
                 .awaited
                 .span()
                 .slice(puts.signal * row..(puts.signal + 1) * row)
                 .address(),
-            patience,
+            wait_limit,
             numbers: [
                 puts.members - puts.near.len(),
                 puts.count_offsets.is_some().into(),
@@ -162,8 +168,8 @@ impl Gin {
             ]
             .map(|number| number as u32),
         };
-        // SAFETY: it uses only memory of this struct, and the stall.
-        unsafe { self.wait.launch_job(stream, self.contexts, 1, &job) }
+        // SAFETY: it uses only this struct's memory, and the buffer in which it reports a timeout.
+        unsafe { self.wait.launch_with(stream, self.contexts, 1, &arguments) }
     }
 
     pub fn close(self) -> Result<()> {

@@ -1,5 +1,5 @@
-//! The calls that create and end communicators, one NCCL call to each function so that it can be
-//! timed. All are blocking, and none may be made inside a group.
+//! The calls that create and destroy communicators. Each function makes one NCCL call, so that the
+//! call can be timed. All of them block, and none may be made inside a group.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::{null, null_mut};
@@ -69,7 +69,7 @@ impl CommFactory {
         })
     }
 
-    /// A new rank's side of `PlainComm::grow`.
+    /// A new rank calls this while the existing ranks call `PlainComm::grow`.
     pub fn join(self, ranks: usize, rank: usize, id: &UniqueId) -> Result<PlainComm> {
         let (ranks, rank) = (ranks as c_int, rank as c_int);
         let (id, config) = (&raw_id(id), &mut self.config());
@@ -111,7 +111,8 @@ impl PlainComm {
         })
     }
 
-    /// Only the ranks that stay call this. With `abort`, the parent's work is ended first.
+    /// Only the ranks that stay call this. With `abort`, the parent's pending work is aborted
+    /// first.
     pub fn shrink(&self, excluded: &mut [c_int], abort: bool) -> Result<Self> {
         let flags = match abort {
             true => NCCL_SHRINK_ABORT,
@@ -128,7 +129,7 @@ impl PlainComm {
         })
     }
 
-    /// One rank asks for it, and it serves one grow.
+    /// Only one rank asks for this id. It is valid for one `grow`.
     pub fn grow_id(&self) -> Result<UniqueId> {
         let mut id = raw_id(&[0; UNIQUE_ID_BYTES]);
         // SAFETY: the communicator is live, and the pointer is to an id.
@@ -136,7 +137,7 @@ impl PlainComm {
         Ok(bytemuck::bytes_of(&id.internal).to_vec())
     }
 
-    /// Only the rank that asked for the id gives it.
+    /// Only the rank that called `grow_id` passes the id.
     pub fn grow(&self, ranks: usize, id: Option<&UniqueId>) -> Result<Self> {
         let id = id.map(|id| raw_id(id));
         let id = id.as_ref().map_or(null(), std::ptr::from_ref);
@@ -148,7 +149,8 @@ impl PlainComm {
         })
     }
 
-    /// Of 32-bit integers. The spans must stay allocated until the stream has finished with them.
+    /// An all-reduce of 32-bit integers. The spans must stay allocated until the stream has
+    /// finished with them.
     pub fn sum(&self, from: Span, to: Span, stream: &Stream) -> Result<()> {
         assert_eq!(from.bytes(), to.bytes());
         let count = from.bytes() / size_of::<i32>();
@@ -164,7 +166,7 @@ impl PlainComm {
         }
     }
 
-    /// An error that NCCL met after a call had returned, such as a lost connection.
+    /// Returns any asynchronous error of NCCL's, such as a lost connection.
     pub fn check_health(&self) -> Result<()> {
         let (nccl, mut status) = (self.factory.nccl, ncclResult_t::ncclSuccess);
         // SAFETY: the communicator is live, and the pointer is to a status.

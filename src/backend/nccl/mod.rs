@@ -1,6 +1,6 @@
 //! NCCL, loaded at run time. What a release can do is found by testing for its symbols.
 
-/// Make an NCCL call and turn its status, or its absence, into a `Result`.
+/// Make an NCCL call and turn its status into a `Result`. A missing function is an error too.
 macro_rules! call {
     ($nccl:expr, $function:ident($($argument:expr),* $(,)?)) => {
         match &$nccl.library.$function {
@@ -8,7 +8,7 @@ macro_rules! call {
                 let _call = $crate::measure::heartbeat::Call::enter(&stringify!($function));
                 $nccl.check(stringify!($function), function($($argument),*))
             }
-            Err(_) => Err($nccl.lacks(stringify!($function))),
+            Err(_) => Err($nccl.missing_function(stringify!($function))),
         }
     };
 }
@@ -42,7 +42,7 @@ use crate::error::{Error, ErrorKind, Result};
 pub const HEADER_VERSION: u32 = nccl_sys::NCCL_VERSION_CODE;
 const OLDEST_VERSION: u32 = 21_800;
 
-static SURVIVED_WARNING: Mutex<Option<String>> = Mutex::new(None);
+static SETUP_WARNING: Mutex<Option<String>> = Mutex::new(None);
 
 #[derive(Clone, Copy)]
 pub struct Nccl {
@@ -53,14 +53,14 @@ pub struct Nccl {
 /// What the ranks of a communicator must share before they can create it.
 pub type UniqueId = Vec<u8>;
 
-/// 22105 as 2.21.5.
+/// Formats a version code: 22105 becomes 2.21.5.
 pub fn dotted(code: u32) -> String {
     format!("{}.{}.{}", code / 10_000, code / 100 % 100, code % 100)
 }
 
 impl Nccl {
     pub fn load() -> Result<Self> {
-        // Never unloaded: it has threads of its own.
+        // The library is never unloaded, because it runs threads of its own.
         static LIBRARY: OnceLock<std::result::Result<nccl_sys::Nccl, String>> = OnceLock::new();
         let library = LIBRARY.get_or_init(|| {
             // SAFETY: the library of this name is NCCL, which the bindings describe.
@@ -106,7 +106,7 @@ impl Nccl {
         self.library.ncclCommWindowRegister.is_ok()
     }
 
-    /// Types and policies came without a symbol of their own.
+    /// New data types and CTA policies added no symbol to test for, so these check the version.
     pub fn has_fp8(self) -> bool {
         self.version >= 22_400
     }
@@ -122,7 +122,8 @@ impl Nccl {
         Ok(bytemuck::bytes_of(&id.internal).to_vec())
     }
 
-    /// Calls between the two take effect together, at the outermost end.
+    /// The calls between `group_start` and `group_end` take effect together, when the outermost
+    /// group ends.
     pub fn group_start(self) -> Result<()> {
         // SAFETY: it takes no arguments.
         unsafe { call!(self, ncclGroupStart()) }
@@ -139,19 +140,20 @@ impl Nccl {
         self.group_end().map(|()| value)
     }
 
-    /// Like `grouped`, for the calls that make communicators and windows. NCCL warns there of each
-    /// thing that it tries in vain, and none of that explains a later failure.
+    /// Like `grouped`, for the calls that create communicators and windows. During those, NCCL
+    /// warns about everything that it tries without success. Its last warning is remembered, so
+    /// that it is not given as the cause of a later failure.
     pub fn set_up<T>(self, calls: impl FnOnce() -> Result<T>) -> Result<T> {
         let value = self.grouped(calls)?;
-        *SURVIVED_WARNING.lock().map_err(Error::bug)? = self.last_warning();
+        *SETUP_WARNING.lock().map_err(Error::bug)? = self.last_warning();
         Ok(value)
     }
 
-    /// The last warning, unless a set-up has got past it.
+    /// NCCL's last warning, unless it comes from a `set_up` that succeeded.
     pub fn new_warning(self) -> Option<String> {
-        let survived = SURVIVED_WARNING.lock().ok()?.clone();
+        let from_setup = SETUP_WARNING.lock().ok()?.clone();
         self.last_warning()
-            .filter(|warning| Some(warning) != survived.as_ref())
+            .filter(|warning| Some(warning) != from_setup.as_ref())
     }
 
     /// The process's last warning, which NCCL keeps even when its log is off.
@@ -188,13 +190,13 @@ impl Nccl {
     }
 
     #[cold]
-    fn lacks(self, function: &str) -> Error {
+    fn missing_function(self, function: &str) -> Error {
         let cause = format!("NCCL {} has no {function}", self.version);
         ErrorKind::Nccl.error(cause, "Install a newer NCCL.")
     }
 }
 
-/// On one line.
+/// Copy a C string, and join its lines into one.
 ///
 /// # Safety
 /// `text` is null or a C string.
@@ -202,7 +204,7 @@ unsafe fn text(text: *const c_char) -> String {
     if text.is_null() {
         return String::new();
     }
-    // SAFETY: the caller vouches for it.
+    // SAFETY: the caller guarantees that it is a C string.
     let text = unsafe { CStr::from_ptr(text) }.to_string_lossy();
     text.split_whitespace().collect::<Vec<_>>().join(" ")
 }

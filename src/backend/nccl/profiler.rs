@@ -1,7 +1,7 @@
-//! The profiler plugin of `-U`, for what NCCL's log leaves out.
+//! The profiler plugin behind `-U`. It collects the tuning details that NCCL's log leaves out.
 //!
-//! NCCL finds it in the executable (see `build.rs`). Its mask of events is empty except around an
-//! untimed operation, and never has the kernel's events, which change how NCCL launches.
+//! NCCL finds the plugin in the executable (see `build.rs`). Its event mask is empty except around
+//! one untimed operation. It never includes kernel events, because they change how NCCL launches.
 
 use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null_mut;
@@ -15,7 +15,7 @@ use super::{Nccl, text};
 use crate::record::{Implementation, Tuning};
 
 pub const VARIABLE: &str = "NCCL_PROFILER_PLUGIN";
-/// The value by which NCCL looks in the executable.
+/// This value of the variable makes NCCL look for the plugin in the executable.
 pub const BUILT_IN: &str = "STATIC_PLUGIN";
 
 const EVENTS: u64 = profiler::COLLECTIVE
@@ -23,7 +23,7 @@ const EVENTS: u64 = profiler::COLLECTIVE
     | profiler::PROXY_OPERATION
     | profiler::COPY_ENGINE;
 
-/// NCCL's mask, of which there is one in a process.
+/// NCCL's event mask. A process has only one.
 static MASK: AtomicPtr<c_int> = AtomicPtr::new(null_mut());
 static SEEN: Mutex<Option<Tuning>> = Mutex::new(None);
 
@@ -31,7 +31,7 @@ static SEEN: Mutex<Option<Tuning>> = Mutex::new(None);
 #[unsafe(export_name = "ncclProfiler_v5")]
 static VERSION_5: Plugin = PLUGIN;
 
-/// It adds the events of copy engines.
+/// Version 6 adds events for copy engines.
 #[used]
 #[unsafe(export_name = "ncclProfiler_v6")]
 static VERSION_6: Plugin = PLUGIN;
@@ -51,7 +51,8 @@ impl Nccl {
     }
 }
 
-/// For the operations that are issued from now on. It does nothing unless NCCL has loaded the plugin.
+/// Turn profiling on or off for later operations. It does nothing unless NCCL has loaded the
+/// plugin.
 pub fn switch(is_on: bool) {
     let mask = MASK.load(Ordering::Acquire);
     if !mask.is_null() {
@@ -61,7 +62,7 @@ pub fn switch(is_on: bool) {
     }
 }
 
-/// What has been seen since the last call.
+/// Returns what the plugin has recorded since the last call.
 pub fn take() -> Tuning {
     seen().take().unwrap_or_default()
 }
@@ -103,7 +104,8 @@ unsafe extern "C" fn start_event(
     ncclResult_t::ncclSuccess
 }
 
-/// The log has the rest, and knows of symmetric kernels, which these events take for others.
+/// The other details come from the log. It recognises symmetric kernels, which these events report
+/// as other algorithms.
 ///
 /// # Safety
 /// The event is NCCL's.

@@ -24,7 +24,7 @@ impl Nccl {
 }
 
 impl Comm {
-    /// After a symmetric `register`.
+    /// Call this only after `register` with symmetric registration.
     pub(super) fn put(
         &self,
         puts: &[Put],
@@ -41,8 +41,8 @@ impl Comm {
                 .start;
             let (count, window) = (put.count, self.window(put.to.side).handle);
             let (peer, context) = (put.peer as c_int, put.context as c_int);
-            // SAFETY: both ends have been held against the buffers, which are alike on every rank
-            // and are closed after the communicator.
+            // SAFETY: both ranges have been checked against the buffers, which have the same size
+            // on every rank and are closed after the communicator.
             unsafe {
                 call!(
                     nccl,

@@ -1,7 +1,8 @@
-//! Switching NCCL's line for each operation on and off, so that it stays out of the timed loop.
+//! Turns NCCL's log line for each operation on and off, so that the timed loop does not log.
 //!
-//! The line belongs to the subsystem TUNING. From 2.24, NCCL can be told to read
-//! `NCCL_DEBUG_SUBSYS` again. Unlike a plugin, that takes no place which the site may have filled.
+//! The line belongs to the TUNING subsystem. From 2.24, NCCL can be told to read
+//! `NCCL_DEBUG_SUBSYS` again. A plugin would work too, but could displace one that the site has
+//! installed.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -10,7 +11,7 @@ use super::Nccl;
 use crate::error::Result;
 
 pub const SUBSYSTEMS: &str = "NCCL_DEBUG_SUBSYS";
-/// NCCL's own, from 2.24.
+/// NCCL's default, from 2.24.
 const DEFAULT_SUBSYSTEMS: &str = "INIT,BOOTSTRAP,ENV";
 
 /// `setenv` must not be called once there are threads. A string that was given to `putenv` stays
@@ -45,7 +46,7 @@ impl Variable {
 }
 
 impl Nccl {
-    /// 2.18 and 2.19 never say which algorithm they chose.
+    /// NCCL 2.18 and 2.19 never log which algorithm they chose.
     pub fn logs_algorithm(self) -> bool {
         self.version >= 22_000
     }
@@ -54,8 +55,9 @@ impl Nccl {
         self.library.ncclResetDebugInit.is_ok()
     }
 
-    /// Only while the process has one thread, and before NCCL has logged. `subsystems` is what NCCL
-    /// would read now. If `is_needed`, a release that cannot switch logs every operation.
+    /// Call this while the process has one thread, and before NCCL has logged anything.
+    /// `subsystems` is the value that NCCL would read now. With `is_needed`, a release that cannot
+    /// switch logs every operation.
     pub fn prepare_tuning_log(self, subsystems: Option<&str>, is_needed: bool) {
         let stays_on = is_needed && self.logs_algorithm() && !self.can_switch_log();
         if !stays_on && !self.can_switch_log() {
@@ -68,7 +70,7 @@ impl Nccl {
         unsafe { libc::putenv(variable.bytes.as_ptr().cast_mut().cast()) };
     }
 
-    /// From one thread of the process, outside any group.
+    /// Call this from only one thread of the process, and outside any group.
     pub fn switch_tuning_log(self, is_on: bool) -> Result<()> {
         let (Some(variable), Ok(reset)) = (VARIABLE.get(), &self.library.ncclResetDebugInit) else {
             return Ok(());
@@ -76,7 +78,8 @@ impl Nccl {
         variable.write(is_on);
         // SAFETY: it takes no arguments.
         unsafe { reset() };
-        // NCCL reads its variables at the next call that could log, which must not be a timed one.
+        // NCCL rereads its variables in the next call that could log. Make that call now, so that
+        // it is not a timed one.
         self.grouped(|| Ok(()))
     }
 }

@@ -17,8 +17,8 @@ pub struct Liveness {
 }
 
 impl Liveness {
-    /// How much longer it may be idle.
-    pub fn patience(&self, timeout: Duration) -> Duration {
+    /// How much longer the rank may stay idle before it counts as stalled.
+    pub fn time_left(&self, timeout: Duration) -> Duration {
         let limit = timeout.saturating_add(MARGIN);
         limit
             .saturating_add(self.allowance)

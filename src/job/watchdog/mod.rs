@@ -1,4 +1,5 @@
-//! The watchdog: a thread in every process that ends a job which has stalled, and says who stopped.
+//! The watchdog: a thread in every process that ends a stalled job, and reports which ranks
+//! stopped.
 //!
 //! It never calls MPI. `protocol` decides, `udp` carries its messages, and `report` describes a stall.
 
@@ -29,15 +30,18 @@ use crate::machine::host_name;
 use crate::measure::heartbeat;
 use crate::record::{Code, Finding};
 
-/// The most that saving and printing may take, since they may be what is stuck.
+/// The time limit for saving and printing the report, because the output itself may be what is
+/// stuck.
 const REPORT_TIMEOUT: Duration = Duration::from_secs(4);
-/// Gives every rank that times out alone the time to say so, before the launcher ends it.
+/// When ranks time out without contact, this delay lets each of them print its report before the
+/// launcher kills it.
 const LINGER: Duration = Duration::from_secs(1);
 
 pub enum Ending {
-    /// This rank is the one to report it.
+    /// This rank has detected the stall, and must report it.
     Found(StallReport),
-    /// Another rank has reported it, believing that rank 0 is dead. Only rank 0 gets this.
+    /// Another rank has reported the stall, because it believed that rank 0 was dead. Only rank 0
+    /// gets this.
     Told(StallReport),
 }
 
@@ -56,7 +60,7 @@ struct Shared {
     is_ending: AtomicBool,
 }
 
-/// By rank.
+/// Both lists are indexed by rank.
 #[derive(Serialize, Deserialize)]
 struct Peers {
     addresses: Vec<SocketAddr>,
@@ -64,11 +68,12 @@ struct Peers {
 }
 
 impl Watchdog {
-    /// `rank` and `turn_to_leave` follow from the launcher. After `end`, the process exits with `code`.
+    /// `rank` and `exit_delay` come from the launcher. On a stall, the watchdog calls `end` and
+    /// then exits the process with `code`.
     pub fn start(
         timeout: Duration,
         rank: usize,
-        turn_to_leave: Duration,
+        exit_delay: Duration,
         code: u8,
         end: impl Fn(Ending) + Send + 'static,
     ) -> Self {
@@ -77,7 +82,7 @@ impl Watchdog {
             shared: shared.clone(),
             timeout,
             rank,
-            turn_to_leave,
+            exit_delay,
             code,
             end: Box::new(end),
             monitor: None,
@@ -87,11 +92,11 @@ impl Watchdog {
         Self { shared, thread }
     }
 
-    /// Only before `connect`. The thread is gone afterwards.
+    /// Stop the thread and wait for it. Call this only before `connect`.
     pub fn stop(self) {
         self.shared.is_stopped.store(true, Relaxed);
         self.thread.thread().unpark();
-        // A panic has ended the process already.
+        // The result can be ignored, because a panic would already have ended the process.
         let _ = self.thread.join();
     }
 
@@ -134,12 +139,14 @@ impl Watchdog {
         }
     }
 
-    /// A wait has failed, perhaps because a peer is gone. If one is, the job ends in its name.
+    /// Call this when a wait has failed, to check that every rank is still alive. If one is not,
+    /// the watchdog reports that rank and ends the job.
     pub fn check_peers(&self) {
         self.wake(&self.shared.is_clear, Message::Alarm, ALARM_TIMEOUT);
     }
 
-    /// A signal may be the result of a stall whose report is still unread. If so, this ends the process.
+    /// Call this on a signal, which may be the result of a stall. If a stall report is waiting to
+    /// be read, the watchdog handles it and ends the process.
     pub fn read_pending(&self) {
         self.wake(
             &self.shared.has_woken,
@@ -148,22 +155,23 @@ impl Watchdog {
         );
     }
 
-    fn wake(&self, answer: &AtomicBool, message: Message, patience: Duration) {
+    fn wake(&self, answer: &AtomicBool, message: Message, timeout: Duration) {
         let (shared, started) = (&self.shared, Instant::now());
         let (Some(endpoint), Some(peers)) = (shared.endpoint.get(), shared.peers.get()) else {
             return;
         };
         answer.store(false, Relaxed);
         endpoint.send(peers.addresses[endpoint.rank], message);
-        while !(answer.load(Relaxed) || started.elapsed() > patience)
+        while !(answer.load(Relaxed) || started.elapsed() > timeout)
             || shared.is_ending.load(Relaxed)
         {
             thread::sleep(Duration::from_micros(200));
         }
     }
 
-    /// MPI has ended, so from now on silence is no fault. Of the ranks that remain, one is the
-    /// neighbour of one that has left.
+    /// Tell the neighbouring ranks that this rank has finished MPI, so that its silence is not
+    /// taken for a fault. Neighbours are enough: if any ranks remain, one of them is next to a rank
+    /// that has left.
     pub fn leave(&self) {
         if let (Some(endpoint), Some(peers)) = (self.shared.endpoint.get(), self.shared.peers.get())
         {
@@ -178,7 +186,7 @@ struct WatchdogThread {
     shared: Arc<Shared>,
     timeout: Duration,
     rank: usize,
-    turn_to_leave: Duration,
+    exit_delay: Duration,
     code: u8,
     end: Box<dyn Fn(Ending) + Send>,
     monitor: Option<Monitor>,
@@ -189,7 +197,8 @@ impl WatchdogThread {
     fn run(&mut self) {
         let shared = self.shared.clone();
         let tick = (self.timeout / 20).clamp(BATCH_PAUSE, Duration::from_secs(1));
-        let (mut now, mut moved, mut woke) = (Duration::ZERO, Duration::ZERO, Instant::now());
+        let (mut now, mut last_progress, mut woke) =
+            (Duration::ZERO, Duration::ZERO, Instant::now());
         while !shared.is_stopped.load(Relaxed) {
             let is_polling = self.monitor.as_ref().is_some_and(Monitor::is_polling);
             let pause = if is_polling { BATCH_PAUSE } else { tick };
@@ -204,13 +213,13 @@ impl WatchdogThread {
             let slept = std::mem::replace(&mut woke, Instant::now()).elapsed();
             now += slept.min(2 * tick + BATCH_PAUSE);
             if heartbeat::has_moved() {
-                moved = now;
+                last_progress = now;
             }
-            if moved == now && datagram.is_none() && !is_polling {
+            if last_progress == now && datagram.is_none() && !is_polling {
                 continue;
             }
             let local = Liveness {
-                idle: now - moved,
+                idle: now - last_progress,
                 allowance: heartbeat::allowance(),
                 location: heartbeat::location(),
                 saw_leaving: self.saw_leaving,
@@ -223,7 +232,7 @@ impl WatchdogThread {
             if let Some((endpoint, (datagram, source))) = datagram {
                 self.read(endpoint, datagram, source, &local);
             }
-            self.look(now, &local);
+            self.check(now, &local);
         }
     }
 
@@ -248,23 +257,23 @@ impl WatchdogThread {
             (Message::Wake, _) => self.shared.has_woken.store(true, Relaxed),
             (Message::Left, _) => self.saw_leaving = true,
             (Message::End(report), _) => {
-                self.conclude(report.map(|report| Ending::Told(*report)));
-                thread::sleep(self.turn_to_leave);
+                self.begin_exit(report.map(|report| Ending::Told(*report)));
+                thread::sleep(self.exit_delay);
                 exit_now(self.code)
             }
             _ => {}
         }
     }
 
-    fn look(&mut self, now: Duration, local: &Liveness) {
+    fn check(&mut self, now: Duration, local: &Liveness) {
         let shared = self.shared.clone();
         let (Some(monitor), Some(endpoint), Some(peers)) =
             (&mut self.monitor, shared.endpoint.get(), shared.peers.get())
         else {
-            if local.patience(self.timeout).is_zero() {
+            if local.time_left(self.timeout).is_zero() {
                 let report = StallReport::alone(self.rank, &host_name(), local);
-                self.conclude(Some(Ending::Found(report)));
-                thread::sleep(LINGER + self.turn_to_leave);
+                self.begin_exit(Some(Ending::Found(report)));
+                thread::sleep(LINGER + self.exit_delay);
                 exit_now(self.code)
             }
             return;
@@ -279,7 +288,7 @@ impl WatchdogThread {
         };
         let (report, others) = (stall.report(&peers.hosts), monitor.others());
         // The launcher ends all ranks when one exits, so the others are told only after the report.
-        self.conclude(Some(Ending::Found(report.clone())));
+        self.begin_exit(Some(Ending::Found(report.clone())));
         for rank in others {
             let report = (rank == 0).then(|| Box::new(report.clone()));
             endpoint.send(peers.addresses[rank], Message::End(report));
@@ -287,7 +296,7 @@ impl WatchdogThread {
         exit_now(self.code)
     }
 
-    fn conclude(&self, ending: Option<Ending>) {
+    fn begin_exit(&self, ending: Option<Ending>) {
         self.shared.is_ending.store(true, Relaxed);
         let code = self.code;
         thread::spawn(move || {

@@ -1,8 +1,9 @@
 //! What one rank's watchdog decides, as a function of time and messages.
 //!
-//! A job that makes progress sends nothing. A rank that has been idle for nearly the timeout pings a
-//! few lower ranks. If one of them answers, it leaves the decision to that rank. So only the lowest
-//! living rank polls all ranks. A silent rank ends the job only if the others are waiting too.
+//! A job that makes progress sends nothing. A rank that has been idle for nearly the timeout pings
+//! a few lower ranks. If one of them answers, that lower rank makes the decision. So only the
+//! lowest live rank polls all ranks. A rank that does not answer ends the job only if the others
+//! are waiting too.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -28,14 +29,14 @@ pub enum Message {
         is_alarm: bool,
     },
     Answer(Liveness),
-    /// After an alarm, everybody has answered.
+    /// Every rank has answered the poll that an alarm started.
     Clear,
-    /// A rank sends this and `Wake` to its own watchdog.
+    /// A wait has failed. A rank sends this and `Wake` to its own watchdog.
     Alarm,
     Wake,
-    /// The sender has ended in good order.
+    /// The sender has finished normally.
     Left,
-    /// Only rank 0 is told why.
+    /// The job must end. Only rank 0 gets the report.
     End(Option<Box<StallReport>>),
 }
 
@@ -44,18 +45,18 @@ pub struct Monitor {
     size: usize,
     timeout: Duration,
     poll: Option<Poll>,
-    next_look: Duration,
-    /// A wait has given up, and the job will end whoever is to blame.
+    next_check: Duration,
+    /// A wait has failed, so the job will end whether or not a rank is found dead.
     is_alarmed: bool,
     pub outbox: Vec<(usize, Message)>,
 }
 
 struct Poll {
-    is_of_all: bool,
+    is_full: bool,
     silent: BTreeSet<usize>,
     answers: BTreeMap<usize, Liveness>,
     passes_left: u32,
-    /// The pass under way has pinged the ranks below this.
+    /// The current pass has pinged the ranks below this one.
     cursor: usize,
     next_batch: Duration,
 }
@@ -67,7 +68,7 @@ impl Monitor {
             size,
             timeout,
             poll: None,
-            next_look: Duration::ZERO,
+            next_check: Duration::ZERO,
             is_alarmed: false,
             outbox: Vec::new(),
         }
@@ -80,7 +81,7 @@ impl Monitor {
     pub fn alarm(&mut self) {
         if !std::mem::replace(&mut self.is_alarmed, true) {
             // The lower ranks are asked again, to pass the alarm on.
-            self.poll.take_if(|poll| !poll.is_of_all);
+            self.poll.take_if(|poll| !poll.is_full);
         }
     }
 
@@ -98,10 +99,11 @@ impl Monitor {
         }
     }
 
-    pub fn tick(&mut self, now: Duration, own: &Liveness) -> Option<Stall> {
+    pub fn tick(&mut self, now: Duration, local: &Liveness) -> Option<Stall> {
         let Some(poll) = &mut self.poll else {
-            if self.is_alarmed || (own.idle >= self.poll_after() && now >= self.next_look) {
-                // Ranks both near and far, so that they are not all in one dead host or rack.
+            if self.is_alarmed || (local.idle >= self.poll_after() && now >= self.next_check) {
+                // Ping the ranks at distances 1, 2, 4 and so on, so that they are not all in one
+                // dead host or rack.
                 let steps = (0..usize::BITS).map_while(|power| self.rank.checked_sub(1 << power));
                 self.poll = Some(Poll::new(steps.collect(), false));
             }
@@ -109,18 +111,18 @@ impl Monitor {
         };
         if poll.answers.range(..self.rank).next().is_some() {
             (self.poll, self.is_alarmed) = (None, false);
-            self.next_look = now.saturating_add(self.poll_after());
+            self.next_check = now.saturating_add(self.poll_after());
             return None;
         }
         if poll.continues(now, self.is_alarmed, &mut self.outbox) {
             return None;
         }
         let poll = self.poll.take()?;
-        if !poll.is_of_all {
+        if !poll.is_full {
             self.poll = Some(Poll::new(self.others().collect(), true));
             return None;
         }
-        self.judge(poll, now, own)
+        self.evaluate(poll, now, local)
     }
 
     pub fn others(&self) -> impl Iterator<Item = usize> + use<> {
@@ -132,24 +134,25 @@ impl Monitor {
         self.timeout - (PASS * PASSES_OF_ALL).min(self.timeout / 2)
     }
 
-    fn judge(&mut self, mut poll: Poll, now: Duration, own: &Liveness) -> Option<Stall> {
+    fn evaluate(&mut self, mut poll: Poll, now: Duration, local: &Liveness) -> Option<Stall> {
         let others = poll.answers.values();
-        // This rank's own wait may have given up during the poll.
+        // Only the other ranks' idle times count, because this rank's own wait may have timed out
+        // during the poll.
         let idle = others
             .map(|liveness| liveness.idle)
             .min()
             .unwrap_or(Duration::MAX);
-        poll.answers.insert(self.rank, own.clone());
-        let patience = |liveness: &Liveness| liveness.patience(self.timeout);
-        let patience = poll.answers.values().map(patience).max()?;
+        poll.answers.insert(self.rank, local.clone());
+        let time_left = |liveness: &Liveness| liveness.time_left(self.timeout);
+        let time_left = poll.answers.values().map(time_left).max()?;
         let has_stalled = match poll.silent.is_empty() {
-            true => patience.is_zero() && !self.is_alarmed,
+            true => time_left.is_zero() && !self.is_alarmed,
             // Ranks begin to wait at slightly different times.
             false => self.is_alarmed || idle >= self.poll_after() / 5 * 4,
         };
         if has_stalled {
             return Some(Stall {
-                judge: self.rank,
+                reporter: self.rank,
                 silent: poll.silent,
                 waiting: poll.answers,
             });
@@ -162,18 +165,18 @@ impl Monitor {
             .poll_after()
             .checked_sub(idle)
             .unwrap_or(self.poll_after());
-        self.next_look = now.saturating_add(until_poll.min(patience).max(PASS));
+        self.next_check = now.saturating_add(until_poll.min(time_left).max(PASS));
         None
     }
 }
 
 impl Poll {
-    fn new(silent: BTreeSet<usize>, is_of_all: bool) -> Self {
+    fn new(silent: BTreeSet<usize>, is_full: bool) -> Self {
         Self {
-            is_of_all,
+            is_full,
             silent,
             answers: BTreeMap::new(),
-            passes_left: if is_of_all {
+            passes_left: if is_full {
                 PASSES_OF_ALL
             } else {
                 PASSES_OF_LOWER_RANKS

@@ -1,4 +1,4 @@
-//! A stall in words: who has stopped, and where the others wait.
+//! The text of a stall report: which ranks have stopped, and where the others are waiting.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,14 +8,14 @@ use super::liveness::Liveness;
 use crate::record::{Code, Finding, Record, Status, Suspect};
 
 /// A message names at most this many hosts, ranges of ranks or places.
-const NAMED: usize = 6;
+const MAX_NAMED: usize = 6;
 /// A report has to fit into a datagram.
 const MAX_SUSPECTS: usize = 128;
 
 /// What a poll of all ranks has found.
 #[derive(Debug)]
 pub struct Stall {
-    pub judge: usize,
+    pub reporter: usize,
     pub silent: BTreeSet<usize>,
     pub waiting: BTreeMap<usize, Liveness>,
 }
@@ -29,7 +29,7 @@ pub struct StallReport {
 }
 
 impl StallReport {
-    fn blameless(message: String, remedy: &str) -> Self {
+    fn without_suspects(message: String, remedy: &str) -> Self {
         Self {
             finding: Finding::new(Code::Stalled, message, remedy),
             suspects: Vec::new(),
@@ -40,7 +40,7 @@ impl StallReport {
     /// For a rank that cannot ask the others.
     pub fn alone(rank: usize, host: &str, liveness: &Liveness) -> Self {
         let (seconds, place) = (liveness.idle.as_secs(), &liveness.location);
-        let report = Self::blameless(
+        let report = Self::without_suspects(
             format!("rank {rank} (host {host}) has made no progress for {seconds} s, {place}"),
             "In a job of several ranks, look for one that gives no such report. If this step is only slow, raise --stall-timeout.",
         );
@@ -50,7 +50,7 @@ impl StallReport {
         }
     }
 
-    /// End the Record with this report.
+    /// Add this report to the Record, and mark the run as aborted.
     pub fn end_record(self, record: &mut Record, now: String) {
         record.findings.push(self.finding);
         record.suspects.extend(self.suspects);
@@ -59,35 +59,41 @@ impl StallReport {
 }
 
 impl Stall {
-    /// `hosts` is by rank.
+    /// `hosts` is indexed by rank.
     pub fn report(&self, hosts: &[String]) -> StallReport {
         let (places, seconds) = (self.places(hosts), self.seconds());
         if self.waiting.values().any(|liveness| liveness.saw_leaving) {
-            return StallReport::blameless(
+            return StallReport::without_suspects(
                 format!("other ranks have ended, but these have not after {seconds} s: {places}"),
                 "Look in the kernel's log of their hosts for a GPU or NIC that has hung.",
             );
         }
         if self.silent.is_empty() {
-            return StallReport::blameless(
+            return StallReport::without_suspects(
                 format!(
                     "all ranks are alive, but none has made progress for {seconds} s: {places}"
                 ),
                 "Look at the ranks that are not where the rest are, and at the fabric between hosts. If the step is only slow, raise --stall-timeout.",
             );
         }
-        let (judge_host, silent) = (&hosts[self.judge], by_host(&self.silent, hosts));
-        let is_alone = self.waiting.keys().all(|&rank| hosts[rank] == *judge_host);
-        // Many hosts seldom stop at once.
+        let (reporter_host, silent) = (&hosts[self.reporter], by_host(&self.silent, hosts));
+        let is_alone = self
+            .waiting
+            .keys()
+            .all(|&rank| hosts[rank] == *reporter_host);
+        // If no other host answers, blame this one, because many hosts seldom stop at once.
         let (cause, blamed) =
-            match is_alone && silent.len() > 1 && !silent.contains_key(&**judge_host) {
+            match is_alone && silent.len() > 1 && !silent.contains_key(&**reporter_host) {
                 true => (
                     format!(
                         "{} lost contact with all {} other hosts, and waited",
                         name(self.waiting.keys(), hosts),
                         silent.len()
                     ),
-                    vec![(&**judge_host, "it lost contact with all other hosts".into())],
+                    vec![(
+                        &**reporter_host,
+                        "it lost contact with all other hosts".into(),
+                    )],
                 ),
                 false => (
                     format!(
@@ -118,7 +124,8 @@ impl Stall {
         longest.unwrap_or_default().as_secs()
     }
 
-    /// The smallest groups come first, since the odd one out is what people look for.
+    /// Group the ranks by where they wait. The smallest groups come first, because a rank that
+    /// differs from the rest is the likely cause.
     fn places(&self, hosts: &[String]) -> String {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for (&rank, liveness) in &self.waiting {
@@ -127,7 +134,7 @@ impl Stall {
         let mut groups = Vec::from_iter(groups);
         groups.sort_by_key(|(_, ranks)| (ranks.len(), ranks[0]));
         let place = |(place, ranks): &(_, Vec<_>)| format!("{} {place}", name(ranks, hosts));
-        some(groups.iter().map(place), "; ")
+        join_limited(groups.iter().map(place), "; ")
     }
 }
 
@@ -142,12 +149,12 @@ fn by_host<'a, 'r>(
     groups
 }
 
-/// The ranks are in order.
+/// The ranks must be sorted.
 fn name<'r>(ranks: impl IntoIterator<Item = &'r usize>, hosts: &[String]) -> String {
     let ranks = Vec::from_iter(ranks.into_iter().copied());
     let hosts = by_host(&ranks, hosts);
     let noun = if hosts.len() == 1 { "host" } else { "hosts" };
-    let names = some(hosts.into_keys().map(String::from), ", ");
+    let names = join_limited(hosts.into_keys().map(String::from), ", ");
     format!("{} ({noun} {names})", numbers(&ranks))
 }
 
@@ -158,11 +165,11 @@ fn numbers(ranks: &[usize]) -> String {
         _ => run[0].to_string(),
     });
     let noun = if ranks.len() == 1 { "rank" } else { "ranks" };
-    format!("{noun} {}", some(runs, ", "))
+    format!("{noun} {}", join_limited(runs, ", "))
 }
 
-fn some(items: impl ExactSizeIterator<Item = String>, separator: &str) -> String {
-    let more = items.len().saturating_sub(NAMED);
+fn join_limited(items: impl ExactSizeIterator<Item = String>, separator: &str) -> String {
+    let more = items.len().saturating_sub(MAX_NAMED);
     let rest = (more > 0).then(|| format!("and {more} more"));
-    Vec::from_iter(items.take(NAMED).chain(rest)).join(separator)
+    Vec::from_iter(items.take(MAX_NAMED).chain(rest)).join(separator)
 }

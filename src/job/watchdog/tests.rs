@@ -1,4 +1,4 @@
-//! Whole jobs of monitors, on a simulated clock and network.
+//! Tests of the monitors of a whole job, on a simulated clock and network.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
@@ -16,17 +16,18 @@ const RANKS_PER_HOST: usize = 8;
 struct Cluster {
     size: usize,
     dead: BTreeSet<usize>,
-    /// It finishes something this often. All others have waited since time zero.
+    /// A rank that makes progress, and how often it does. All other ranks have been idle since time
+    /// zero.
     worker: Option<(usize, Duration)>,
     allowance: Duration,
     alarmed: Option<usize>,
-    /// One message in so many is lost.
+    /// One message in this many is lost.
     loss: usize,
 }
 
 #[derive(Debug, Default)]
-struct Outcome {
-    verdicts: Vec<StallReport>,
+struct Simulation {
+    reports: Vec<StallReport>,
     time: Duration,
     messages: usize,
     cleared: BTreeSet<usize>,
@@ -54,8 +55,8 @@ impl Cluster {
         }
     }
 
-    /// Until the first report.
-    fn run(&self, limit: Duration) -> Outcome {
+    /// Simulate until the first report, or until `limit`.
+    fn run(&self, limit: Duration) -> Simulation {
         let hosts =
             Vec::from_iter((0..self.size).map(|rank| format!("n{}", rank / RANKS_PER_HOST)));
         let monitor = |rank| Monitor::new(rank, self.size, TIMEOUT);
@@ -64,18 +65,18 @@ impl Cluster {
         self.alarmed
             .into_iter()
             .for_each(|rank| monitors[rank].alarm());
-        let (mut outcome, mut wire) = (Outcome::default(), VecDeque::new());
-        while outcome.time < limit && outcome.verdicts.is_empty() {
-            outcome.time += BATCH_PAUSE;
-            let (now, is_tick) = (outcome.time, outcome.time.as_millis() % 600 == 0);
+        let (mut simulation, mut network) = (Simulation::default(), VecDeque::new());
+        while simulation.time < limit && simulation.reports.is_empty() {
+            simulation.time += BATCH_PAUSE;
+            let (now, is_tick) = (simulation.time, simulation.time.as_millis() % 600 == 0);
             for &rank in &living {
                 let monitor = &mut monitors[rank];
                 if is_tick || monitor.is_polling() {
                     let stall = monitor.tick(now, &self.liveness(rank, now));
-                    outcome
-                        .verdicts
+                    simulation
+                        .reports
                         .extend(stall.map(|stall| stall.report(&hosts)));
-                    wire.extend(
+                    network.extend(
                         monitor
                             .outbox
                             .drain(..)
@@ -83,25 +84,25 @@ impl Cluster {
                     );
                 }
             }
-            while let Some((from, to, message)) = wire.pop_front() {
-                outcome.messages += 1;
-                let draw = outcome.messages.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
+            while let Some((from, to, message)) = network.pop_front() {
+                simulation.messages += 1;
+                let draw = simulation.messages.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
                 if self.dead.contains(&to) || draw % self.loss == 1 {
                     continue;
                 }
                 match message {
                     Message::Ping { is_alarm } => {
-                        wire.push_back((to, from, Message::Answer(self.liveness(to, now))));
+                        network.push_back((to, from, Message::Answer(self.liveness(to, now))));
                         monitors[to].pinged(from, is_alarm);
                     }
                     Message::Answer(liveness) => monitors[to].answered(from, liveness),
-                    _ => drop(outcome.cleared.insert(to)),
+                    _ => drop(simulation.cleared.insert(to)),
                 }
                 let stall = monitors[to].tick(now, &self.liveness(to, now));
-                outcome
-                    .verdicts
+                simulation
+                    .reports
                     .extend(stall.map(|stall| stall.report(&hosts)));
-                wire.extend(
+                network.extend(
                     monitors[to]
                         .outbox
                         .drain(..)
@@ -109,15 +110,15 @@ impl Cluster {
                 );
             }
         }
-        outcome
+        simulation
     }
 }
 
-impl Outcome {
+impl Simulation {
     #[track_caller]
     fn suspects(&self) -> Vec<&str> {
-        assert_eq!(self.verdicts.len(), 1, "{self:?}");
-        let suspects = self.verdicts[0].suspects.iter();
+        assert_eq!(self.reports.len(), 1, "{self:?}");
+        let suspects = self.reports[0].suspects.iter();
         suspects
             .filter_map(|suspect| suspect.host.as_deref())
             .collect()
@@ -129,18 +130,18 @@ const BOUND: Duration = Duration::from_secs(TIMEOUT.as_secs() + 5);
 #[test]
 fn at_8192_ranks_a_stall_costs_each_rank_a_few_dozen_messages() {
     for (dead, host) in [(0..8, "n0"), (5000..5001, "n625")] {
-        let outcome = Cluster::new(8192, dead).run(BOUND);
-        assert_eq!(outcome.suspects(), [host]);
-        assert!(outcome.messages < 30 * 8192, "{}", outcome.messages);
+        let simulation = Cluster::new(8192, dead).run(BOUND);
+        assert_eq!(simulation.suspects(), [host]);
+        assert!(simulation.messages < 30 * 8192, "{}", simulation.messages);
     }
     assert_eq!(Cluster::new(8192, []).run(TIMEOUT / 2).messages, 0);
 }
 
 #[test]
 fn a_job_that_is_all_alive_blames_nobody_and_gets_its_allowance() {
-    let outcome = Cluster::new(20, []).run(BOUND);
-    assert!(outcome.suspects().is_empty() && outcome.time > TIMEOUT);
-    let message = &outcome.verdicts[0].finding.message;
+    let simulation = Cluster::new(20, []).run(BOUND);
+    assert!(simulation.suspects().is_empty() && simulation.time > TIMEOUT);
+    let message = &simulation.reports[0].finding.message;
     assert!(
         message.contains("ranks 0-19 (hosts n0, n1, n2)"),
         "{message}"
@@ -150,7 +151,7 @@ fn a_job_that_is_all_alive_blames_nobody_and_gets_its_allowance() {
         allowance: 5 * TIMEOUT,
         ..Cluster::new(20, dead)
     };
-    assert!(queued(0..0).run(6 * TIMEOUT).verdicts.is_empty());
+    assert!(queued(0..0).run(6 * TIMEOUT).reports.is_empty());
     assert!(queued(0..0).run(7 * TIMEOUT).suspects().is_empty());
     assert_eq!(queued(9..10).run(BOUND).suspects(), ["n1"]);
 }
@@ -169,18 +170,18 @@ fn an_alarm_is_settled_without_waiting_for_the_timeout() {
     };
     let limit = super::protocol::ALARM_TIMEOUT;
     assert_eq!(alarmed(0..1).run(limit).suspects(), ["n0"]);
-    let sound = alarmed(0..0).run(Duration::from_secs(1));
-    assert!(sound.verdicts.is_empty() && sound.cleared.contains(&77));
+    let healthy = alarmed(0..0).run(Duration::from_secs(1));
+    assert!(healthy.reports.is_empty() && healthy.cleared.contains(&77));
 }
 
 #[test]
-fn a_letter_without_the_jobs_key_is_dropped() {
-    let [own, peer, stranger] =
+fn a_datagram_without_the_jobs_key_is_dropped() {
+    let [local, peer, stranger] =
         [1, 1, 2].map(|key| Endpoint::open([key; 16], key.into(), true).unwrap());
-    assert!(own.addresses[0].ip().is_loopback());
-    stranger.send(own.addresses[0], Message::End(None));
-    peer.send(own.addresses[0], Message::Clear);
-    let next = || own.receive(Duration::from_secs(60));
+    assert!(local.addresses[0].ip().is_loopback());
+    stranger.send(local.addresses[0], Message::End(None));
+    peer.send(local.addresses[0], Message::Clear);
+    let next = || local.receive(Duration::from_secs(60));
     assert!(next().is_none());
     assert!(matches!(next().unwrap().0.message, Message::Clear));
 }
@@ -194,17 +195,17 @@ proptest! {
         dead in prop::collection::btree_set(0..24usize, 1..20),
     ) {
         let hosts = BTreeSet::from_iter(dead.iter().map(|rank| format!("n{}", rank / RANKS_PER_HOST)));
-        // Ranks on two hosts live, or those that do would blame their own.
+        // Ranks must stay alive on two hosts. Otherwise the survivors would blame their own host.
         let cluster = Cluster { loss: 10, ..Cluster::new(size + RANKS_PER_HOST, dead) };
-        let outcome = cluster.run(BOUND);
-        prop_assert_eq!(outcome.suspects(), Vec::from_iter(&hosts));
-        prop_assert!(outcome.time >= TIMEOUT);
+        let simulation = cluster.run(BOUND);
+        prop_assert_eq!(simulation.suspects(), Vec::from_iter(&hosts));
+        prop_assert!(simulation.time >= TIMEOUT);
     }
 
     #[test]
     fn one_rank_that_advances_keeps_the_job_alive(size in 1..30usize, worker in 0..30usize, percent in 5..100u32) {
         let worker = Some((worker % size, TIMEOUT * percent / 100));
         let cluster = Cluster { worker, loss: 10, ..Cluster::new(size, []) };
-        prop_assert!(cluster.run(5 * TIMEOUT).verdicts.is_empty());
+        prop_assert!(cluster.run(5 * TIMEOUT).reports.is_empty());
     }
 }

@@ -1,4 +1,5 @@
-//! The watchdogs' datagrams. Each begins with a key that only this job has, and any other is dropped.
+//! The watchdogs' UDP datagrams. Each begins with a key that only this job knows. Datagrams without
+//! the key are dropped.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -20,14 +21,14 @@ pub struct Endpoint {
     socket: UdpSocket,
     key: Key,
     pub rank: usize,
-    /// Where it may be reached.
+    /// The addresses at which other ranks may reach this socket.
     pub addresses: Vec<SocketAddr>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Datagram {
     pub from: usize,
-    /// How the sender sees the receiver, who may have many addresses.
+    /// The address that the sender used. The receiver may have several.
     pub to: SocketAddr,
     pub message: Message,
 }
@@ -35,7 +36,7 @@ pub struct Datagram {
 impl Endpoint {
     /// A job on one host stays on loopback.
     pub fn open(key: Key, rank: usize, is_one_host: bool) -> io::Result<Self> {
-        let mut own = match is_one_host {
+        let mut local_ips = match is_one_host {
             true => vec![IpAddr::from(Ipv4Addr::LOCALHOST)],
             false => if_addrs::get_if_addrs()?
                 .iter()
@@ -43,10 +44,10 @@ impl Endpoint {
                 .map(|interface| interface.ip())
                 .collect(),
         };
-        let has_ipv4 = own.iter().any(IpAddr::is_ipv4);
-        own.retain(|address| address.is_ipv4() == has_ipv4);
+        let has_ipv4 = local_ips.iter().any(IpAddr::is_ipv4);
+        local_ips.retain(|address| address.is_ipv4() == has_ipv4);
         let bound = match (is_one_host, has_ipv4) {
-            (true, _) => own[0],
+            (true, _) => local_ips[0],
             (_, true) => Ipv4Addr::UNSPECIFIED.into(),
             (_, false) => Ipv6Addr::UNSPECIFIED.into(),
         };
@@ -58,7 +59,7 @@ impl Endpoint {
             socket,
             key,
             rank,
-            addresses: own.into_iter().map(|ip| (ip, port).into()).collect(),
+            addresses: local_ips.into_iter().map(|ip| (ip, port).into()).collect(),
         })
     }
 
@@ -88,7 +89,8 @@ impl Endpoint {
     ) -> Result<Vec<SocketAddr>, usize> {
         let (started, mut found) = (Instant::now(), BTreeMap::new());
         let mut seen_at = *self.addresses.first().ok_or(0usize)?;
-        // One address at a time: trying all would crowd the neighbour table of a large cluster.
+        // Try one address of each rank in a pass. Trying all at once could overflow the kernel's
+        // neighbour table in a large cluster.
         for pass in 0.. {
             let missing =
                 Vec::from_iter((1..offers.len()).filter(|rank| !found.contains_key(rank)));
@@ -116,12 +118,13 @@ impl Endpoint {
             }
         }
         found.insert(0, seen_at);
-        // From rank 0, any address of its own host works. The others need the one that they saw.
-        let address = |(rank, (host, own)): (usize, &(String, Vec<SocketAddr>))| match *host
+        // Rank 0 can reach ranks on its own host at any address. Other hosts need the address at
+        // which they saw that host.
+        let address = |(rank, (host, offered)): (usize, &(String, Vec<SocketAddr>))| match *host
             == offers[0].0
-            && own.iter().any(|own| own.ip() == seen_at.ip())
+            && offered.iter().any(|address| address.ip() == seen_at.ip())
         {
-            true => SocketAddr::new(seen_at.ip(), own[0].port()),
+            true => SocketAddr::new(seen_at.ip(), offered[0].port()),
             false => found[&rank],
         };
         Ok(offers.iter().enumerate().map(address).collect())

@@ -1,5 +1,5 @@
-//! What a library or a link can get wrong, held against the real verifier for every type and op.
-//! Most cases lie beyond the second row, where elements repeat earlier ones.
+//! Checks that the verifier catches the faults that a library or a link can cause, for every type
+//! and op. Most cases lie beyond the pattern's second row, where elements repeat earlier ones.
 
 use proptest::prelude::*;
 
@@ -8,7 +8,7 @@ use super::*;
 use crate::measure::pattern::PIECE;
 use crate::measure::simd::{fill, verify};
 
-/// The elements that a fault hits.
+/// The number of elements that a fault affects.
 const CHUNK: usize = 128;
 
 fn row() -> usize {
@@ -19,7 +19,7 @@ fn firsts() -> impl Strategy<Value = usize> {
     prop_oneof![1 => 0..2 * row(), 4 => 0..1usize << 34]
 }
 
-/// Only a shift by whole rows brings an element to its own column.
+/// Shifts by whole rows are included, because only they keep an element in its column.
 fn shifts() -> impl Strategy<Value = usize> {
     prop_oneof![
         1..300usize,
@@ -58,7 +58,7 @@ fn wrong_after(payload: &Payload, inputs: &[Vec<u64>], order: &[usize], first: u
 }
 
 fn input(payload: &Payload, rank: usize, first: usize) -> Vec<u64> {
-    // Some ops show a rank in only one element out of `ranks`.
+    // With some ops, a rank affects only one element out of `ranks`.
     let count = CHUNK / 4 * payload.ranks;
     elements(payload.pattern(Content::Contribution(rank)), first, count)
 }
@@ -153,7 +153,8 @@ fn any_two_rows_differ_in_about_half_their_columns() {
     assert!(rows[0].iter().zip(&rows[1]).all(|(a, b)| a != b));
 }
 
-/// Only the winner shows in a maximum, and later rows bring no new ones.
+/// Only the largest input shows in a maximum. Later rows repeat earlier ones, so they add no new
+/// winners.
 #[test]
 fn every_rank_wins_a_maximum_within_the_first_row() {
     for ranks in [2, 1000, 4064, 4097, 16_384, 50_000, 131_072] {
@@ -167,7 +168,7 @@ fn every_rank_wins_a_maximum_within_the_first_row() {
             [Content::Contribution(0), Content::Reduction].map(|content| payload.pattern(content));
         let [input, result] =
             [input, result].map(|pattern| elements(pattern, 0, pattern.columns() as usize));
-        // Rank 0 falls short by how far it lies after the winner.
+        // Rank 0's input is below the result by its distance from the winning rank.
         let mut has_won = vec![false; ranks];
         for (input, result) in input.iter().zip(result) {
             has_won[(result - input) as usize] = true;

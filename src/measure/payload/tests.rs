@@ -1,4 +1,4 @@
-//! The closed forms, held against reductions done one term at a time in the type itself.
+//! Compares the closed forms with reductions that are done one term at a time, in the type itself.
 
 use proptest::prelude::*;
 use proptest::sample::select;

@@ -3,14 +3,14 @@
 use super::*;
 
 #[test]
-fn sound_gpu_hosts_pass_with_a_process_for_each_gpu_or_each_host() {
+fn healthy_gpu_hosts_pass_with_a_process_for_each_gpu_or_each_host() {
     let tree = infiniband();
     for ranks in [2, 1] {
         let flags = "--skip scan,bisection --expect nodes=2,gpus=2,nics=2";
         let Some(run) = on_gpus(&[(&tree, ""); 2], ranks, flags) else {
             return;
         };
-        // Only the rails have an ideal, which so small a size cannot reach.
+        // Only the rails have an ideal rate, and so small a size cannot reach it.
         let outcome = run.exits(3);
         let record = outcome.record("r.json");
         assert_eq!(
@@ -22,9 +22,12 @@ fn sound_gpu_hosts_pass_with_a_process_for_each_gpu_or_each_host() {
             stages(&record, "passed"),
             "doctor, GPUs, inventory, node collectives, copies, all_reduce, all_gather, alltoall, dispatch/combine, transport"
         );
-        let rails = list(&record, "benchmarks").filter(|own| own["scope"]["kind"] == "rail");
+        let rails =
+            list(&record, "benchmarks").filter(|benchmark| benchmark["scope"]["kind"] == "rail");
         assert_eq!(
-            json!(Vec::from_iter(rails.map(|own| &own["scope"]["ranks"]))),
+            json!(Vec::from_iter(
+                rails.map(|benchmark| &benchmark["scope"]["ranks"])
+            )),
             json!([[0, 2], [1, 3]])
         );
         assert_eq!(
@@ -39,18 +42,18 @@ fn sound_gpu_hosts_pass_with_a_process_for_each_gpu_or_each_host() {
 
 #[test]
 fn one_allocation_finds_a_fault_in_each_of_many_hosts() {
-    let (sound, dead_port) = (
+    let (healthy, dead_port) = (
         infiniband(),
         infiniband().port("mlx5_1", "state", "1: DOWN"),
     );
     let hosts = [
         (&dead_port, ""),
-        (&sound, "SIM_GPUS=1"),
-        (&sound, ""),
-        (&sound, "SIM_FAULT=init-error SIM_FAULT_RANK=1"),
-        (&sound, "SIM_FAULT=flip"),
-        (&sound, "SIM_FAULT=no-imex SIM_CUDA_STATUS=999"),
-        (&sound, ""),
+        (&healthy, "SIM_GPUS=1"),
+        (&healthy, ""),
+        (&healthy, "SIM_FAULT=init-error SIM_FAULT_RANK=1"),
+        (&healthy, "SIM_FAULT=flip"),
+        (&healthy, "SIM_FAULT=no-imex SIM_CUDA_STATUS=999"),
+        (&healthy, ""),
     ];
     let Some(run) = on_gpus(&hosts, 2, NO_PAIRS) else {
         return;
@@ -119,16 +122,18 @@ fn a_host_whose_nvlink_is_unused_or_degraded_is_left_out() {
 
 #[test]
 fn a_stage_that_one_host_stops_starts_again_without_it() {
-    let sound = Tree::new("server", 2);
-    let full = sound.clone().with("proc/meminfo", "MemAvailable: 10 kB\n");
-    let hosts = [&full, &sound, &sound].map(|tree| (tree, ""));
+    let healthy = Tree::new("server", 2);
+    let full = healthy
+        .clone()
+        .with("proc/meminfo", "MemAvailable: 10 kB\n");
+    let hosts = [&full, &healthy, &healthy].map(|tree| (tree, ""));
     let Some(run) = on_gpus(&hosts, 2, "--transport socket --skip node,scan,experts") else {
         return;
     };
     let (record, outcome) = fails(run, "copies", "node1");
     let named = |name: &str| {
         list(&record, "benchmarks")
-            .find(|own| own["name"] == name)
+            .find(|benchmark| benchmark["name"] == name)
             .unwrap()
     };
     assert_eq!(
@@ -188,8 +193,8 @@ fn with_multi_node_nvlink_the_nics_are_measured_too() {
         let run = on_gpus(&[(&tree, ""); 2], 2, &format!("{NO_PAIRS},node,copies"))?;
         Some(run.env("SIM_CLIQUES", "1").env("SIM_FABRIC_STATE", "3"))
     };
-    let Some(sound) = run() else { return };
-    let outcome = sound.exits(3);
+    let Some(healthy) = run() else { return };
+    let outcome = healthy.exits(3);
     let record = outcome.record("r.json");
     assert_eq!(
         stages(&record, "inconclusive"),
@@ -207,7 +212,7 @@ fn with_multi_node_nvlink_the_nics_are_measured_too() {
     let seen = ["observed", "proven", "gpudirect", "mnnvl"].map(|key| &record["transport"][key]);
     assert_eq!(json!(seen), json!(["infiniband", true, true, true]));
 
-    // NVLink would hide it.
+    // NVLink would hide this fault.
     let (record, _) = fails(
         run().unwrap().fault("fallback", None),
         "NIC collectives",

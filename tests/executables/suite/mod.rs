@@ -55,7 +55,7 @@ fn infiniband() -> Tree {
     Tree::new("server", 2).nics(Kind::Infiniband, "mlx5_", 2, 400, 2)
 }
 
-/// The simulated GPUs have no ideal rate, so a floor stands in.
+/// The simulated GPUs have no ideal rate, so a minimum busbw is given instead.
 fn on_gpus(hosts: &[(&Tree, &str)], ranks: usize, flags: &str) -> Option<Run> {
     let floor = if flags.contains("collectives") {
         ""
@@ -76,22 +76,23 @@ fn stages(record: &Value, outcome: &str) -> String {
 }
 
 fn suspects(record: &Value) -> String {
-    let hosts = list(record, "suspects").map(|own| own["host"].as_str().unwrap_or("-"));
+    let hosts = list(record, "suspects").map(|suspect| suspect["host"].as_str().unwrap_or("-"));
     let mut hosts = Vec::from_iter(hosts);
     hosts.dedup();
     hosts.join(" ")
 }
 
-/// Of each all_reduce of this kind, the hosts of its ranks.
+/// The hosts of the ranks of each all_reduce of this kind.
 fn scopes(record: &Value, kind: &str) -> Vec<String> {
     let host = |rank: &Value| {
         record["ranks"][rank.as_u64().unwrap() as usize]["host"]
             .as_str()
             .unwrap()
     };
-    let all = list(record, "benchmarks")
-        .filter(|own| own["name"] == "all_reduce" && own["scope"]["kind"] == kind);
-    all.map(|own| Vec::from_iter(list(&own["scope"], "ranks").map(host)).join(" "))
+    let all = list(record, "benchmarks").filter(|benchmark| {
+        benchmark["name"] == "all_reduce" && benchmark["scope"]["kind"] == kind
+    });
+    all.map(|benchmark| Vec::from_iter(list(&benchmark["scope"], "ranks").map(host)).join(" "))
         .collect()
 }
 
@@ -154,8 +155,9 @@ fn the_full_level_runs_more_and_needs_no_launcher() {
     assert!(stages(&record, "passed").contains("reduce_scatter"));
     assert_eq!(list(&record, "ranks").count(), 2);
     assert!(
-        list(&record, "benchmarks")
-            .any(|own| own["name"] == "alltoall" && own["scope"]["kind"] == "node")
+        list(&record, "benchmarks").any(
+            |benchmark| benchmark["name"] == "alltoall" && benchmark["scope"]["kind"] == "node"
+        )
     );
 }
 
@@ -258,7 +260,7 @@ fn the_first_host_can_be_left_out_and_the_scan_then_finds_another() {
     assert!(stages(&record, "passed").ends_with("alltoall, dispatch/combine"));
     // Ranks are numbered as in the whole job.
     let scan = list(&record, "benchmarks")
-        .find(|own| own["name"] == "p2p_scan")
+        .find(|benchmark| benchmark["name"] == "p2p_scan")
         .unwrap();
     assert_eq!(
         Vec::from_iter(list(&scan["pairs"], "ports").map(|port| &port["rank"])),
@@ -289,9 +291,9 @@ fn a_soak_keeps_summaries_and_counts_corruption() {
         (&so_far["status"], list(&so_far, "benchmarks").count()),
         (&json!("running"), 1)
     );
-    assert!(list(&so_far, "soak").all(|own| own["corrupt"] == 0));
-    assert!(list(&so_far, "soak").any(|own| {
-        own["name"]
+    assert!(list(&so_far, "soak").all(|entry| entry["corrupt"] == 0));
+    assert!(list(&so_far, "soak").any(|entry| {
+        entry["name"]
             .as_str()
             .unwrap()
             .starts_with("dispatch_combine")
@@ -302,7 +304,7 @@ fn a_soak_keeps_summaries_and_counts_corruption() {
         "soak",
         "",
     );
-    assert!(list(&record, "soak").all(|own| own["corrupt"] == own["repeats"]));
+    assert!(list(&record, "soak").all(|entry| entry["corrupt"] == entry["repeats"]));
     assert!(
         record["soak"][0]["repeats"].as_u64() > Some(0) && list(&record, "findings").count() < 30
     );

@@ -1,5 +1,5 @@
-//! A libfabric endpoint with one peer. Each connection has its own, so that what a dead peer has
-//! left unfinished ends with it. Nothing here assumes an order of messages or of completions.
+//! A libfabric endpoint with one peer. Each connection has its channel endpoint, so closing it also
+//! drops whatever a dead peer left unfinished. Messages and completions may come in any order.
 
 mod open;
 
@@ -14,14 +14,14 @@ use super::{Library, close, text};
 use crate::backend::channel::{Channel, Counts, Work, decode, encode};
 use crate::error::{Error, ErrorKind, Result};
 
-/// Data goes untagged, so the two are never matched with each other's buffers.
-const NOTE_TAG: u64 = 1;
-const NOTES: usize = 4;
+/// Control messages are tagged and data is not, so neither can match the other's receive.
+const CONTROL_TAG: u64 = 1;
+const CONTROL_DEPTH: usize = 4;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Address {
     name: Vec<u8>,
-    /// As the provider wants them in a remote access.
+    /// The buffers' addresses, in the form that the provider needs for remote access.
     outbox: u64,
     inbox: u64,
     key: u64,
@@ -31,13 +31,13 @@ struct Address {
 enum Queue {
     Sending,
     Receiving,
-    Notes,
+    Control,
 }
 
 /// A provider may use the start of an operation's context until it completes.
 #[repr(C)]
 struct Context {
-    providers: fi_context2,
+    provider_scratch: fi_context2,
     queue: Queue,
 }
 
@@ -56,18 +56,19 @@ pub struct FabricChannel {
     outbox: *mut c_void,
     inbox: *mut c_void,
     inline_bytes: usize,
-    own: Address,
+    local: Address,
     peer: Address,
     destination: fi_addr_t,
     contexts: Vec<Context>,
-    /// By queue. Their numbers are its depth.
+    /// The free contexts of each queue. A queue has as many contexts as its depth.
     free: [Vec<*mut Context>; 3],
-    /// Sends that need no completion, since the last poll.
+    /// The number of injected sends since the last poll. They produce no completion.
     injected: usize,
 }
 
 impl FabricChannel {
-    /// Make a call with a free context of this queue, which it keeps if the call takes the work.
+    /// Make a call with a free context of this queue. If the provider accepts the request, the
+    /// context stays in use.
     #[inline]
     fn queue(
         &mut self,
@@ -78,15 +79,15 @@ impl FabricChannel {
         let Some(&context) = self.free[queue as usize].last() else {
             return Ok(false);
         };
-        let is_taken = self.taken(function, call(self, context.cast()))?;
-        if is_taken {
+        let is_accepted = self.accepted(function, call(self, context.cast()))?;
+        if is_accepted {
             self.free[queue as usize].pop();
         }
-        Ok(is_taken)
+        Ok(is_accepted)
     }
 
     #[inline]
-    fn taken(&self, function: &str, status: isize) -> Result<bool> {
+    fn accepted(&self, function: &str, status: isize) -> Result<bool> {
         if status == -(FI_EAGAIN as isize) {
             return Ok(false);
         }
@@ -120,12 +121,12 @@ impl FabricChannel {
 
 impl Channel for FabricChannel {
     fn address(&self) -> Vec<u8> {
-        encode(&self.own)
+        encode(&self.local)
     }
 
     fn connect(&mut self, peer: &[u8]) -> Result<()> {
         self.peer = decode(peer)?;
-        // The provider reads as much as its own addresses have.
+        // Pad the name, because the provider reads the full length of one of its channel addresses.
         self.peer.name.resize(512, 0);
         let table = self.addresses;
         // SAFETY: the table is live, and there is one address and room for one answer.
@@ -154,56 +155,66 @@ impl Channel for FabricChannel {
 
     fn post(&mut self, work: Work, bytes: usize, _following: usize) -> Result<bool> {
         let (endpoint, to) = (self.endpoint, self.destination);
-        // SAFETY: the endpoint is live, and the bytes lie in the boxes of both ends. The calls copy
-        // their descriptions, and a context is not used again before its completion.
+        // SAFETY: the endpoint is live, and the bytes lie in the buffers of both ends. The calls
+        // copy their descriptions, and a context is not used again before its completion.
         unsafe {
             match work {
-                Work::Note => self.taken(
+                Work::Note => self.accepted(
                     "fi_tinject",
-                    op!(endpoint, tagged.inject(endpoint, null(), 0, to, NOTE_TAG)),
+                    op!(
+                        endpoint,
+                        tagged.inject(endpoint, null(), 0, to, CONTROL_TAG)
+                    ),
                 ),
                 Work::Send if bytes <= self.inline_bytes => {
-                    let is_taken = self.taken(
+                    let is_accepted = self.accepted(
                         "fi_inject",
                         op!(endpoint, msg.inject(endpoint, self.outbox, bytes, to)),
                     )?;
-                    self.injected += usize::from(is_taken);
-                    Ok(is_taken)
+                    self.injected += usize::from(is_accepted);
+                    Ok(is_accepted)
                 }
-                Work::Send => self.queue(Queue::Sending, "fi_send", |own, context| {
+                Work::Send => self.queue(Queue::Sending, "fi_send", |channel, context| {
                     op!(
                         endpoint,
-                        msg.send(endpoint, own.outbox, bytes, own.descriptor, to, context)
+                        msg.send(
+                            endpoint,
+                            channel.outbox,
+                            bytes,
+                            channel.descriptor,
+                            to,
+                            context
+                        )
                     )
                 }),
-                Work::Read => self.queue(Queue::Sending, "fi_read", |own, context| {
+                Work::Read => self.queue(Queue::Sending, "fi_read", |channel, context| {
                     op!(
                         endpoint,
                         rma.read(
                             endpoint,
-                            own.inbox,
+                            channel.inbox,
                             bytes,
-                            own.descriptor,
+                            channel.descriptor,
                             to,
-                            own.peer.outbox,
-                            own.peer.key,
+                            channel.peer.outbox,
+                            channel.peer.key,
                             context
                         )
                     )
                 }),
                 Work::Write | Work::Knock => {
-                    self.queue(Queue::Sending, "fi_writemsg", |own, context| {
+                    self.queue(Queue::Sending, "fi_writemsg", |channel, context| {
                         let (local, mut descriptor) = (
                             iovec {
-                                iov_base: own.outbox,
+                                iov_base: channel.outbox,
                                 iov_len: bytes,
                             },
-                            own.descriptor,
+                            channel.descriptor,
                         );
                         let remote = fi_rma_iov {
-                            addr: own.peer.inbox,
+                            addr: channel.peer.inbox,
                             len: bytes,
-                            key: own.peer.key,
+                            key: channel.peer.key,
                         };
                         let message = fi_msg_rma {
                             msg_iov: &local,
@@ -215,7 +226,8 @@ impl Channel for FabricChannel {
                             context,
                             data: 0,
                         };
-                        // Otherwise a write is complete once it has left, which may be into a buffer.
+                        // Without `FI_DELIVERY_COMPLETE`, a write completes as soon as it is sent.
+                        // Its data may then still be in an intermediate buffer.
                         let flags = FI_COMPLETION
                             | if work == Work::Knock {
                                 FI_REMOTE_CQ_DATA
@@ -234,7 +246,7 @@ impl Channel for FabricChannel {
         // SAFETY: as in `post`.
         unsafe {
             match work {
-                Work::Note => self.queue(Queue::Notes, "fi_trecv", |_, context| {
+                Work::Note => self.queue(Queue::Control, "fi_trecv", |_, context| {
                     op!(
                         endpoint,
                         tagged.recv(
@@ -243,20 +255,20 @@ impl Channel for FabricChannel {
                             0,
                             null_mut(),
                             FI_ADDR_UNSPEC,
-                            NOTE_TAG,
+                            CONTROL_TAG,
                             0,
                             context
                         )
                     )
                 }),
-                Work::Send => self.queue(Queue::Receiving, "fi_recv", |own, context| {
+                Work::Send => self.queue(Queue::Receiving, "fi_recv", |channel, context| {
                     op!(
                         endpoint,
                         msg.recv(
                             endpoint,
-                            own.inbox,
+                            channel.inbox,
                             bytes,
-                            own.descriptor,
+                            channel.descriptor,
                             FI_ADDR_UNSPEC,
                             context
                         )
@@ -289,7 +301,7 @@ impl Channel for FabricChannel {
         };
         for entry in &entries[..count] {
             let entry = entry.as_ptr();
-            // SAFETY: the call has written the entry. Unless it tells of the peer's write, its
+            // SAFETY: the call has written the entry. Unless it reports a write by the peer, its
             // context is one of ours.
             unsafe {
                 if (*entry).flags & u64::from(FI_REMOTE_WRITE) != 0 {
@@ -301,7 +313,7 @@ impl Channel for FabricChannel {
                 self.free[queue as usize].push(context);
                 match queue {
                     Queue::Sending => counts.done += 1,
-                    Queue::Notes => counts.notes += 1,
+                    Queue::Control => counts.notes += 1,
                     Queue::Receiving => {
                         (counts.arrived, counts.arrived_bytes) =
                             (counts.arrived + 1, counts.arrived_bytes + (*entry).len)

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use libfabric_sys::*;
 
-use super::{Address, Context, FabricChannel, NOTES, Padded, Queue};
+use super::{Address, CONTROL_DEPTH, Context, FabricChannel, Padded, Queue};
 use crate::backend::channel::{Boxes, Channel};
 use crate::backend::fabric::FabricNic;
 use crate::error::Result;
@@ -14,7 +14,7 @@ use crate::record::Queueing;
 impl FabricChannel {
     /// # Safety
     /// As for `Nic::channel`.
-    pub unsafe fn open(nic: &FabricNic, boxes: Boxes, queueing: Queueing) -> Result<Self> {
+    pub unsafe fn open(nic: &FabricNic, buffers: Boxes, queueing: Queueing) -> Result<Self> {
         // SAFETY: the description lasts as long as the NIC.
         let (sending, receiving) = unsafe { (*(*nic.info).tx_attr, *(*nic.info).rx_attr) };
         let depths = [
@@ -22,19 +22,19 @@ impl FabricChannel {
                 Queue::Sending,
                 queueing
                     .depth
-                    .min(sending.size.saturating_sub(NOTES))
+                    .min(sending.size.saturating_sub(CONTROL_DEPTH))
                     .max(1),
             ),
             (
                 Queue::Receiving,
                 (2 * queueing.depth)
-                    .min(receiving.size.saturating_sub(NOTES))
+                    .min(receiving.size.saturating_sub(CONTROL_DEPTH))
                     .max(1),
             ),
-            (Queue::Notes, NOTES),
+            (Queue::Control, CONTROL_DEPTH),
         ];
         let context = |queue| Context {
-            providers: fi_context2::default(),
+            provider_scratch: fi_context2::default(),
             queue,
         };
         let mut channel = Self {
@@ -44,14 +44,14 @@ impl FabricChannel {
             addresses: null_mut(),
             region: null_mut(),
             descriptor: null_mut(),
-            outbox: boxes.address as *mut c_void,
-            inbox: (boxes.address + boxes.bytes as u64) as *mut c_void,
-            inline_bytes: if boxes.gpu.is_some() {
+            outbox: buffers.address as *mut c_void,
+            inbox: (buffers.address + buffers.bytes as u64) as *mut c_void,
+            inline_bytes: if buffers.gpu.is_some() {
                 0
             } else {
                 queueing.inline_bytes.min(sending.inject_size)
             },
-            own: Address::default(),
+            local: Address::default(),
             peer: Address::default(),
             destination: FI_ADDR_UNSPEC,
             contexts: depths
@@ -64,11 +64,11 @@ impl FabricChannel {
         for context in &mut channel.contexts {
             channel.free[context.queue as usize].push(context);
         }
-        // SAFETY: the caller vouches for the memory.
+        // SAFETY: the caller guarantees that the memory stays valid.
         match unsafe {
             channel
-                .open_endpoint(nic, boxes)
-                .and_then(|()| channel.register(nic, boxes))
+                .open_endpoint(nic, buffers)
+                .and_then(|()| channel.register(nic, buffers))
         } {
             Ok(()) => Ok(channel),
             Err(error) => Box::new(channel).close().and(Err(error)),
@@ -77,7 +77,7 @@ impl FabricChannel {
 
     /// # Safety
     /// It is called once.
-    unsafe fn open_endpoint(&mut self, nic: &FabricNic, boxes: Boxes) -> Result<()> {
+    unsafe fn open_endpoint(&mut self, nic: &FabricNic, buffers: Boxes) -> Result<()> {
         let (library, domain) = (self.library, nic.domain);
         let mut queue = fi_cq_attr {
             size: 2 * self.contexts.len().max(512),
@@ -130,8 +130,8 @@ impl FabricChannel {
                     )
                 ),
             )?;
-            if boxes.gpu.is_some() && nic.provider == "efa" {
-                // Otherwise it quietly stages GPU memory through the host.
+            if buffers.gpu.is_some() && nic.provider == "efa" {
+                // Without this option, EFA silently copies GPU memory through the host.
                 let (option, value) = (FI_OPT_FI_HMEM_P2P as i32, FI_HMEM_P2P_REQUIRED as i32);
                 library.check(
                     "fi_setopt",
@@ -163,19 +163,20 @@ impl FabricChannel {
             )?;
         }
         name.truncate(length);
-        self.own.name = name;
+        self.local.name = name;
         Ok(())
     }
 
-    /// Always, and with its descriptor in every call: some providers demand it, and none minds.
+    /// The memory is always registered, and every call passes its descriptor. Some providers
+    /// require this, and all accept it.
     ///
     /// # Safety
     /// As for `Nic::channel`, and the endpoint is open.
-    unsafe fn register(&mut self, nic: &FabricNic, boxes: Boxes) -> Result<()> {
+    unsafe fn register(&mut self, nic: &FabricNic, buffers: Boxes) -> Result<()> {
         let (library, domain) = (self.library, nic.domain);
         let whole = iovec {
             iov_base: self.outbox,
-            iov_len: 2 * boxes.bytes,
+            iov_len: 2 * buffers.bytes,
         };
         let access = FI_SEND | FI_RECV | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
         let mut request = Padded(
@@ -188,11 +189,12 @@ impl FabricChannel {
             },
             [0; 8],
         );
-        if let Some(gpu) = boxes.gpu {
-            // The provider then takes DMA-BUF or peer memory, whichever the machine has.
+        if let Some(gpu) = buffers.gpu {
+            // The provider then uses DMA-BUF or peer memory, whichever the machine has.
             (request.0.iface, request.0.device.cuda) = (FI_HMEM_CUDA, gpu as i32);
         }
-        // SAFETY: the caller vouches for the memory, and the region is used once it is open.
+        // SAFETY: the caller guarantees that the memory stays valid. The region is used only after
+        // it is open.
         unsafe {
             let mode = (*(*nic.info).domain_attr).mr_mode as u32;
             library.check(
@@ -218,14 +220,14 @@ impl FabricChannel {
                     op!(region, ops.control(region, FI_ENABLE as i32, null_mut())),
                 )?;
             }
-            (self.descriptor, self.own.key) = ((*self.region).mem_desc, (*self.region).key);
-            self.own.outbox = if mode & FI_MR_VIRT_ADDR != 0 {
-                boxes.address
+            (self.descriptor, self.local.key) = ((*self.region).mem_desc, (*self.region).key);
+            self.local.outbox = if mode & FI_MR_VIRT_ADDR != 0 {
+                buffers.address
             } else {
                 0
             };
         }
-        self.own.inbox = self.own.outbox + boxes.bytes as u64;
+        self.local.inbox = self.local.outbox + buffers.bytes as u64;
         Ok(())
     }
 }
