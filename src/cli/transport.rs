@@ -6,17 +6,14 @@ use clap::Args;
 
 use super::variables::Variables;
 use crate::error::{ErrorKind, Result};
-use crate::record::{Wire, spelling};
-use crate::transport::{Feature, TransportMode, TransportRequest};
+use crate::record::spelling;
+use crate::transport::{Feature, TransportMode, TransportRequest, kinds};
 
 const HEADING: &str = "Transport";
-const NAMES: &str = "auto, inherit, efa, efa-gda, infiniband, roce, gib, tcpxo or socket";
 
 #[derive(Debug, Args)]
 pub struct TransportFlags {
-    /// auto, inherit (set nothing), efa, efa-gda, infiniband, roce, gib, tcpxo or socket
-    /// [default: BUSBW_TRANSPORT, or auto]
-    #[arg(long, value_name = "NAME", value_parser = |name: &str| mode(name).ok_or(format!("expected {NAMES}")), help_heading = HEADING)]
+    #[arg(long, value_name = "NAME", value_parser = parse_mode, help = help(), help_heading = HEADING)]
     transport: Option<TransportMode>,
     /// Switch NVLink and shared memory off, so that all traffic goes through the NICs
     #[arg(long = "network-only", help_heading = HEADING)]
@@ -34,7 +31,7 @@ impl TransportFlags {
     pub fn transport_request(&self, variables: Variables) -> Result<TransportRequest> {
         let mode = match self.transport {
             None => variables
-                .parsed("BUSBW_TRANSPORT", NAMES, mode)?
+                .parsed("BUSBW_TRANSPORT", &mode_names(), mode)?
                 .unwrap_or_default(),
             Some(mode) => mode,
         };
@@ -50,10 +47,29 @@ impl TransportFlags {
     }
 }
 
+/// The transports' names, like `a, b or c`.
+fn transport_names() -> String {
+    let mut names = Vec::from_iter(kinds::named().map(spelling));
+    let last = names.pop().unwrap_or_default();
+    format!("{} or {last}", names.join(", "))
+}
+
+fn mode_names() -> String {
+    format!("auto, inherit, {}", transport_names())
+}
+
+fn help() -> String {
+    let names = transport_names();
+    format!("auto, inherit (set nothing), {names} [default: BUSBW_TRANSPORT, or auto]")
+}
+
+fn parse_mode(name: &str) -> std::result::Result<TransportMode, String> {
+    mode(name).ok_or_else(|| format!("expected {}", mode_names()))
+}
+
 fn mode(name: &str) -> Option<TransportMode> {
-    let mut modes = Wire::NAMED
+    let mut modes = kinds::named()
         .map(TransportMode::Named)
-        .into_iter()
         .chain([TransportMode::Auto, TransportMode::Inherit]);
     modes.find(|mode| mode.to_string().eq_ignore_ascii_case(name))
 }

@@ -9,6 +9,7 @@ mod memory;
 mod numa;
 mod pci;
 mod ports;
+mod search;
 mod software;
 mod switches;
 mod system;
@@ -16,6 +17,7 @@ mod tree;
 
 pub use self::counters::Counters;
 pub use self::numa::NumaNode;
+pub use self::search::{PluginSearch, PortSearch, Search};
 pub use self::switches::Switches;
 pub use self::tree::Machine;
 use crate::record::Host;
@@ -25,16 +27,8 @@ pub fn host_name() -> String {
 }
 
 impl Machine {
-    /// What choosing a transport needs. `library_path` is the value of `LD_LIBRARY_PATH`.
-    pub fn survey(&self, library_path: &str) -> Host {
-        let gpu_interfaces = self.names_in("sys/class/net").into_iter().filter(|name| {
-            const GOOGLE_GPU_MTU: u32 = 8244;
-            name != "eth0"
-                && self.number(format!("sys/class/net/{name}/mtu")) == Some(GOOGLE_GPU_MTU)
-        });
-        let apertures = self.names_in("dev/aperture_devices").into_iter();
-        let apertures = apertures.map(|name| format!("dev/aperture_devices/{name}"));
-        let apertures = apertures.filter(|path| self.has_folder(path) || self.has_file(path));
+    /// Reads the evidence that all transports share. `survey` adds each transport's own.
+    pub(crate) fn read_host(&self, library_path: &str, search: &Search) -> Host {
         Host {
             name: self
                 .text("proc/sys/kernel/hostname")
@@ -42,16 +36,13 @@ impl Machine {
             product: self.text("sys/class/dmi/id/product_name"),
             kernel: self.text("proc/sys/kernel/osrelease"),
             gpus: self.gpus(),
-            ports: self.ports(),
+            ports: self.ports(search),
             drivers: self.drivers(),
-            software: self.software(library_path),
+            software: self.software(library_path, search),
             limits: self.limits(),
-            gpu_interfaces: gpu_interfaces.count(),
-            aperture_devices: apertures.count(),
             gdrdrv: self.access("dev/gdrdrv"),
             imex_channel: self.imex_channel(),
-            selected: None,
-            reasons: Vec::new(),
+            ..Host::default()
         }
     }
 

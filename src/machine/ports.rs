@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::net::Ipv6Addr;
 
 use super::Machine;
-use crate::record::{Access, Gid, Port, Wire};
+use super::search::{PortIdentity, Search};
+use crate::record::{Access, Gid, Port};
 
 pub(super) const DEVICES: &str = "sys/class/infiniband";
 const VERBS: &str = "sys/class/infiniband_verbs";
@@ -12,7 +13,7 @@ const VERBS: &str = "sys/class/infiniband_verbs";
 const GID_GAP: usize = 32;
 
 impl Machine {
-    pub(super) fn ports(&self) -> Vec<Port> {
+    pub(super) fn ports(&self, search: &Search) -> Vec<Port> {
         let owner = |node: String| Some((self.text(format!("{VERBS}/{node}/ibdev"))?, node));
         let nodes: HashMap<_, _> = self.names_in(VERBS).into_iter().filter_map(owner).collect();
         let mut ports = Vec::new();
@@ -32,7 +33,7 @@ impl Machine {
             };
             ports.extend(
                 self.port_numbers(&common.device)
-                    .map(|number| self.port(number, common.clone())),
+                    .map(|number| self.port(number, common.clone(), search)),
             );
         }
         ports
@@ -72,36 +73,30 @@ impl Machine {
             .or_else(linked)
     }
 
-    fn port(&self, number: u32, common: Port) -> Port {
+    fn port(&self, number: u32, common: Port, search: &Search) -> Port {
         let folder = format!("{DEVICES}/{}/ports/{number}", common.device);
         let text = |name| self.text(format!("{folder}/{name}"));
-        let id = common
-            .pci
-            .as_ref()
-            .and_then(|pci| pci.id.as_deref())
-            .unwrap_or_default();
-        let kind = match text("link_layer")
-            .unwrap_or_default()
-            .to_lowercase()
-            .as_str()
-        {
-            _ if common.driver.as_deref() == Some("efa") || id.starts_with("1d0f:efa") => {
-                Some(Wire::Efa)
-            }
-            "infiniband" => Some(Wire::Infiniband),
-            "ethernet" => Some(Wire::Roce),
-            _ => None,
+        let pci_id = common.pci.as_ref().and_then(|pci| pci.id.as_deref());
+        let link_layer = text("link_layer").unwrap_or_default().to_lowercase();
+        let identity = PortIdentity {
+            driver: common.driver.as_deref().unwrap_or_default(),
+            pci_id: pci_id.unwrap_or_default(),
+            link_layer: &link_layer,
         };
+        let found = search
+            .ports
+            .iter()
+            .find(|(_, port)| (port.matches)(&identity));
         let rate = text("rate").and_then(|rate| rate.split_whitespace().next()?.parse().ok());
         Port {
             number,
-            kind,
+            kind: found.map(|&(kind, _)| kind),
             state: text("state")
                 .and_then(|state| Some(state.rsplit(':').next()?.trim().to_uppercase())),
             rate_gbit_s: rate.filter(|rate: &f64| (0.1..1e6).contains(rate)),
-            gids: (kind == Some(Wire::Roce))
-                .then(|| self.gids(&folder))
-                .flatten(),
+            gids: found
+                .filter(|(_, port)| port.has_gids)
+                .and_then(|_| self.gids(&folder)),
             ..common
         }
     }

@@ -4,28 +4,13 @@ use std::fs::File;
 use std::io::Read;
 
 use super::Machine;
+use super::search::Search;
 use crate::record::{Plugin, PluginKind, Software};
 
-/// Where vendors install them. Most of these are in no loader path until someone puts them there.
-const PLUGIN_FOLDERS: [&str; 11] = [
-    "/opt/amazon/ofi-nccl/lib",
-    "/opt/amazon/ofi-nccl/lib64",
-    "/opt/amazon/ofi-nccl/lib/x86_64-linux-gnu",
-    "/opt/amazon/ofi-nccl/lib/aarch64-linux-gnu",
-    "/opt/aws-ofi-nccl/install/lib",
-    "/usr/local/gib/lib64",
-    "/home/kubernetes/bin/gib/lib64",
-    "/usr/local/nvidia/lib64",
-    "/var/lib/tcpxo/lib64",
-    "/usr/local/tcpxo/lib64",
-    "/opt/hpcx/nccl_rdma_sharp_plugin/lib",
-];
-const PLUGIN_FILES: [&str; 3] = [
-    "libnccl-net-ofi.so",
-    "libnccl-net-aws-ofi.so",
-    "libnccl-net.so",
-];
-const EFA_FOLDERS: [&str; 2] = ["/opt/amazon/efa/lib", "/opt/amazon/efa/lib64"];
+/// The name under which NCCL loads a plugin by default.
+const DEFAULT_PLUGIN_FILE: &str = "libnccl-net.so";
+/// Where vendors install libfabric, outside the loader's path.
+const LIBFABRIC_FOLDERS: [&str; 2] = ["/opt/amazon/efa/lib", "/opt/amazon/efa/lib64"];
 const SYSTEM_FOLDERS: [&str; 6] = [
     "/usr/local/lib",
     "/usr/local/lib64",
@@ -34,15 +19,11 @@ const SYSTEM_FOLDERS: [&str; 6] = [
     "/usr/lib64",
     "/usr/lib",
 ];
-const LIBRARIES: [&str; 4] = [
-    "libibverbs.so.1",
-    "libmlx5.so.1",
-    "libefa.so.1",
-    "libgdrapi.so.2",
-];
+/// Several transports use these, so they are always searched for.
+const VERBS_LIBRARIES: [&str; 2] = ["libibverbs.so.1", "libmlx5.so.1"];
 
 impl Machine {
-    pub(super) fn software(&self, library_path: &str) -> Software {
+    pub(super) fn software(&self, library_path: &str, search: &Search) -> Software {
         let given = self
             .probe("library_path", || Some(library_path.to_owned()))
             .unwrap_or_default();
@@ -52,15 +33,19 @@ impl Machine {
         let holds = |folder: &str, file: &str| self.has_file(format!("{folder}/{file}"));
 
         let mut plugins: Vec<Plugin> = Vec::new();
-        for folder in PLUGIN_FOLDERS
+        let files = search.plugins.iter().flat_map(|plugin| plugin.files);
+        let files = Vec::from_iter(files.copied().chain([DEFAULT_PLUGIN_FILE]));
+        for folder in search
+            .plugins
             .iter()
+            .flat_map(|plugin| plugin.folders)
             .chain(&searched)
             .map(|folder| folder.trim_end_matches('/'))
         {
-            if let Some(file) = PLUGIN_FILES.into_iter().find(|file| holds(folder, file))
+            if let Some(file) = files.iter().find(|file| holds(folder, file))
                 && !plugins.iter().any(|plugin| plugin.folder == folder)
             {
-                plugins.push(self.plugin(folder, file));
+                plugins.push(self.plugin(folder, file, search));
             }
         }
         // The user's own copy comes before a vendor's.
@@ -68,7 +53,7 @@ impl Machine {
 
         let libfabric = searched
             .iter()
-            .chain(&EFA_FOLDERS)
+            .chain(&LIBFABRIC_FOLDERS)
             .filter(|folder| holds(folder, "libfabric.so.1"));
         let libfabric = libfabric.min_by_key(|folder| SYSTEM_FOLDERS.contains(folder));
         // A tree without a C library was not meant to show what is installed.
@@ -93,33 +78,29 @@ impl Machine {
             libfabric_folder: libfabric.map(|folder| folder.to_string()),
             libfabric_abi: libfabric
                 .and_then(|folder| self.version_in_name(folder, "libfabric.so.")),
-            missing_libraries: LIBRARIES
+            missing_libraries: VERBS_LIBRARIES
                 .into_iter()
+                .chain(search.libraries.iter().copied())
                 .filter(is_missing)
                 .map(String::from)
                 .collect(),
         }
     }
 
-    fn plugin(&self, folder: &str, file: &str) -> Plugin {
-        let above = folder.rsplit_once('/').map_or("", |(above, _)| above);
-        let script = |path: String| self.has_file(&path).then_some(path);
-        let (gib, tcpxo) = (
-            script(format!("{above}/scripts/set_nccl_env.sh")),
-            script(format!("{folder}/nccl-env-profile.sh")),
-        );
-        let kind = match () {
-            () if file.contains("ofi") || folder.contains("ofi-nccl") => PluginKind::Ofi,
-            () if gib.is_some() || above.ends_with("/gib") => PluginKind::Gib,
-            () if tcpxo.is_some() => PluginKind::Tcpxo,
-            () if folder.contains("sharp") => PluginKind::Hpcx,
-            () => PluginKind::Other,
-        };
+    fn plugin(&self, folder: &str, file: &str, search: &Search) -> Plugin {
+        let (mut kind, mut script) = (None, None);
+        for candidate in &search.plugins {
+            let found = (candidate.script)(folder).filter(|path| self.has_file(path));
+            if found.is_some() || (candidate.matches)(folder, file) {
+                kind = kind.or(Some(candidate.kind));
+            }
+            script = script.or(found);
+        }
         Plugin {
-            kind,
+            kind: kind.unwrap_or(PluginKind::Other),
             folder: folder.into(),
             file: file.into(),
-            script: gib.or(tcpxo),
+            script,
             has_gin: None,
         }
     }

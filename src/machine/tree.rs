@@ -81,7 +81,7 @@ impl Machine {
     }
 
     /// Trimmed. An empty file is an unknown.
-    pub(super) fn text(&self, path: impl AsRef<Path>) -> Option<String> {
+    pub(crate) fn text(&self, path: impl AsRef<Path>) -> Option<String> {
         let text = String::from_utf8_lossy(&self.bytes(path)?)
             .trim()
             .to_owned();
@@ -95,7 +95,7 @@ impl Machine {
             .into()
     }
 
-    pub(super) fn number<T: FromStr>(&self, path: impl AsRef<Path>) -> Option<T> {
+    pub(crate) fn number<T: FromStr>(&self, path: impl AsRef<Path>) -> Option<T> {
         self.text(path)?.parse().ok()
     }
 
@@ -111,7 +111,7 @@ impl Machine {
     }
 
     /// In a capture, it becomes an empty file.
-    pub(super) fn has_file(&self, path: impl AsRef<Path>) -> bool {
+    pub(crate) fn has_file(&self, path: impl AsRef<Path>) -> bool {
         let found = fs::metadata(self.locate(&path)).is_ok_and(|file| !file.is_dir());
         if found {
             self.note(path, || Entry::File(Vec::new()));
@@ -119,7 +119,7 @@ impl Machine {
         found
     }
 
-    pub(super) fn has_folder(&self, path: impl AsRef<Path>) -> bool {
+    pub(crate) fn has_folder(&self, path: impl AsRef<Path>) -> bool {
         let found = self.locate(&path).is_dir();
         if found {
             self.note(path, || Entry::Folder);
@@ -128,7 +128,7 @@ impl Machine {
     }
 
     /// A container may show a device node and still forbid it, so it has to be opened.
-    pub(super) fn access(&self, node: impl AsRef<Path>) -> Access {
+    pub(crate) fn access(&self, node: impl AsRef<Path>) -> Access {
         let opens = match self.is_live {
             _ if !self.locate(&node).exists() => return Access::Missing,
             true => File::options()
@@ -143,7 +143,7 @@ impl Machine {
     }
 
     /// With numbers in their natural order. An entry is captured only if it is then looked at.
-    pub(super) fn names_in(&self, folder: impl AsRef<Path>) -> Vec<String> {
+    pub(crate) fn names_in(&self, folder: impl AsRef<Path>) -> Vec<String> {
         let entries = fs::read_dir(self.locate(folder)).into_iter().flatten();
         let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
         let mut names = Vec::from_iter(names);

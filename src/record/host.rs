@@ -1,8 +1,11 @@
 //! What a machine shows of itself.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use super::transport::PluginKind;
 use super::{Links, Wire};
 
 /// One machine's evidence. A null is a file that was missing or a question that went unanswered.
@@ -22,6 +25,11 @@ pub struct Host {
     pub gpu_interfaces: usize,
     /// Entries of `/dev/aperture_devices`, which TCPXO needs.
     pub aperture_devices: usize,
+    /// For a transport whose NICs are not RDMA ports, the device nodes that its survey found.
+    // It is left out of the schema as long as no transport fills it in.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    #[schemars(skip)]
+    pub nic_devices: BTreeMap<Wire, Vec<String>>,
     pub gdrdrv: Access,
     pub imex_channel: Access,
     /// What `auto` takes here, and why.
@@ -170,17 +178,6 @@ pub struct Plugin {
     pub script: Option<String>,
     /// It exports the interface that EFA-GDA needs.
     pub has_gin: Option<bool>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum PluginKind {
-    Ofi,
-    Gib,
-    Tcpxo,
-    Hpcx,
-    /// One that its folder does not give away, such as Fast Socket.
-    Other,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]

@@ -51,6 +51,17 @@ impl fmt::Display for Wire {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum PluginKind {
+    Ofi,
+    Gib,
+    Tcpxo,
+    Hpcx,
+    /// One that its folder does not give away, such as Fast Socket.
+    Other,
+}
+
 /// The wire between hosts. Unknown is null, never a guess.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]

@@ -17,8 +17,9 @@ use crate::record::{Backend, Code, Event, Finding, PortActivity, Severity, Trans
 use crate::transport::log::{Fact, Facts, ParsedLog};
 use crate::transport::{Feature, TransportRequest};
 use crate::verdict::fleet::Census;
+use crate::verdict::nvlink::{self, NvlinkFacts};
+use crate::verdict::platforms;
 use crate::verdict::wire::{self, JobFacts};
-use crate::verdict::{nvlink, platforms};
 use crate::{output, verdict};
 
 /// Drivers answer from a cache of this age.
@@ -168,8 +169,8 @@ impl Proof {
         };
         let (mut merged, mut activity) = (ParsedLog::default(), Vec::new());
         let by_rank = job.gather(&after_run)?.unwrap_or_default();
-        self.job.has_nvlink = by_rank.iter().all(|after_run| after_run.has_nvlink);
-        self.job.connects_within_machine = !self.transport_request.network_only
+        self.job.nvlink.has_nvlink = by_rank.iter().all(|after_run| after_run.has_nvlink);
+        self.job.nvlink.connects_within_machine = !self.transport_request.network_only
             && (by_rank.iter()).any(|after_run| after_run.connects_within_machine);
         let bound = by_rank
             .iter()
@@ -260,14 +261,13 @@ pub fn prove_nvlink(ctx: BenchContext) -> Result<()> {
     {
         merged.merge(facts, &job.host);
     }
-    let facts = JobFacts {
+    let facts = NvlinkFacts {
         has_nvlink: has_nvlink(),
         connects_within_machine: connects_within_machine(job, &merged),
-        ..JobFacts::default()
     };
     let mut findings = wire::troubles(&merged, false);
     findings.retain(|finding| finding.code == Code::NvlinkDegraded);
-    findings.extend(nvlink::fallback(&merged, &facts));
+    findings.extend(nvlink::fallback(&merged, facts, false));
     for finding in findings {
         sink.send(Event::Finding(finding));
     }

@@ -2,9 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{TransportMode, TransportRequest, fabric, gda};
+use super::descriptor::{Auto, AutoInput};
+use super::{TransportMode, TransportRequest, fabric, kinds};
 use crate::error::{ErrorKind, Result};
-use crate::record::{Host, PluginKind, Port, Wire};
+use crate::record::{Host, Port, Wire};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Choice {
@@ -17,8 +18,6 @@ pub struct Choice {
     pub is_makeshift: bool,
     pub reasons: Vec<String>,
 }
-
-const GOOGLE: [&str; 1] = ["Google"];
 
 /// `host` has been through `fabric::mark`.
 pub fn choose(host: &Host, transport_request: &TransportRequest) -> Result<Choice> {
@@ -37,31 +36,26 @@ pub fn choose(host: &Host, transport_request: &TransportRequest) -> Result<Choic
 }
 
 pub fn automatic(host: &Host, gpu_initiated: bool) -> Choice {
-    let can = |wire| lack(host, wire).is_none();
-    let (wire, reason) = match fabric::best_kind(host, |port| is_usable(host, port)) {
-        Some(Wire::Efa) if gpu_initiated && can(Wire::EfaGda) => {
-            (Wire::EfaGda, Some("all that EFA-GDA needs is here".into()))
-        }
-        Some(Wire::Efa) if gpu_initiated => (
-            Wire::Efa,
-            lack(host, Wire::EfaGda).map(|lack| format!("EFA-GDA lacks {lack}")),
-        ),
-        Some(Wire::Roce) if host.is_product(&GOOGLE) && can(Wire::Gib) => (
-            Wire::Gib,
-            Some("this is a Google machine with the gIB plugin".into()),
-        ),
-        Some(kind) => (kind, None),
-        None if host.is_product(&GOOGLE) && can(Wire::Tcpxo) => (
-            Wire::Tcpxo,
-            Some("this is a Google machine with the TCPXO plugin and its interfaces".into()),
-        ),
-        None if host.ports.is_empty() => (Wire::Socket, Some("there is no RDMA device".into())),
-        None => (
-            Wire::Socket,
-            Some("no RDMA port is up and can be opened".into()),
-        ),
+    let port_kind = fabric::best_kind(host, |port| is_usable(host, port));
+    let input = AutoInput {
+        host,
+        port_kind,
+        gpu_initiated,
     };
-    describe(host, wire, Vec::from_iter(reason))
+    let mut reasons = Vec::new();
+    for kind in kinds::ALL {
+        match (kind.auto)(&input) {
+            Auto::No => {}
+            Auto::Yes(reason) => return describe(host, kind.wire, vec![reason.into()]),
+            Auto::Unavailable(reason) => reasons.push(reason),
+        }
+    }
+    if host.ports.is_empty() {
+        reasons.push("there is no RDMA device".into());
+    } else if port_kind.is_none() {
+        reasons.push("no RDMA port is up and can be opened".into());
+    }
+    describe(host, port_kind.unwrap_or(Wire::Socket), reasons)
 }
 
 pub fn is_usable(host: &Host, port: &Port) -> bool {
@@ -70,11 +64,10 @@ pub fn is_usable(host: &Host, port: &Port) -> bool {
 
 /// What libibverbs would need to drive the port, if it is not installed.
 pub fn missing_library(host: &Host, port: &Port) -> Option<&'static str> {
-    let provider = match port.driver.as_deref() {
-        _ if port.kind == Some(Wire::Efa) => Some("libefa"),
-        Some("mlx5_core") => Some("libmlx5"),
-        _ => None,
-    };
+    let of_kind = port
+        .kind
+        .and_then(|kind| kinds::of(kind).ports.as_ref()?.provider_library);
+    let provider = of_kind.or((port.driver.as_deref() == Some("mlx5_core")).then_some("libmlx5"));
     ["libibverbs"]
         .into_iter()
         .chain(provider)
@@ -83,18 +76,12 @@ pub fn missing_library(host: &Host, port: &Port) -> Option<&'static str> {
 
 /// How many of a host's NICs can carry GPU traffic.
 pub fn usable_nics(host: &Host) -> usize {
-    // TCPXO's NICs are no RDMA ports.
-    if is_tcpxo_machine(host) {
-        return host.gpu_interfaces;
-    }
-    host.fabric().filter(|port| is_usable(host, port)).count()
+    other_nics(host).unwrap_or_else(|| host.fabric().filter(|port| is_usable(host, port)).count())
 }
 
-/// Whether the hardware of TCPXO is there.
-pub fn is_tcpxo_machine(host: &Host) -> bool {
-    host.is_product(&GOOGLE)
-        && host.ports.is_empty()
-        && (host.aperture_devices > 0 || host.gpu_interfaces >= 8)
+/// The number of NICs, if the host has a fabric that is not made of RDMA ports.
+fn other_nics(host: &Host) -> Option<usize> {
+    kinds::ALL.iter().find_map(|kind| (kind.other_nics)(host))
 }
 
 fn usable_ports(host: &Host, wire: Wire) -> Vec<&Port> {
@@ -106,22 +93,9 @@ fn usable_ports(host: &Host, wire: Wire) -> Vec<&Port> {
 }
 
 fn lack(host: &Host, wire: Wire) -> Option<String> {
-    let lacks_plugin = |kind| host.plugin(kind).is_none();
-    match wire {
-        _ if wire.port_kind().is_some() && usable_ports(host, wire).is_empty() => {
-            Some(format!("a usable {} port", wire.port_kind()?))
-        }
-        Wire::EfaGda => Some(gda::missing(host).join("; ")).filter(|missing| !missing.is_empty()),
-        Wire::Gib if lacks_plugin(PluginKind::Gib) => {
-            Some("the gIB plugin in /usr/local/gib".into())
-        }
-        Wire::Tcpxo if lacks_plugin(PluginKind::Tcpxo) => {
-            Some("the TCPXO plugin and its profile".into())
-        }
-        Wire::Tcpxo if host.aperture_devices == 0 && host.gpu_interfaces == 0 => {
-            Some("TCPXO's interfaces".into())
-        }
-        _ => None,
+    match wire.port_kind() {
+        Some(kind) if usable_ports(host, wire).is_empty() => Some(format!("a usable {kind} port")),
+        _ => (kinds::of(wire).missing)(host),
     }
 }
 
@@ -151,7 +125,7 @@ fn describe(host: &Host, wire: Wire, mut reasons: Vec<String>) -> Choice {
         wire,
         is_makeshift: !ports.is_empty() && !ports.iter().any(|port| port.in_fabric),
         ports: names,
-        has_fabric: host.fabric().next().is_some() || is_tcpxo_machine(host),
+        has_fabric: host.fabric().next().is_some() || other_nics(host).is_some(),
         reasons,
     }
 }

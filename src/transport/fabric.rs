@@ -1,8 +1,8 @@
 //! Which of a host's ports are the GPUs' fabric, and which serve its front end or storage.
 
+use super::descriptor::RdmaPorts;
+use super::kinds;
 use crate::record::{Host, HostGpu, Nearness, Pci, Port, Wire};
-
-const KINDS: [Wire; 3] = [Wire::Roce, Wire::Infiniband, Wire::Efa];
 
 /// The rate that a port reports while it is down is not real. This is the least that a fabric has.
 const RATE_WHEN_DOWN: f64 = 100.0;
@@ -61,13 +61,12 @@ pub fn total_rate<'a>(ports: impl IntoIterator<Item = &'a Port>) -> f64 {
 
 /// The kind whose counted ports carry the most. Those beside a GPU count double.
 pub fn best_kind(host: &Host, counts: impl Fn(&Port) -> bool) -> Option<Wire> {
-    let score = |kind| {
+    let score = |kind, rules: &RdmaPorts| {
         let ports = members(host, kind);
         let is_numerous = host.gpus.len() > 1 && ports.len() >= host.gpus.len();
         let weight = |port: &Port| match port.rate_gbit_s {
             rate if port.is_up() => rate.unwrap_or(1.0),
-            // Many servers have an Ethernet port that can do RDMA and was never plugged in.
-            _ if kind == Wire::Roce && !is_near(port) && !is_numerous => 0.0,
+            _ if rules.is_often_unplugged && !is_near(port) && !is_numerous => 0.0,
             _ => RATE_WHEN_DOWN,
         };
         let counted = ports.iter().filter(|port| counts(port));
@@ -75,9 +74,10 @@ pub fn best_kind(host: &Host, counts: impl Fn(&Port) -> bool) -> Option<Wire> {
             .map(|port| weight(port) * if is_near(port) { 2.0 } else { 1.0 })
             .sum::<f64>()
     };
-    let scores = KINDS
-        .into_iter()
-        .map(|kind| (score(kind), kind))
+    // `max_by` takes the last of equal scores, and the first in the table must win.
+    let scores = kinds::rdma_ports()
+        .rev()
+        .map(|(kind, rules)| (score(kind, rules), kind))
         .filter(|&(score, _)| score > 0.0);
     scores
         .max_by(|a, b| a.0.total_cmp(&b.0))
@@ -87,7 +87,11 @@ pub fn best_kind(host: &Host, counts: impl Fn(&Port) -> bool) -> Option<Wire> {
 /// The ports that would be the fabric if it were of this kind, the broken ones too.
 pub fn members(host: &Host, kind: Wire) -> Vec<&Port> {
     let mut ports = Vec::from_iter(host.ports.iter().filter(|port| port.kind == Some(kind)));
-    if kind == Wire::Efa {
+    if kinds::of(kind)
+        .ports
+        .as_ref()
+        .is_some_and(|rules| rules.all_in_fabric)
+    {
         return ports;
     }
     let near = ports.iter().filter(|port| is_near(port)).count();

@@ -1,9 +1,13 @@
 //! Choosing the wire between hosts, the variables that it needs, and reading what NCCL really did.
 //! All but the running of a vendor's script are pure functions of data.
 
+pub mod builder;
 pub mod choice;
+pub mod descriptor;
+mod discovery;
 pub mod fabric;
-pub mod gda;
+pub mod host_check;
+pub mod kinds;
 pub mod log;
 pub mod logging;
 pub mod settings;
@@ -13,7 +17,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::record::Wire;
+pub use self::kinds::efa_gda as gda;
+use crate::record::{Host, Wire};
 
 pub type Variables = BTreeMap<String, String>;
 
@@ -64,4 +69,17 @@ pub fn is_at_least(version: &str, oldest: &[u32]) -> bool {
         .split(|c: char| !c.is_ascii_digit())
         .map_while(|part| part.parse::<u32>().ok());
     numbers.chain([0; 3]).ge(oldest.iter().copied())
+}
+
+/// Whether the kernel and the GPU driver support DMA-BUF, if that is known.
+pub fn has_dma_buf(host: &Host) -> Option<bool> {
+    match (
+        host.kernel
+            .as_ref()
+            .map(|kernel| is_at_least(kernel, &[5, 12])),
+        host.drivers.nvidia_is_open,
+    ) {
+        (Some(false), _) | (_, Some(false)) => Some(false),
+        (kernel, module) => kernel.and(module),
+    }
 }

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use memchr::memmem::Finder;
 
 use super::{Fact, trouble};
-use crate::record::Wire;
+use crate::transport::kinds;
 
 const MAX_NAME_BYTES: usize = 64;
 
@@ -84,10 +84,14 @@ pub fn facts(message: &str, mut found: impl FnMut(Fact)) {
             .next()
             .unwrap_or_default()
             .trim_start_matches("NET/IB");
-        let layers = [("/IB", Wire::Infiniband), ("/RoCE", Wire::Roce)].into_iter();
-        layers
-            .filter(|(mark, _)| devices.contains(mark))
-            .for_each(|(_, layer)| found(Fact::LinkLayer(layer)));
+        for (kind, ports) in kinds::rdma_ports() {
+            if ports
+                .log_suffix
+                .is_some_and(|suffix| devices.contains(suffix))
+            {
+                found(Fact::LinkLayer(kind));
+            }
+        }
         None
     } else if after("comm 0x").is_some() {
         let mnnvl = word_after(" MNNVL ").is_some_and(|flag| flag.starts_with('1'));

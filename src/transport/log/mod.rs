@@ -10,14 +10,16 @@ use std::io::{self, BufRead, Read};
 use serde::{Deserialize, Serialize};
 
 pub use self::trouble::TROUBLES;
-use crate::record::{GinBackend, Transport, Wire, spelling};
+use super::descriptor::LogEvidence;
+use super::kinds;
+use crate::record::{Code, Finding, GinBackend, Transport, Wire, spelling};
 
 /// The rest of a longer line is read as further lines.
 const MAX_LINE_BYTES: u64 = 64 << 10;
 const MAX_EVIDENCE_CHARS: usize = 400;
 /// Of facts with a name or number in them, which a damaged log can vary without end.
 const MAX_FACTS: usize = 512;
-pub const MAX_HOSTS: usize = 64;
+const MAX_HOSTS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Fact {
@@ -190,7 +192,7 @@ impl ParsedLog {
             match &mut fact {
                 // A connection over sockets must never go unseen.
                 Fact::Connection { network, .. }
-                    if wire_of_network(network) == Some(Wire::Socket) =>
+                    if kinds::with_network_name(network).any(|kind| kind.wire == Wire::Socket) =>
                 {
                     *network = "Socket".into()
                 }
@@ -233,19 +235,25 @@ impl ParsedLog {
 
     /// What a network of this name is here.
     pub fn wire(&self, network: &str) -> Option<Wire> {
-        let provides = |names: &[&str]| {
-            self.has(|fact| matches!(fact, Fact::Provider(p) if names.contains(&p.as_str())))
-        };
-        let has_link = |layer| self.facts.contains_key(&Fact::LinkLayer(layer));
-        match wire_of_network(network)? {
-            Wire::Efa if provides(&["tcp", "sockets", "udp", "net"]) => Some(Wire::Socket),
-            Wire::Efa if !provides(&["efa"]) => None,
-            Wire::Efa if self.used_gda() => Some(Wire::EfaGda),
-            Wire::Verbs if has_link(Wire::Infiniband) && !has_link(Wire::Roce) => {
-                Some(Wire::Infiniband)
+        kinds::with_network_name(network).find_map(|kind| match kind.identify {
+            Some(identify) => identify(&self.evidence()),
+            None => Some(kind.wire),
+        })
+    }
+
+    fn evidence(&self) -> LogEvidence<'_> {
+        let (mut providers, mut link_layers) = (Vec::new(), Vec::new());
+        for fact in self.facts.keys() {
+            match fact {
+                Fact::Provider(name) => providers.push(name.as_str()),
+                Fact::LinkLayer(layer) => link_layers.push(*layer),
+                _ => {}
             }
-            Wire::Verbs if has_link(Wire::Roce) && !has_link(Wire::Infiniband) => Some(Wire::Roce),
-            wire => Some(wire),
+        }
+        LogEvidence {
+            providers,
+            link_layers,
+            used_gda: self.used_gda(),
         }
     }
 
@@ -345,43 +353,34 @@ impl ParsedLog {
 }
 
 impl Sighting {
+    /// A finding that names the hosts, and quotes the first line as its evidence.
+    pub fn to_finding(&self, code: Code, message: &str, remedy: &str) -> Finding {
+        let hosts = Vec::from_iter(self.hosts.iter().map(String::as_str));
+        let place = match hosts.len() {
+            0 => String::new(),
+            1..=8 => format!(" (seen at {})", hosts.join(", ")),
+            MAX_HOSTS => format!(" (seen at {} and many more)", hosts[..8].join(", ")),
+            count => format!(
+                " (seen at {} and {} more)",
+                hosts[..8].join(", "),
+                count - 8
+            ),
+        };
+        Finding {
+            host: hosts
+                .first()
+                .filter(|_| hosts.len() == 1)
+                .map(|&host| host.into()),
+            evidence: Some(self.first_line.clone()),
+            ..Finding::new(code, format!("{message}{place}"), remedy)
+        }
+    }
+
     fn add_host(&mut self, host: &str) {
         if !host.is_empty() && self.hosts.len() < MAX_HOSTS && !self.hosts.contains(host) {
             self.hosts.insert(host.into());
         }
     }
-}
-
-/// As far as NCCL's name for a network tells. Libfabric may have another provider than EFA.
-pub fn wire_of_network(name: &str) -> Option<Wire> {
-    let starts = |start: &str| {
-        name.get(..start.len())
-            .is_some_and(|own| own.eq_ignore_ascii_case(start))
-    };
-    let wires = [
-        ("Socket", Wire::Socket),
-        ("FastSocket", Wire::Socket),
-        ("Libfabric", Wire::Efa),
-        ("AWS Libfabric", Wire::Efa),
-        ("OFI", Wire::Efa),
-        ("IB", Wire::Verbs),
-        ("gIB", Wire::Gib),
-        ("FasTrak", Wire::Tcpxo),
-    ];
-    wires
-        .into_iter()
-        .find(|(start, _)| starts(start))
-        .map(|(_, wire)| wire)
-}
-
-/// Whether a log that shows `observed` bears out the choice of `selected`.
-pub fn is_kin(observed: Wire, selected: Wire) -> bool {
-    use Wire::*;
-    observed == selected
-        || matches!(
-            (observed, selected),
-            (Verbs, Infiniband | Roce) | (Efa, EfaGda) | (EfaGda, Efa)
-        )
 }
 
 #[cfg(test)]

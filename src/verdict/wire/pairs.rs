@@ -1,0 +1,76 @@
+//! Verdicts for benchmarks that open their own connections.
+
+use serde::{Deserialize, Serialize};
+
+use super::job::{DOCTOR, JobFacts};
+use super::required::unmet_without_log;
+use crate::record::{Code, Finding, Transport, Wire};
+use crate::transport::{TransportMode, TransportRequest};
+
+/// What a benchmark that opens its own connections knows of them.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct ObservedWire {
+    pub wire: Option<Wire>,
+    pub provider: Option<String>,
+    /// Some data has arrived intact.
+    pub has_carried: bool,
+    pub gpu_memory: bool,
+    /// The user named the provider or the devices.
+    pub was_chosen: bool,
+}
+
+impl ObservedWire {
+    pub fn describe(&self, transport: &mut Transport) {
+        (transport.observed, transport.provider) = (self.wire, self.provider.clone());
+        transport.proven = self.has_carried && self.wire.is_some();
+        let is_rdma = self.wire.is_some_and(|wire| wire.port_kind().is_some());
+        // Of libfabric's RDMA providers, only EFA can be made to promise it.
+        let is_known = !is_rdma
+            || self
+                .provider
+                .as_ref()
+                .is_none_or(|provider| provider == "efa");
+        transport.gpudirect = (transport.proven && self.gpu_memory && is_known).then_some(is_rdma);
+    }
+}
+
+/// `transport` has been filled in from `observed`. With `is_mpi`, `of_mpi` has had its say.
+pub fn of_pairs(
+    transport: &Transport,
+    observed: &ObservedWire,
+    is_mpi: bool,
+    transport_request: &TransportRequest,
+    job: &JobFacts,
+) -> Vec<Finding> {
+    let mut findings = if is_mpi {
+        Vec::new()
+    } else {
+        unmet_without_log(transport, transport_request)
+    };
+    let is_lesser =
+        job.makeshift.is_some() || (job.has_fabric && transport.selected == Some(Wire::Socket));
+    let message = match transport_request.mode {
+        TransportMode::Named(named)
+            if !is_mpi && observed.wire.map(Wire::port_kind) != Some(named.port_kind()) =>
+        {
+            let used = observed
+                .wire
+                .map(|wire| wire.to_string())
+                .or(observed.provider.clone())
+                .unwrap_or_default();
+            Some((
+                Code::WrongTransport,
+                format!("traffic went over {used}, though {named} was asked for"),
+            ))
+        }
+        TransportMode::Named(_) => None,
+        _ => (is_lesser && job.needs_network && !observed.was_chosen).then(|| {
+            (
+                Code::FabricUnused,
+                "the fabric cannot be used, and traffic went over a lesser network".into(),
+            )
+        }),
+    };
+    findings.extend(message.map(|(code, message)| Finding::new(code, message, DOCTOR)));
+    findings
+}
