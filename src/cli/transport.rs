@@ -1,4 +1,4 @@
-//! The flags about the wire, which all executables share.
+//! The transport flags, which all executables share.
 
 use std::path::PathBuf;
 
@@ -81,7 +81,8 @@ fn feature(name: &str) -> std::result::Result<Feature, &'static str> {
         .ok_or("expected gpudirect, nvls or mnnvl")
 }
 
-/// A tree that is not there would pass for a machine with nothing wrong.
+/// The saved machine tree, if one is named. It must exist, because a missing tree would look like a
+/// machine without faults.
 pub fn sysroot(flag: Option<PathBuf>, variables: Variables) -> Result<Option<PathBuf>> {
     match flag.or_else(|| variables.text("BUSBW_SYSROOT").map(PathBuf::from)) {
         Some(root) if !root.is_dir() => Err(ErrorKind::Usage.error(

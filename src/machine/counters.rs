@@ -44,7 +44,7 @@ const CONGESTION: [&str; 4] = [
     "np_cnp_sent",
     "rp_cnp_handled",
 ];
-/// Soft-RoCE counts only packets.
+/// Packet counters are included because Soft-RoCE has no byte counters.
 const TRAFFIC: [&str; 6] = [
     "port_xmit_data",
     "port_rcv_data",
@@ -54,7 +54,7 @@ const TRAFFIC: [&str; 6] = [
     "rcvd_pkts",
 ];
 
-/// By port, then counter.
+/// Values by the name of the port, and then by the name of the counter.
 #[derive(Debug, Default)]
 pub struct Counters(BTreeMap<String, BTreeMap<String, u64>>);
 
@@ -97,7 +97,7 @@ impl Machine {
 }
 
 impl Counters {
-    /// Of every RDMA port, and of the interfaces that did anything.
+    /// How the counters changed, for every RDMA port and for each interface that was active.
     pub fn since(&self, before: &Self, host: &str) -> Vec<PortActivity> {
         let of_port = |(port, after): (&String, &BTreeMap<String, u64>)| {
             let before = before.0.get(port)?;
@@ -134,7 +134,8 @@ impl Counters {
     }
 }
 
-/// Many counters wrap at 32 bits. One that falls from far below that was reset, and tells nothing.
+/// The increase of a counter. Many wrap at 32 bits. One that fell from far below that limit was
+/// reset, so its increase is unknown.
 fn change(before: u64, after: u64) -> Option<u64> {
     let wrapped = (1 << 31..1 << 32)
         .contains(&before)

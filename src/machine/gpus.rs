@@ -6,7 +6,8 @@ use super::{Machine, pci};
 use crate::record::{Access, HostGpu};
 
 const NVIDIA: &str = "0x10de";
-/// Display controllers. NVIDIA also makes bridges, NVSwitches and audio functions.
+/// The PCI class of GPUs. The vendor is not enough: NVIDIA also makes bridges, NVSwitches and audio
+/// devices.
 const DISPLAY_CLASS: &str = "0x03";
 
 impl Machine {
@@ -14,7 +15,7 @@ impl Machine {
         self.gpu_nodes() > 0 || self.gpu_folders().next().is_some()
     }
 
-    /// A sandbox may show the device nodes and hide the bus.
+    /// The GPUs on the PCI bus. If a sandbox hides the bus, they are counted from the device nodes.
     pub(super) fn gpus(&self) -> Vec<HostGpu> {
         let on_the_bus = self.gpu_folders().map(|folder| HostGpu {
             pci: self.pci(&folder),

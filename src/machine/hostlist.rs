@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-/// In one list.
+/// The most hosts that one list may have.
 pub const MAX_HOSTS: usize = 100_000;
 
-/// `None` if it is malformed, or too long.
+/// The hosts in a list, or `None` if the list is malformed or too long.
 pub fn expand(list: &str) -> Option<Vec<String>> {
     let mut is_inside = false;
     let parts = list.split(|c| {
@@ -27,7 +27,7 @@ pub fn expand(list: &str) -> Option<Vec<String>> {
                 })
                 .collect();
             rest = after;
-            // No host name is longer, and each bracket copies all of them.
+            // No real host name is this long. Stop early, because each bracket copies every name.
             (names[0].len() < 256).then_some(())?;
         }
         (rest.len() < 256 && !rest.contains(']') && hosts.len() < MAX_HOSTS).then_some(())?;
@@ -52,7 +52,8 @@ fn numbers(ranges: &str, most: usize) -> Option<Vec<String>> {
 }
 
 pub fn compress<'a>(hosts: impl IntoIterator<Item = &'a str>) -> String {
-    // By the text before the last number, and that number's digits.
+    // Group hosts by the text before their last number. Each entry is that number's width and
+    // value.
     let mut groups: BTreeMap<&str, BTreeSet<(usize, u64)>> = BTreeMap::new();
     let mut plain = BTreeSet::new();
     for host in hosts {

@@ -1,6 +1,8 @@
-//! Local evidence, read below a root folder so that a saved tree can stand for a machine.
+//! Reads facts about a machine. All paths are below a root folder, so a saved tree can replace the
+//! real machine.
 //!
-//! Nothing here asks the network. A missing or unreadable file is an unknown, not an error.
+//! Nothing here uses the network. A missing or unreadable file gives an unknown value, not an
+//! error.
 
 mod counters;
 mod gpus;
@@ -46,7 +48,7 @@ impl Machine {
         }
     }
 
-    /// Add what only a diagnosis needs, and is slow to read.
+    /// Adds the facts that are slow to read, and that only a diagnosis needs.
     pub fn inspect(&self, host: &mut Host) {
         let ports = host.ports.iter_mut().filter_map(|port| port.pci.as_mut());
         for pci in ports.chain(host.gpus.iter_mut().map(|gpu| &mut gpu.pci)) {

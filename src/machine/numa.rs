@@ -15,7 +15,8 @@ pub struct NumaNode {
 }
 
 impl Machine {
-    /// Those that have memory and some of these CPUs. On Grace, the others are the GPUs' memory.
+    /// The NUMA nodes that have memory and some of the allowed CPUs. On Grace, nodes without CPUs
+    /// are the GPUs' memory.
     pub fn numa_nodes(&self, allowed: &[usize]) -> Vec<NumaNode> {
         let node = |number| {
             let mut cpus = self.list(format!("{NODES}/node{number}/cpulist"));
@@ -35,7 +36,7 @@ impl Machine {
         }
     }
 
-    /// `address` is like `0000:1b:00.0`.
+    /// The CPUs near a PCI device. `address` is like `0000:1b:00.0`.
     pub fn cpus_near(&self, address: &str) -> Vec<usize> {
         self.list(format!("{}/{address}/local_cpulist", pci::DEVICES))
     }
@@ -53,7 +54,7 @@ impl Machine {
         BTreeSet::from_iter(cpus.iter().map(first_sibling)).len()
     }
 
-    /// The third-level caches of these CPUs, together.
+    /// The total size of the L3 caches of these CPUs.
     pub fn cache_bytes(&self, cpus: &[usize]) -> usize {
         let cache = |cpu| {
             let folder = format!("sys/devices/system/cpu/cpu{cpu}/cache/index3");
@@ -72,7 +73,7 @@ impl Machine {
             .sum()
     }
 
-    /// The kernel writes lists like `0-3,8`.
+    /// Reads a list in the kernel's format, like `0-3,8`.
     fn list(&self, path: String) -> Vec<usize> {
         let range = |part: &str| {
             let (first, last) = part

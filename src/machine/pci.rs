@@ -1,4 +1,4 @@
-//! Where a device hangs on the PCI bus, and the state of the way to it.
+//! A device's place on the PCI bus, and the state of its link and bridges.
 
 use std::path::Path;
 
@@ -13,7 +13,7 @@ fn is_address(name: &str) -> bool {
 }
 
 impl Machine {
-    /// `folder` is the device's own, with no links in its path.
+    /// `folder` is the device's folder in sysfs, with all links resolved.
     pub(super) fn pci(&self, folder: &Path) -> Pci {
         let id = |name| {
             Some(
@@ -46,7 +46,8 @@ impl Machine {
         (pci.link_width, pci.max_link_width) =
             (width("current_link_width"), width("max_link_width"));
         pci.iommu = self.text(folder.join("iommu_group/type"));
-        // A root port sends traffic to the root whatever its settings.
+        // Skip the root port: its traffic goes through the root complex whatever its ACS setting
+        // is.
         let switch_ports = folder
             .ancestors()
             .skip(1)
@@ -72,7 +73,7 @@ fn has_acs(config: &[u8]) -> bool {
         )))
     };
     let next = |&at: &usize| Some(word(at + 2)? >> 4).filter(|&next| next >= FIRST_EXTENDED);
-    // The list may be a loop.
+    // The limit guards against a list that loops.
     let mut capabilities = std::iter::successors(Some(FIRST_EXTENDED), next).take(1024);
     let control = capabilities
         .find(|&at| word(at) == Some(ACS))

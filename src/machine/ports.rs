@@ -1,4 +1,5 @@
-//! RDMA ports. They are told apart by driver and link layer: names say nothing.
+//! RDMA ports. Their kind comes from the driver and the link layer, because device names are not
+//! reliable.
 
 use std::collections::HashMap;
 use std::net::Ipv6Addr;
@@ -9,7 +10,8 @@ use crate::record::{Access, Gid, Port};
 
 pub(super) const DEVICES: &str = "sys/class/infiniband";
 const VERBS: &str = "sys/class/infiniband_verbs";
-/// Tables have hundreds of entries, and fill from the start: this many empty ones end the search.
+/// The search of a GID table ends after this many empty entries in a row. Tables have hundreds of
+/// entries, but fill from the start.
 const GID_GAP: usize = 32;
 
 impl Machine {
@@ -101,7 +103,8 @@ impl Machine {
         }
     }
 
-    /// Entries of other network namespaces read as zero, or not at all.
+    /// The port's routable RoCE v2 addresses, IPv4 first. Entries of other network namespaces read
+    /// as zero or cannot be read.
     fn gids(&self, port: &str) -> Option<Vec<Gid>> {
         let indices = self.names_in(format!("{port}/gids"));
         indices.first()?;

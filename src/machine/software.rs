@@ -48,7 +48,7 @@ impl Machine {
                 plugins.push(self.plugin(folder, file, search));
             }
         }
-        // The user's own copy comes before a vendor's.
+        // Prefer a plugin in the user's `LD_LIBRARY_PATH` to one in a vendor's folder.
         plugins.sort_by_key(|plugin| !given.split(':').any(|folder| folder == plugin.folder));
 
         let libfabric = searched
@@ -56,7 +56,7 @@ impl Machine {
             .chain(&LIBFABRIC_FOLDERS)
             .filter(|folder| holds(folder, "libfabric.so.1"));
         let libfabric = libfabric.min_by_key(|folder| SYSTEM_FOLDERS.contains(folder));
-        // A tree without a C library was not meant to show what is installed.
+        // A saved tree without a C library does not record libraries, so report none as missing.
         let shows_libraries = SYSTEM_FOLDERS
             .iter()
             .any(|folder| holds(folder, "libc.so.6"));
@@ -115,7 +115,7 @@ impl Machine {
             .then(|| name[start.len()..].into())
     }
 
-    /// The loader's cache covers the folders of `ld.so.conf`.
+    /// Whether the loader's cache has the library. The cache covers the folders of `ld.so.conf`.
     fn is_cached(&self, library: &str) -> bool {
         self.probe(library, || self.contains("/etc/ld.so.cache", library))
             .unwrap_or(false)
@@ -131,7 +131,8 @@ impl Machine {
         (plugin.kind == PluginKind::Ofi).then(|| self.probe("ofi_has_gin", look))?
     }
 
-    /// Names of symbols come early in a library, and loading a plugin to ask would start it.
+    /// Whether `name` occurs in the first part of a file, where a library has its symbol names.
+    /// Loading a plugin to look up a symbol would run its code.
     fn contains(&self, path: &str, name: &str) -> Option<bool> {
         let mut start = Vec::new();
         File::open(self.locate(path))

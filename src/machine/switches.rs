@@ -72,7 +72,7 @@ impl Switches {
         Ok(switches)
     }
 
-    /// The nearest first.
+    /// The switches above a host, the nearest first.
     pub fn above(&self, host: &str) -> Vec<String> {
         let (mut all, mut tier) = (
             Vec::new(),
@@ -95,7 +95,7 @@ impl Switches {
         all
     }
 
-    /// The same from `SLURM_TOPOLOGY_ADDR`, which is like `spine.leaf.host`.
+    /// The switches in a value of `SLURM_TOPOLOGY_ADDR` like `spine.leaf.host`, the nearest first.
     pub fn in_address(address: &str) -> Vec<String> {
         address
             .trim()

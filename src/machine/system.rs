@@ -6,7 +6,7 @@ use crate::record::{Drivers, Limits};
 const CAP_IPC_LOCK: u64 = 1 << 14;
 
 impl Machine {
-    /// It differs between machines, and not between the containers of one.
+    /// An id that differs between machines, but is the same in all containers of one machine.
     pub fn boot_id(&self) -> Option<String> {
         self.text("proc/sys/kernel/random/boot_id")
     }

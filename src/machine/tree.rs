@@ -1,4 +1,4 @@
-//! Every look at the machine goes through here, so a capture holds exactly what was looked at.
+//! All reads of the machine go through here, so a capture holds exactly what was read.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 
 use crate::record::Access;
 
-/// No file that is read whole comes near it, but a saved tree may hold anything.
+/// Real files are far smaller than this. The limit guards against a damaged saved tree.
 const MAX_FILE_BYTES: u64 = 4 << 20;
 /// In a saved tree, a device node with this text could not be opened.
 const DENIED: &str = "denied";
@@ -29,35 +29,35 @@ enum Entry {
 pub struct Machine {
     root: PathBuf,
     is_live: bool,
-    journal: Option<Mutex<BTreeMap<PathBuf, Entry>>>,
+    captured: Option<Mutex<BTreeMap<PathBuf, Entry>>>,
 }
 
 impl Machine {
-    /// This machine, unless `sysroot` names a tree that stands for one.
+    /// The real machine, or the saved tree at `sysroot`.
     pub fn new(sysroot: Option<&Path>) -> Self {
         let root = sysroot.unwrap_or(Path::new("/"));
         Self {
             root: root.canonicalize().unwrap_or_else(|_| root.into()),
             is_live: sysroot.is_none(),
-            journal: None,
+            captured: None,
         }
     }
 
-    /// Remember what is looked at from now on, for `save`.
+    /// Records everything that is read from now on, for `save`.
     pub fn capturing(self) -> Self {
         Self {
-            journal: Some(Mutex::default()),
+            captured: Some(Mutex::default()),
             ..self
         }
     }
 
-    /// Where one of the machine's paths is here.
+    /// The real path of one of the machine's paths.
     pub fn locate(&self, path: impl AsRef<Path>) -> PathBuf {
         self.root.join(relative(path.as_ref()))
     }
 
-    /// The answer to a question that no file holds. Only a live machine is asked; a saved tree has
-    /// the answer in `proc/busbw/`, if it has one.
+    /// A fact that no file holds, such as an answer from NVML. `ask` runs only on the real machine.
+    /// A saved tree may have the answer in `proc/busbw/`.
     pub fn probe<T: Serialize + DeserializeOwned>(
         &self,
         name: &str,
@@ -68,19 +68,19 @@ impl Machine {
             return serde_json::from_slice(&self.bytes(path)?).ok();
         }
         let answer = ask()?;
-        self.note(path, || {
+        self.capture(path, || {
             Entry::File(serde_json::to_vec(&answer).unwrap_or_default())
         });
         Some(answer)
     }
 
     pub(super) fn bytes(&self, path: impl AsRef<Path>) -> Option<Vec<u8>> {
-        let bytes = self.unnoted(path.as_ref())?;
-        self.note(path, || Entry::File(bytes.clone()));
+        let bytes = self.read_uncaptured(path.as_ref())?;
+        self.capture(path, || Entry::File(bytes.clone()));
         Some(bytes)
     }
 
-    /// Trimmed. An empty file is an unknown.
+    /// The file's trimmed text, or `None` if it is missing or empty.
     pub(crate) fn text(&self, path: impl AsRef<Path>) -> Option<String> {
         let text = String::from_utf8_lossy(&self.bytes(path)?)
             .trim()
@@ -88,9 +88,9 @@ impl Machine {
         (!text.is_empty()).then_some(text)
     }
 
-    /// Without capturing it.
+    /// The file's trimmed text. The file is not captured.
     pub(super) fn peek(&self, path: impl AsRef<Path>) -> String {
-        String::from_utf8_lossy(&self.unnoted(path.as_ref()).unwrap_or_default())
+        String::from_utf8_lossy(&self.read_uncaptured(path.as_ref()).unwrap_or_default())
             .trim()
             .into()
     }
@@ -101,20 +101,20 @@ impl Machine {
 
     /// The lines that contain any of the keys. The others may be private, and are not captured.
     pub(super) fn lines(&self, path: impl AsRef<Path>, keys: &[&str]) -> Option<String> {
-        let text = String::from_utf8_lossy(&self.unnoted(path.as_ref())?).into_owned();
+        let text = String::from_utf8_lossy(&self.read_uncaptured(path.as_ref())?).into_owned();
         let lines = text
             .lines()
             .filter(|line| keys.iter().any(|key| line.contains(key)));
         let lines = Vec::from_iter(lines).join("\n");
-        self.note(path, || Entry::File(format!("{lines}\n").into()));
+        self.capture(path, || Entry::File(format!("{lines}\n").into()));
         Some(lines)
     }
 
-    /// In a capture, it becomes an empty file.
+    /// Whether the file exists. A capture saves it without its contents.
     pub(crate) fn has_file(&self, path: impl AsRef<Path>) -> bool {
         let found = fs::metadata(self.locate(&path)).is_ok_and(|file| !file.is_dir());
         if found {
-            self.note(path, || Entry::File(Vec::new()));
+            self.capture(path, || Entry::File(Vec::new()));
         }
         found
     }
@@ -122,7 +122,7 @@ impl Machine {
     pub(crate) fn has_folder(&self, path: impl AsRef<Path>) -> bool {
         let found = self.locate(&path).is_dir();
         if found {
-            self.note(path, || Entry::Folder);
+            self.capture(path, || Entry::Folder);
         }
         found
     }
@@ -138,11 +138,11 @@ impl Machine {
                 .is_ok(),
             false => self.text(&node).as_deref() != Some(DENIED),
         };
-        self.note(node, || Entry::File(if opens { "" } else { DENIED }.into()));
+        self.capture(node, || Entry::File(if opens { "" } else { DENIED }.into()));
         if opens { Access::Open } else { Access::Denied }
     }
 
-    /// With numbers in their natural order. An entry is captured only if it is then looked at.
+    /// The folder's entries, with `2` before `10`. An entry is captured only if it is then read.
     pub(crate) fn names_in(&self, folder: impl AsRef<Path>) -> Vec<String> {
         let entries = fs::read_dir(self.locate(folder)).into_iter().flatten();
         let names = entries.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
@@ -151,23 +151,23 @@ impl Machine {
         names
     }
 
-    /// The folder that a link leads to, which for a device tells where it hangs.
+    /// The folder that a link points to. For a device, the path shows its place on the PCI bus.
     pub(super) fn resolve(&self, link: impl AsRef<Path>) -> Option<PathBuf> {
         let target = self.locate(&link).canonicalize().ok()?;
         let target = target.strip_prefix(&self.root).ok()?.to_owned();
         if target != relative(link.as_ref()) {
-            self.note(link, || Entry::Link(target.clone()));
+            self.capture(link, || Entry::Link(target.clone()));
         }
-        self.note(&target, || Entry::Folder);
+        self.capture(&target, || Entry::Folder);
         Some(target)
     }
 
-    /// Write what has been looked at as a plain tree.
+    /// Writes everything that was read as a plain tree.
     pub fn save(&self, folder: &Path) -> io::Result<()> {
-        let Some(Ok(journal)) = self.journal.as_ref().map(Mutex::lock) else {
+        let Some(Ok(captured)) = self.captured.as_ref().map(Mutex::lock) else {
             return Ok(());
         };
-        for (path, entry) in journal.iter() {
+        for (path, entry) in captured.iter() {
             let copy = folder.join(path);
             fs::create_dir_all(copy.parent().unwrap_or(folder))?;
             match entry {
@@ -182,8 +182,8 @@ impl Machine {
         Ok(())
     }
 
-    fn unnoted(&self, path: &Path) -> Option<Vec<u8>> {
-        // A pipe in a saved tree must not stop the reading.
+    fn read_uncaptured(&self, path: &Path) -> Option<Vec<u8>> {
+        // Do not block if a saved tree has a named pipe in place of a file.
         let file = File::options()
             .read(true)
             .custom_flags(libc::O_NONBLOCK)
@@ -196,13 +196,13 @@ impl Machine {
         Some(bytes)
     }
 
-    fn note(&self, path: impl AsRef<Path>, entry: impl FnOnce() -> Entry) {
+    fn capture(&self, path: impl AsRef<Path>, entry: impl FnOnce() -> Entry) {
         let path = relative(path.as_ref());
         // Names come from the tree and the environment, and must not lead out of a capture.
-        if let Some(Ok(mut journal)) = self.journal.as_ref().map(Mutex::lock)
+        if let Some(Ok(mut captured)) = self.captured.as_ref().map(Mutex::lock)
             && !path.iter().any(|part| part == "..")
         {
-            journal.entry(path.into()).or_insert_with(entry);
+            captured.entry(path.into()).or_insert_with(entry);
         }
     }
 }

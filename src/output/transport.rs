@@ -34,7 +34,7 @@ pub fn variables_note(transport: &Transport) -> Option<Finding> {
     (!pairs.is_empty()).then(|| Finding::new(Code::VariablesSet, message, remedy))
 }
 
-/// For `eval`.
+/// The variables as shell commands, for `eval`.
 pub fn exports(choice: &Choice, variables: &Variables) -> String {
     let comment = format!("# transport {}: {}", choice.wire, choice.reasons.join("; "));
     let export = |(name, value): (&String, &String)| {

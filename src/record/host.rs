@@ -105,7 +105,7 @@ impl Port {
             .is_none_or(|state| state.starts_with("ACTIVE"))
     }
 
-    /// An unknown does not count against it.
+    /// Whether the port is up, opens and has an address. An unknown value counts as good.
     pub fn is_usable(&self) -> bool {
         let has_address = self.gids.as_ref().is_none_or(|gids| !gids.is_empty());
         self.is_up() && has_address && matches!(self.access, Access::Open | Access::Unknown)

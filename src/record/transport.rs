@@ -23,7 +23,7 @@ pub enum Wire {
 }
 
 impl Wire {
-    /// Those that can be asked for.
+    /// The wires that a user can name, in the order of the table in `transport::kinds`.
     pub const NAMED: [Self; 7] = [
         Self::Efa,
         Self::EfaGda,

@@ -1,4 +1,5 @@
-//! The proof of the wire: the ranks agree on a transport before a run, and it is checked afterwards.
+//! Proves which transport a run used. The ranks agree on one before the run, and the logs and
+//! counters are checked afterwards.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -16,25 +17,26 @@ use crate::machine::Counters;
 use crate::record::{Backend, Code, Event, Finding, PortActivity, Severity, Transport};
 use crate::transport::log::{Fact, Facts, ParsedLog};
 use crate::transport::{Feature, TransportRequest};
-use crate::verdict::fleet::Census;
+use crate::verdict::fleet::HostGroups;
 use crate::verdict::nvlink::{self, NvlinkFacts};
 use crate::verdict::platforms;
 use crate::verdict::wire::{self, JobFacts};
 use crate::{output, verdict};
 
-/// Drivers answer from a cache of this age.
-const COUNTER_LIFESPAN: Duration = Duration::from_millis(12);
+/// Drivers cache the counters for up to this long, so busbw waits before the final read.
+const COUNTER_CACHE_TIME: Duration = Duration::from_millis(12);
 
 pub struct Proof {
-    transport_request: TransportRequest,
+    request: TransportRequest,
     transport: Transport,
-    /// Only rank 0's is filled in.
+    /// Only rank 0 has the facts of the whole job.
     job: JobFacts,
-    /// Only one process of each host has them.
-    before: Option<Counters>,
-    /// This process never calls NCCL, so its empty log is no gap in the proof.
+    /// Only the first process of each host reads the counters.
+    counters_before: Option<Counters>,
+    /// This process never calls NCCL, so its log is expected to be empty.
     is_idle: bool,
-    /// Communicators may span hosts and yet move nothing, so the log cannot tell what is needed.
+    /// Only some ranks move data. A communicator may then span hosts without using the network, so
+    /// the log cannot show whether the network is needed.
     is_limited: bool,
 }
 
@@ -45,7 +47,7 @@ struct BeforeRun {
     group: usize,
     wire: String,
     has_fabric: bool,
-    is_makeshift: bool,
+    is_fallback_network: bool,
     faults: Vec<Finding>,
     conflicts: Vec<Finding>,
 }
@@ -57,7 +59,7 @@ struct AfterRun {
     facts: Option<Facts>,
     has_nvlink: bool,
     connects_within_machine: bool,
-    /// It uses the network, and has one core.
+    /// The process uses the network and is bound to one core.
     shares_core_with_proxy: bool,
     activity: Vec<PortActivity>,
 }
@@ -66,7 +68,7 @@ impl Proof {
     /// Every process calls this. `report` gets what is known of the hosts before any traffic.
     pub fn begin(
         setup: &Setup,
-        transport_request: &TransportRequest,
+        request: &TransportRequest,
         network_use: NetworkUse,
         ctx: BenchContext,
         report: impl Fn(Finding),
@@ -80,7 +82,7 @@ impl Proof {
             group: network_use.group,
             wire: setup.choice.wire.to_string(),
             has_fabric: setup.choice.has_fabric,
-            is_makeshift: setup.choice.is_makeshift,
+            is_fallback_network: setup.choice.is_fallback_network,
             faults: if is_first_on_host {
                 verdict::host::findings(&setup.host)
             } else {
@@ -94,25 +96,25 @@ impl Proof {
             .iter()
             .any(|rank| *first_hosts.entry(rank.group).or_insert(&rank.host) != &rank.host);
         let needs_network = spans_hosts
-            || (transport_request.network_only
+            || (request.network_only
                 && (job.size() > 1 || network_use.has_several_ranks_per_process));
         let facts = JobFacts {
             needs_network,
             has_fabric: all.iter().any(|rank| rank.has_fabric),
-            makeshift: all
+            host_on_fallback_network: all
                 .iter()
-                .find(|rank| rank.is_makeshift)
+                .find(|rank| rank.is_fallback_network)
                 .map(|rank| rank.host.clone()),
-            hides_nvls: network_use.may_use_nvls && would_hide_nvls(transport_request),
+            hides_nvls: network_use.may_use_nvls && would_hide_nvls(request),
             ..JobFacts::default()
         };
 
-        let transport = setup.transport(transport_request);
+        let transport = setup.transport(request);
         sink.send(Event::Transport(Box::new(transport.clone()), Vec::new()));
         let notes = output::transport::variables_note(&transport).into_iter();
         notes.chain(warnings(&all, needs_network)).for_each(report);
 
-        let wires = Census::new(all.iter().map(|rank| (&*rank.host, rank.wire.clone())));
+        let wires = HostGroups::new(all.iter().map(|rank| (&*rank.host, rank.wire.clone())));
         job.agree_with_first(wires.disagreement().map(|disagreement| {
             let cause = format!("ranks selected different transports: {disagreement}");
             ErrorKind::Unsupported.error(
@@ -120,12 +122,12 @@ impl Proof {
                 "Run busbw doctor over these hosts, or name one with --transport.",
             )
         }))?;
-        let before = is_first_on_host.then(|| machine.counters());
+        let counters_before = is_first_on_host.then(|| machine.counters());
         let mut proof = Self {
-            transport_request: transport_request.clone(),
+            request: request.clone(),
             transport,
             job: facts,
-            before,
+            counters_before,
             is_idle: false,
             is_limited: false,
         };
@@ -139,21 +141,21 @@ impl Proof {
         let machines = job.machines()?;
         self.job.needs_network = subset.groups.iter().any(|group| {
             let mut neighbours = machines[group.clone()].windows(2);
-            neighbours.any(|pair| self.transport_request.network_only || pair[0] != pair[1])
+            neighbours.any(|pair| self.request.network_only || pair[0] != pair[1])
         });
         (self.is_idle, self.is_limited) = (job.rank() >= subset.active_ranks, true);
         Ok(())
     }
 
-    /// Every process calls this, after its last collective: NCCL connects at first use.
+    /// Every process calls this after its last collective, because NCCL connects only at first use.
     pub fn finish(mut self, carrier: Carrier, ctx: BenchContext) -> Result<()> {
         let Carrier { backend, observed } = carrier;
         let BenchContext {
             job, sink, machine, ..
         } = ctx;
-        let since = |before: Counters| {
-            std::thread::sleep(COUNTER_LIFESPAN);
-            machine.counters().since(&before, &job.host)
+        let since = |counters_before: Counters| {
+            std::thread::sleep(COUNTER_CACHE_TIME);
+            machine.counters().since(&counters_before, &job.host)
         };
         let mut log = ctx.log.parsed();
         let connects_within_machine = connects_within_machine(job, &log);
@@ -165,12 +167,12 @@ impl Proof {
             has_nvlink: backend == Backend::Nccl && has_nvlink(),
             connects_within_machine,
             shares_core_with_proxy: uses_network && machine.cores(&affinity::cpus()) == 1,
-            activity: self.before.map(since).unwrap_or_default(),
+            activity: self.counters_before.map(since).unwrap_or_default(),
         };
         let (mut merged, mut activity) = (ParsedLog::default(), Vec::new());
         let by_rank = job.gather(&after_run)?.unwrap_or_default();
         self.job.nvlink.has_nvlink = by_rank.iter().all(|after_run| after_run.has_nvlink);
-        self.job.nvlink.connects_within_machine = !self.transport_request.network_only
+        self.job.nvlink.connects_within_machine = !self.request.network_only
             && (by_rank.iter()).any(|after_run| after_run.connects_within_machine);
         let bound = by_rank
             .iter()
@@ -179,7 +181,7 @@ impl Proof {
         for after_run in by_rank {
             match after_run.facts {
                 Some(facts) => merged.merge(facts, &after_run.host),
-                None => self.job.unread.push(after_run.host),
+                None => self.job.hosts_without_log.push(after_run.host),
             }
             activity.extend(after_run.activity);
         }
@@ -199,16 +201,16 @@ impl Proof {
                         )
                     });
                 self.job.hides_nvls &= merged.has(|fact| *fact == Fact::NvlsAvailable(true));
-                // The run has got past whatever the log called fatal.
+                // The run finished, so no fault in the log was fatal after all.
                 let mut findings = wire::troubles(
                     &merged,
-                    self.transport_request.gpu_initiated && self.job.needs_network,
+                    self.request.gpu_initiated && self.job.needs_network,
                 );
                 findings.iter_mut().for_each(Finding::soften);
                 findings.extend(wire::of_nccl(
                     &self.transport,
                     &merged,
-                    &self.transport_request,
+                    &self.request,
                     &self.job,
                 ));
                 // With this, NCCL's threads leave the core that the launcher chose.
@@ -217,12 +219,7 @@ impl Proof {
                 }
                 findings
             }
-            Backend::Mpi => wire::of_mpi(
-                &self.transport,
-                &activity,
-                &self.transport_request,
-                &self.job,
-            ),
+            Backend::Mpi => wire::of_mpi(&self.transport, &activity, &self.request, &self.job),
             _ => Vec::new(),
         };
         if let Some(observed) = observed.filter(|_| backend != Backend::Nccl) {
@@ -231,7 +228,7 @@ impl Proof {
                 &self.transport,
                 &observed,
                 backend == Backend::Mpi,
-                &self.transport_request,
+                &self.request,
                 &self.job,
             ));
         }
@@ -251,7 +248,8 @@ impl Proof {
     }
 }
 
-/// Every process of one host calls this, after collectives among them alone.
+/// Checks that NVLink was used. Every process of one host calls this, after collectives within that
+/// host.
 pub fn prove_nvlink(ctx: BenchContext) -> Result<()> {
     let BenchContext { job, sink, .. } = ctx;
     let mut merged = ParsedLog::default();
@@ -274,7 +272,8 @@ pub fn prove_nvlink(ctx: BenchContext) -> Result<()> {
     Ok(())
 }
 
-/// `NCCL_HOSTID` is the usual way to make NCCL treat one machine as several.
+/// Whether NCCL used the network within one machine. That is intended if `NCCL_HOSTID` is set,
+/// which makes NCCL treat one machine as several.
 fn connects_within_machine(job: &Job, log: &ParsedLog) -> bool {
     job.is_on_one_machine()
         && std::env::var_os("NCCL_HOSTID").is_none()
@@ -282,8 +281,8 @@ fn connects_within_machine(job: &Job, log: &ParsedLog) -> bool {
 }
 
 /// Whether NVLS is required and allowed, but this NCCL does not log that it was used.
-fn would_hide_nvls(transport_request: &TransportRequest) -> bool {
-    transport_request.required.contains(&Feature::Nvls)
+fn would_hide_nvls(request: &TransportRequest) -> bool {
+    request.required.contains(&Feature::Nvls)
         && std::env::var("NCCL_ALGO").map_or(true, |list| allows_nvls(&list))
         && Nccl::load().is_ok_and(|nccl| !nccl.logs_algorithm())
 }
@@ -301,8 +300,8 @@ fn has_nvlink() -> bool {
     model.is_ok_and(|model| platforms::nvlink_gb_s(&model).is_some())
 }
 
-/// A host's faults explain a result, but only what was measured decides it. Hosts that have the
-/// same fault share a finding.
+/// The hosts' faults as warnings, because only the measurement decides the result. Hosts with the
+/// same fault share one finding.
 fn warnings(all: &[BeforeRun], needs_network: bool) -> Vec<Finding> {
     let matters = |fault: &&Finding| {
         fault.severity == Severity::Error || (needs_network && fault.severity == Severity::Warning)
@@ -319,7 +318,7 @@ fn warnings(all: &[BeforeRun], needs_network: bool) -> Vec<Finding> {
             }
         }
     }
-    let placed = |(mut finding, mut hosts): (Finding, Vec<&str>)| {
+    let with_hosts = |(mut finding, mut hosts): (Finding, Vec<&str>)| {
         hosts.dedup();
         let more = if hosts.len() > 1 {
             format!(" and {} more", hosts.len() - 1)
@@ -330,5 +329,5 @@ fn warnings(all: &[BeforeRun], needs_network: bool) -> Vec<Finding> {
         finding.soften();
         finding.at(hosts[0])
     };
-    warnings.into_iter().map(placed).collect()
+    warnings.into_iter().map(with_hosts).collect()
 }

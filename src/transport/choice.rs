@@ -1,4 +1,4 @@
-//! The transport that a host can use.
+//! Chooses the transport of one host.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,22 +10,22 @@ use crate::record::{Host, Port, Wire};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Choice {
     pub wire: Wire,
-    /// The usable ports that it runs over.
+    /// The names of the usable RDMA ports that the transport runs over.
     pub ports: Vec<String>,
     /// The host has a fabric, whether or not it can be used.
     pub has_fabric: bool,
-    /// None of the fabric can be used, and these ports are a lesser network.
-    pub is_makeshift: bool,
+    /// No fabric port is usable, so `ports` belong to another network, such as the storage network.
+    pub is_fallback_network: bool,
     pub reasons: Vec<String>,
 }
 
-/// `host` has been through `fabric::mark`.
-pub fn choose(host: &Host, transport_request: &TransportRequest) -> Result<Choice> {
-    let TransportMode::Named(wire) = transport_request.mode else {
-        return Ok(automatic(host, transport_request.gpu_initiated));
+/// Takes the named transport, or chooses one. Call `fabric::mark` on `host` first.
+pub fn choose(host: &Host, request: &TransportRequest) -> Result<Choice> {
+    let TransportMode::Named(wire) = request.mode else {
+        return Ok(automatic(host, request.gpu_initiated));
     };
-    if let Some(lack) = lack(host, wire) {
-        let cause = format!("--transport {wire} was asked for, but this host lacks {lack}");
+    if let Some(missing) = missing(host, wire) {
+        let cause = format!("--transport {wire} was asked for, but this host lacks {missing}");
         return Err(ErrorKind::Unsupported.error(cause, "Run busbw doctor there to see why."));
     }
     Ok(describe(
@@ -62,7 +62,7 @@ pub fn is_usable(host: &Host, port: &Port) -> bool {
     port.is_usable() && missing_library(host, port).is_none()
 }
 
-/// What libibverbs would need to drive the port, if it is not installed.
+/// The library that is needed to use the port, if it is not installed.
 pub fn missing_library(host: &Host, port: &Port) -> Option<&'static str> {
     let of_kind = port
         .kind
@@ -92,7 +92,8 @@ fn usable_ports(host: &Host, wire: Wire) -> Vec<&Port> {
     members.filter(|port| is_usable(host, port)).collect()
 }
 
-fn lack(host: &Host, wire: Wire) -> Option<String> {
+/// What the host lacks for this transport, if anything.
+fn missing(host: &Host, wire: Wire) -> Option<String> {
     match wire.port_kind() {
         Some(kind) if usable_ports(host, wire).is_empty() => Some(format!("a usable {kind} port")),
         _ => (kinds::of(wire).missing)(host),
@@ -123,7 +124,7 @@ fn describe(host: &Host, wire: Wire, mut reasons: Vec<String>) -> Choice {
     }
     Choice {
         wire,
-        is_makeshift: !ports.is_empty() && !ports.iter().any(|port| port.in_fabric),
+        is_fallback_network: !ports.is_empty() && !ports.iter().any(|port| port.in_fabric),
         ports: names,
         has_fabric: host.fabric().next().is_some() || other_nics(host).is_some(),
         reasons,

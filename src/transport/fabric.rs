@@ -4,7 +4,8 @@ use super::descriptor::RdmaPorts;
 use super::kinds;
 use crate::record::{Host, HostGpu, Nearness, Pci, Port, Wire};
 
-/// The rate that a port reports while it is down is not real. This is the least that a fabric has.
+/// The rate in Gb/s to assume for a port that is down, because the rate that it reports is wrong.
+/// No GPU fabric is slower than this.
 const RATE_WHEN_DOWN: f64 = 100.0;
 
 /// Fill in each port's nearest GPU, and whether it is in the fabric.
@@ -25,7 +26,7 @@ pub fn mark(host: &mut Host) {
     }
 }
 
-/// The addresses of all that are equally near.
+/// How near the nearest GPU is, and the PCI addresses of all GPUs at that distance.
 pub fn nearest_gpus(port: &Port, gpus: &[HostGpu]) -> Option<(Nearness, Vec<String>)> {
     let distance = |gpu: &HostGpu| nearness(port.pci.as_ref()?, &gpu.pci);
     let best = gpus.iter().filter_map(distance).max()?;
@@ -33,7 +34,7 @@ pub fn nearest_gpus(port: &Port, gpus: &[HostGpu]) -> Option<(Nearness, Vec<Stri
     Some((best.0, nearest.map(|gpu| gpu.pci.address.clone()).collect()))
 }
 
-/// With the number of bridges that the two share.
+/// How near a NIC is to a GPU, and how many PCI bridges they share.
 fn nearness(nic: &Pci, gpu: &Pci) -> Option<(Nearness, usize)> {
     let shared = nic
         .bridges
@@ -59,14 +60,15 @@ pub fn total_rate<'a>(ports: impl IntoIterator<Item = &'a Port>) -> f64 {
         .fold(0.0, |total, rate| total + rate)
 }
 
-/// The kind whose counted ports carry the most. Those beside a GPU count double.
+/// The kind of port with the highest total rate, among the ports that `counts` accepts. A port on a
+/// GPU's PCI switch counts double.
 pub fn best_kind(host: &Host, counts: impl Fn(&Port) -> bool) -> Option<Wire> {
     let score = |kind, rules: &RdmaPorts| {
         let ports = members(host, kind);
-        let is_numerous = host.gpus.len() > 1 && ports.len() >= host.gpus.len();
+        let has_one_per_gpu = host.gpus.len() > 1 && ports.len() >= host.gpus.len();
         let weight = |port: &Port| match port.rate_gbit_s {
             rate if port.is_up() => rate.unwrap_or(1.0),
-            _ if rules.is_often_unplugged && !is_near(port) && !is_numerous => 0.0,
+            _ if rules.is_often_unplugged && !is_near(port) && !has_one_per_gpu => 0.0,
             _ => RATE_WHEN_DOWN,
         };
         let counted = ports.iter().filter(|port| counts(port));
@@ -84,7 +86,7 @@ pub fn best_kind(host: &Host, counts: impl Fn(&Port) -> bool) -> Option<Wire> {
         .map(|(_, kind)| kind)
 }
 
-/// The ports that would be the fabric if it were of this kind, the broken ones too.
+/// The ports that would form the fabric if it were of this kind, including broken ones.
 pub fn members(host: &Host, kind: Wire) -> Vec<&Port> {
     let mut ports = Vec::from_iter(host.ports.iter().filter(|port| port.kind == Some(kind)));
     if kinds::of(kind)
@@ -99,27 +101,26 @@ pub fn members(host: &Host, kind: Wire) -> Vec<&Port> {
         ports.retain(|port| is_near(port));
     }
 
-    // The ports at the rate that carries the most set the standard.
+    // Group the ports by rate. The group with the highest total is typical of the fabric.
     let up = || ports.iter().copied().filter(|port| port.is_up());
     let peers =
         |model: &Port| Vec::from_iter(up().filter(|port| port.rate_gbit_s == model.rate_gbit_s));
-    let Some(standard) = up()
+    let Some(typical) = up()
         .map(peers)
         .max_by(|a, b| total_rate(a.clone()).total_cmp(&total_rate(b.clone())))
     else {
         return ports;
     };
-    // The same model of NIC in another state is one of them in trouble. Only if each GPU has a port
-    // already can it have other work: away from the GPUs, or as a card's second port.
-    let is_complete = !host.gpus.is_empty() && standard.len().is_multiple_of(host.gpus.len());
+    // A NIC of the same model that is down or slow is probably a faulty fabric port, so it stays.
+    // It is taken for a spare only if every GPU already has a port, and it is either far from the
+    // GPUs or the second port of a card.
+    let covers_every_gpu = !host.gpus.is_empty() && typical.len().is_multiple_of(host.gpus.len());
     let model = |port: &Port| port.pci.as_ref().and_then(|pci| pci.id.clone());
-    let is_standard = |port: &Port| port.is_up() && port.rate_gbit_s == standard[0].rate_gbit_s;
+    let is_typical = |port: &Port| port.is_up() && port.rate_gbit_s == typical[0].rate_gbit_s;
     let card = |port: &Port| Some(port.pci.as_ref()?.address.rsplit_once('.')?.0.to_owned());
-    let is_second = |port: &Port| {
-        card(port).is_some() && standard.iter().any(|other| card(other) == card(port))
-    };
-    let is_spare = |port: &Port| is_complete && (!is_near(port) || is_second(port));
-    ports
-        .retain(|port| is_standard(port) || (model(port) == model(standard[0]) && !is_spare(port)));
+    let is_second_port =
+        |port: &Port| card(port).is_some() && typical.iter().any(|other| card(other) == card(port));
+    let is_spare = |port: &Port| covers_every_gpu && (!is_near(port) || is_second_port(port));
+    ports.retain(|port| is_typical(port) || (model(port) == model(typical[0]) && !is_spare(port)));
     ports
 }

@@ -1,13 +1,13 @@
-//! Getting NCCL's INFO log whatever the user set, and giving them only what they asked for.
+//! Makes NCCL log at level INFO, and shows the user only the lines that they asked for.
 //!
-//! The proof is all in the subsystem INIT, which logs nothing for each operation.
+//! busbw needs only the subsystem INIT. It logs nothing for each operation, so it costs no time.
 
 use std::borrow::Cow;
 
 use super::Variables;
 
-/// Lines that only INIT has. A line does not say which subsystem it is from, so for a user who
-/// left INIT out, these are held back and a few others get through.
+/// The starts of lines that only INIT logs. They are hidden from a user who left INIT out. A line
+/// does not name its subsystem, so a few other INIT lines still get through.
 const INIT_ONLY: [&str; 9] = [
     "Using network ",
     "comm 0x",
@@ -20,7 +20,7 @@ const INIT_ONLY: [&str; 9] = [
     "P2P Chunksize",
 ];
 
-/// What TUNING logs for an operation. The collectives switch it on for one in each row.
+/// Parts of the lines that TUNING logs. The collectives switch it on for one operation in each row.
 const TUNING_ONLY: [&str; 3] = [" Bytes -> ", "Best tuning, ", " nor symKernelId available "];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,13 +37,14 @@ enum Level {
 #[derive(Clone, Debug)]
 pub struct LogSettings {
     level: Level,
-    /// `NCCL_DEBUG` itself is below INFO. Only 2.32 reads `NCCL_DEBUG_LEVELS`.
+    /// `NCCL_DEBUG` must be raised to INFO. `NCCL_DEBUG_LEVELS` is not enough, because NCCL before
+    /// 2.32 ignores it.
     needs_level: bool,
     subsystems: Option<String>,
     file: Option<String>,
-    /// A line without NCCL's mark continues the one before.
+    /// Whether the last message was shown. A line without NCCL's prefix continues that message.
     showing: bool,
-    /// Warnings and notices start with an empty line, which goes where they go.
+    /// Warnings and notices start with an empty line, which is shown only if they are.
     after_empty_line: bool,
 }
 
@@ -70,7 +71,7 @@ impl LogSettings {
         }
     }
 
-    /// What NCCL has to be given instead.
+    /// The variables to give NCCL instead of the user's.
     pub fn variables(&self) -> Variables {
         let mut variables = Variables::new();
         if self.needs_level {
@@ -140,7 +141,7 @@ impl LogSettings {
         self.lists("INIT").unwrap_or(true)
     }
 
-    /// Whether the user's list of subsystems, if there is one, takes this one in.
+    /// Whether `NCCL_DEBUG_SUBSYS` includes this subsystem. `None` if it is not set.
     fn lists(&self, subsystem: &str) -> Option<bool> {
         self.subsystems.as_ref().map(|list| {
             let names_it = list

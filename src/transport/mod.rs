@@ -1,5 +1,5 @@
-//! Choosing the wire between hosts, the variables that it needs, and reading what NCCL really did.
-//! All but the running of a vendor's script are pure functions of data.
+//! Chooses the transport between hosts, sets its variables, and reads from NCCL's log what was
+//! really used. `kinds` has a file for each transport, and the other modules read its table.
 
 pub mod builder;
 pub mod choice;
@@ -28,7 +28,7 @@ pub type Variables = BTreeMap<String, String>;
 pub enum TransportMode {
     #[default]
     Auto,
-    /// Judge the environment as it is.
+    /// Choose and judge as `Auto` does, but set no variable.
     Inherit,
     Named(Wire),
 }
@@ -43,13 +43,13 @@ impl fmt::Display for TransportMode {
     }
 }
 
-/// What the user wants of the wire.
+/// What the user asked of the transport.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TransportRequest {
     pub mode: TransportMode,
     /// Keep traffic off NVLink and shared memory.
     pub network_only: bool,
-    /// The work is started by GPUs, so EFA-GDA is of use.
+    /// GPUs start the transfers themselves, so EFA-GDA is useful.
     pub gpu_initiated: bool,
     pub required: Vec<Feature>,
 }
@@ -63,7 +63,7 @@ pub enum Feature {
     Mnnvl,
 }
 
-/// Whether a dotted version, whatever follows its numbers, is at least `oldest`.
+/// Whether a version like `2.5.1-rc` is at least `oldest`. Text after the numbers is ignored.
 pub fn is_at_least(version: &str, oldest: &[u32]) -> bool {
     let numbers = version
         .split(|c: char| !c.is_ascii_digit())

@@ -1,4 +1,5 @@
-//! The variables that a choice needs. Only those: the plugins tune themselves.
+//! The variables that the chosen transport needs. There is no tuning here, because the plugins tune
+//! themselves.
 
 use super::builder::SettingsBuilder;
 pub use super::builder::{LOADER_PATH, Settings};
@@ -8,7 +9,8 @@ use crate::error::Result;
 use crate::machine::Machine;
 use crate::record::{Host, Port, Wire};
 
-/// NCCL's MPI only starts the job. Left to itself it would open the fabric too, and can crash there.
+/// These keep Open MPI on TCP when it only starts the job. By default it would open the fabric too,
+/// and it can crash there.
 const MPI_FOR_BOOTSTRAP: [(&str, &str); 3] = [
     ("OMPI_MCA_pml", "ob1"),
     ("OMPI_MCA_btl", "self,vader,tcp"),
@@ -31,15 +33,16 @@ pub enum DataPath {
     Mpi,
     /// Verbs or libfabric, in this program.
     Direct,
-    /// The machine shows no GPU, but has a driver that may yet find one.
+    /// NCCL or MPI. No GPU is visible yet, but the driver may still find one.
     Either,
 }
 
-/// `user` is the environment over NCCL's configuration files. What it sets is never changed.
+/// Works out the variables for a run. `user` holds the user's variables, from the environment and
+/// NCCL's configuration files. None of them is changed.
 pub fn derive(
     host: &Host,
     choice: &Choice,
-    transport_request: &TransportRequest,
+    request: &TransportRequest,
     data_path: DataPath,
     user: &Variables,
     machine: &Machine,
@@ -51,12 +54,12 @@ pub fn derive(
         machine,
         user,
         wire: choice.wire,
-        is_named: transport_request.mode == TransportMode::Named(choice.wire),
+        is_named: request.mode == TransportMode::Named(choice.wire),
         ports: &choice.ports,
         has_other_ports: host.ports.iter().any(is_left_out),
         settings: Settings::default(),
     };
-    let wants_sockets = transport_request.mode == TransportMode::Named(Wire::Socket);
+    let wants_sockets = request.mode == TransportMode::Named(Wire::Socket);
     if matches!(data_path, DataPath::NcclUnderMpi | DataPath::Direct)
         || (data_path != DataPath::Nccl && wants_sockets)
     {
@@ -71,14 +74,14 @@ pub fn derive(
         (kind.configure_direct)(&mut builder)?;
     } else if data_path != DataPath::Mpi {
         (kind.configure_nccl)(&mut builder)?;
-        if transport_request.network_only {
+        if request.network_only {
             for (name, value) in NETWORK_ONLY {
                 builder.require(name, value);
             }
         }
         check_user_variables(&mut builder);
     }
-    if transport_request.mode == TransportMode::Inherit {
+    if request.mode == TransportMode::Inherit {
         builder.settings.variables.clear();
     }
     Ok(builder.settings)
@@ -99,10 +102,10 @@ fn check_user_variables(builder: &mut SettingsBuilder) {
     if selected == Wire::Socket {
         return;
     }
-    let names_another = |network: &str| {
+    let is_another_network = |network: &str| {
         let mut named = kinds::with_network_name(network).peekable();
         named.peek().is_some() && !named.any(|kind| kinds::accepts(selected, kind.wire))
     };
-    builder.conflict_if("NCCL_NET", names_another, "needs it unset");
+    builder.conflict_if("NCCL_NET", is_another_network, "needs it unset");
     (kinds::of(selected).check_variables)(builder);
 }

@@ -1,13 +1,14 @@
-//! The odd one out among hosts that should be alike.
+//! Finds the hosts that differ from the rest.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::record::{Code, Finding, Host, Severity, Suspect, spelling};
 use crate::transport::{choice, fabric};
 
-type Trait = (&'static str, Severity, fn(&Host) -> Option<String>);
+/// Something that hosts should share: its name, the severity of a difference, and its value.
+type Property = (&'static str, Severity, fn(&Host) -> Option<String>);
 
-const TRAITS: [Trait; 8] = [
+const PROPERTIES: [Property; 8] = [
     ("transport", Severity::Error, |host| {
         host.selected.map(spelling)
     }),
@@ -44,10 +45,10 @@ const TRAITS: [Trait; 8] = [
     }),
 ];
 
-/// Hosts by their value of something, the commonest value first.
-pub struct Census<'a>(Vec<(String, Vec<&'a str>)>);
+/// Hosts grouped by their value of one property, the largest group first.
+pub struct HostGroups<'a>(Vec<(String, Vec<&'a str>)>);
 
-impl<'a> Census<'a> {
+impl<'a> HostGroups<'a> {
     pub fn new(values: impl IntoIterator<Item = (&'a str, String)>) -> Self {
         let mut groups = BTreeMap::<String, Vec<&str>>::new();
         for (host, value) in values {
@@ -59,7 +60,7 @@ impl<'a> Census<'a> {
         Self(groups)
     }
 
-    /// Who has what, unless all have the same.
+    /// Says which hosts have which value, or `None` if all have the same.
     pub fn disagreement(&self) -> Option<String> {
         const NAMED: usize = 8;
         let group = |(value, hosts): &(String, Vec<&str>)| match hosts.len() {
@@ -74,7 +75,8 @@ impl<'a> Census<'a> {
             .then(|| Vec::from_iter(self.0.iter().rev().take(NAMED).map(group)).join("; "))
     }
 
-    /// Without a majority there is no telling who is wrong.
+    /// The hosts outside the majority, with their values. Without a majority, no host can be
+    /// blamed.
     fn minority(&self) -> impl Iterator<Item = (&'a str, &str)> {
         let total: usize = self.0.iter().map(|(_, hosts)| hosts.len()).sum();
         let has_majority = self
@@ -86,22 +88,23 @@ impl<'a> Census<'a> {
     }
 }
 
-/// With `blames_all`, a host is suspect even for a difference that only warns.
-pub fn compare(hosts: &[Host], blames_all: bool) -> (Vec<Finding>, Vec<Suspect>) {
+/// A host that differs from the majority is a suspect if the difference is an error. With
+/// `suspects_on_warning`, a warning is enough.
+pub fn compare(hosts: &[Host], suspects_on_warning: bool) -> (Vec<Finding>, Vec<Suspect>) {
     let (mut findings, mut suspects) = (Vec::new(), Vec::new());
-    let census = |value: fn(&Host) -> Option<String>| {
-        Census::new(
+    let group_by = |value: fn(&Host) -> Option<String>| {
+        HostGroups::new(
             hosts
                 .iter()
                 .filter_map(|host| Some((&*host.name, value(host)?))),
         )
     };
-    for (name, severity, value) in TRAITS {
-        let census = census(value);
-        let Some(disagreement) = census.disagreement() else {
+    for (name, severity, value) in PROPERTIES {
+        let groups = group_by(value);
+        let Some(disagreement) = groups.disagreement() else {
             continue;
         };
-        let odd = Vec::from_iter(census.minority());
+        let odd = Vec::from_iter(groups.minority());
         findings.push(Finding {
             host: odd
                 .first()
@@ -116,18 +119,18 @@ pub fn compare(hosts: &[Host], blames_all: bool) -> (Vec<Finding>, Vec<Suspect>)
         });
         let odd = odd
             .into_iter()
-            .filter(|_| blames_all || severity == Severity::Error);
+            .filter(|_| suspects_on_warning || severity == Severity::Error);
         suspects.extend(odd.map(|(host, value)| Suspect {
             host: Some(host.into()),
             device: None,
             reason: format!(
                 "its {name} is {value}, and most hosts' is {}",
-                census.0[0].0
+                groups.0[0].0
             ),
             ..Suspect::default()
         }));
     }
-    let cliques = census(|host| host.gpus.first()?.nvlink.as_ref()?.clique.clone());
+    let cliques = group_by(|host| host.gpus.first()?.nvlink.as_ref()?.clique.clone());
     findings.extend(cliques.disagreement().map(|cliques| {
         let message = format!("the hosts are in different NVLink cliques: {cliques}");
         Finding::new(

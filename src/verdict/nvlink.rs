@@ -12,16 +12,17 @@ pub struct NvlinkFacts {
     pub connects_within_machine: bool,
 }
 
-/// NCCL takes shared memory, or else the network, without a word. On GPUs with only PCIe that is
-/// normal, so it takes evidence that every pair has NVLink: the model, or an NVSwitch.
-pub fn fallback(reading: &ParsedLog, job: NvlinkFacts, needs_network: bool) -> Option<Finding> {
-    if !job.has_nvlink && !reading.has(|fact| *fact == Fact::NvlsAvailable(true)) {
+/// Reports GPUs that have NVLink but did not use it. NCCL silently falls back to shared memory or
+/// the network. That is normal for GPUs with only PCIe, so the GPU model or an NVSwitch must show
+/// that every pair has NVLink.
+pub fn fallback(log: &ParsedLog, facts: NvlinkFacts, needs_network: bool) -> Option<Finding> {
+    if !facts.has_nvlink && !log.has(|fact| *fact == Fact::NvlsAvailable(true)) {
         return None;
     }
-    let through_memory = reading.seen(|fact| *fact == Fact::SharedMemory);
-    let through_network = reading
+    let through_memory = log.seen(|fact| *fact == Fact::SharedMemory);
+    let through_network = log
         .seen(|fact| matches!(fact, Fact::Connection { .. }))
-        .filter(|_| job.connects_within_machine && !needs_network);
+        .filter(|_| facts.connects_within_machine && !needs_network);
     let (route, seen) = (through_memory.map(|seen| ("host memory", seen)))
         .or(through_network.map(|seen| ("the network", seen)))?;
     Some(seen.to_finding(

@@ -14,7 +14,7 @@ use crate::record::{Host, Rank, Record};
 use crate::run::console::Console;
 use crate::run::recording::{StallHandler, WatchdogSettings};
 use crate::run::request::Outputs;
-use crate::run::startup::diagnosis::{Examination, examine};
+use crate::run::startup::diagnosis::{HostDiagnosis, examine};
 use crate::run::startup::setup::UserSettings;
 use crate::transport::{TransportRequest, settings};
 use crate::verdict::{self, fleet};
@@ -31,8 +31,8 @@ pub struct Doctor<'a> {
 impl Doctor<'_> {
     pub fn run(&self, machine: Machine, watchdog: WatchdogSettings, record: Record) -> Result<u8> {
         if watchdog.launch.is_none_or(|launch| launch.size == 1) {
-            let examination = watchdog.watch_survey(|| self.examine(machine, None))?;
-            return self.conclude(vec![examination], record);
+            let diagnosis = watchdog.watch_survey(|| self.examine(machine, None))?;
+            return self.conclude(vec![diagnosis], record);
         }
         // A broken fabric must not keep MPI from starting.
         process::set_variables(&settings::bootstrap_only(&self.user.environment));
@@ -53,8 +53,8 @@ impl Doctor<'_> {
         let mut record = stall_handler.empty_record();
         record.findings.extend(stall_handler.watchdog.connect(job)?);
         heartbeat::step("the survey of this host");
-        let examination = (job.local_rank == 0).then(|| self.examine(machine, Some(&job.host)));
-        let examination = job.agree(examination.transpose())?;
+        let diagnosis = (job.local_rank == 0).then(|| self.examine(machine, Some(&job.host)));
+        let diagnosis = job.agree(diagnosis.transpose())?;
         let rank = Rank {
             rank: job.rank(),
             process: job.rank(),
@@ -62,33 +62,33 @@ impl Doctor<'_> {
             pid: std::process::id(),
             ..Rank::default()
         };
-        let result = job.gather(&(rank, examination))?.map(|all| {
-            let (ranks, examinations): (_, Vec<_>) = all.into_iter().unzip();
+        let result = job.gather(&(rank, diagnosis))?.map(|all| {
+            let (ranks, diagnoses): (_, Vec<_>) = all.into_iter().unzip();
             record.ranks = ranks;
-            self.conclude(examinations.into_iter().flatten().collect(), record)
+            self.conclude(diagnoses.into_iter().flatten().collect(), record)
         });
         let code = job.agree(result.transpose())?;
         job.broadcast(&code.unwrap_or_default())
     }
 
-    fn examine(&self, machine: Machine, name: Option<&str>) -> Result<Examination> {
+    fn examine(&self, machine: Machine, name: Option<&str>) -> Result<HostDiagnosis> {
         let machine = if self.capture.is_some() {
             machine.capturing()
         } else {
             machine
         };
-        let examination = examine(&machine, name, self.transport_request, self.user);
+        let diagnosis = examine(&machine, name, self.transport_request, self.user);
         if let Some(folder) = self.capture {
             save(
                 &machine,
                 &name.map_or(folder.into(), |name| folder.join(name)),
             )?;
         }
-        Ok(examination)
+        Ok(diagnosis)
     }
 
-    fn conclude(&self, examinations: Vec<Examination>, mut record: Record) -> Result<u8> {
-        let (hosts, findings): (Vec<Host>, Vec<_>) = examinations.into_iter().unzip();
+    fn conclude(&self, diagnoses: Vec<HostDiagnosis>, mut record: Record) -> Result<u8> {
+        let (hosts, findings): (Vec<Host>, Vec<_>) = diagnoses.into_iter().unzip();
         let (differences, suspects) = fleet::compare(&hosts, true);
         record
             .findings

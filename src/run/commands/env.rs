@@ -11,14 +11,14 @@ use crate::transport::settings::DataPath;
 use crate::{output, verdict};
 
 pub fn run(
-    transport_request: &TransportRequest,
+    request: &TransportRequest,
     machine: &Machine,
     user: &UserSettings,
     console: &Console,
 ) -> Result<u8> {
     let mut host = setup::survey(machine, user);
     machine.inspect(&mut host);
-    let setup = Setup::new(host, transport_request, DataPath::Nccl, user, machine)?;
+    let setup = Setup::new(host, request, DataPath::Nccl, user, machine)?;
     let faults = verdict::host::findings(&setup.host)
         .into_iter()
         .filter(|fault| fault.severity == Severity::Error);

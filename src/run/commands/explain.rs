@@ -11,7 +11,7 @@ use crate::transport::{TransportMode, TransportRequest};
 use crate::verdict;
 use crate::verdict::wire::{self, JobFacts};
 
-pub fn run(log: &Path, transport_request: &TransportRequest, mut record: Record) -> Result<Record> {
+pub fn run(log: &Path, request: &TransportRequest, mut record: Record) -> Result<Record> {
     let parsed = match log.to_str() {
         Some("-") => ParsedLog::of(io::stdin().lock()),
         _ => {
@@ -29,11 +29,11 @@ pub fn run(log: &Path, transport_request: &TransportRequest, mut record: Record)
         return Err(unreadable("it has no line of NCCL's log".into()));
     }
 
-    // This machine and its variables are not the job's.
+    // The log comes from another job, so this machine's details do not belong in the Record.
     (record.environment, record.sysroot, record.versions.mpi) = Default::default();
     record.versions.gpu.nccl = parsed.nccl_version;
     let transport = &mut record.transport;
-    transport.selected = if let TransportMode::Named(wire) = transport_request.mode {
+    transport.selected = if let TransportMode::Named(wire) = request.mode {
         Some(wire)
     } else {
         None
@@ -63,7 +63,7 @@ pub fn run(log: &Path, transport_request: &TransportRequest, mut record: Record)
     record.findings = wire::troubles(&parsed, true);
     record
         .findings
-        .extend(wire::of_nccl(transport, &parsed, transport_request, &job));
+        .extend(wire::of_nccl(transport, &parsed, request, &job));
     record.status = match verdict::status_of_findings(&record.findings) {
         Status::Passed
             if record

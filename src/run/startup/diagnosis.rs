@@ -1,4 +1,4 @@
-//! A full look at one host, for `doctor` and for the suite's first stage.
+//! The full diagnosis of one host, for `doctor` and for the suite's first stage.
 
 use super::setup::{self, Setup, UserSettings};
 use crate::backend::nvml;
@@ -8,15 +8,15 @@ use crate::transport::TransportRequest;
 use crate::transport::settings::DataPath;
 use crate::verdict;
 
-pub type Examination = (Host, Vec<Finding>);
+pub type HostDiagnosis = (Host, Vec<Finding>);
 
-/// `name` is the host's in a job.
+/// `name` is the name by which the job knows this host, if there is a job.
 pub fn examine(
     machine: &Machine,
     name: Option<&str>,
-    transport_request: &TransportRequest,
+    request: &TransportRequest,
     user: &UserSettings,
-) -> Examination {
+) -> HostDiagnosis {
     let mut host = setup::survey(machine, user);
     machine.inspect(&mut host);
     let fabrics = machine
@@ -29,13 +29,13 @@ pub fn examine(
 
     let mut findings = Vec::new();
     // A saved tree may come from anyone, so its scripts are never run.
-    let mut unscripted = host.clone();
-    unscripted
+    let mut without_scripts = host.clone();
+    without_scripts
         .software
         .plugins
         .iter_mut()
         .for_each(|plugin| plugin.script = None);
-    match Setup::new(unscripted, transport_request, DataPath::Nccl, user, machine) {
+    match Setup::new(without_scripts, request, DataPath::Nccl, user, machine) {
         Ok(setup) => {
             (host.selected, host.reasons) = (Some(setup.choice.wire), setup.choice.reasons);
             findings.extend(setup.settings.conflicts);

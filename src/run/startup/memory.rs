@@ -1,4 +1,5 @@
-//! GPU memory or host memory. A machine whose GPUs are broken must not pass in host memory.
+//! Chooses between GPU memory and host memory. A machine with broken GPUs must fail, not pass by
+//! measuring host memory.
 
 use crate::backend::cuda::Driver;
 use crate::error::{ErrorKind, Result};
@@ -7,7 +8,7 @@ use crate::machine::Machine;
 use crate::record::{Backend, Code, Finding};
 use crate::run::request::Options;
 
-/// For a run that measures host memory.
+/// The note that tells the user why a run measures host memory.
 pub fn host_memory_note(options: &Options, uses_mpi: bool) -> Finding {
     let reason = match options.backend {
         Some(backend) => format!("{} was given", flag(backend)),

@@ -1,4 +1,4 @@
-//! What is settled before anything is measured.
+//! The steps that run before anything is measured.
 
 pub mod diagnosis;
 pub mod memory;

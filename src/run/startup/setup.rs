@@ -1,4 +1,4 @@
-//! From local evidence to an environment, before any library or thread has started.
+//! Surveys the host and sets the environment. This must happen before any library or thread starts.
 
 use std::env;
 use std::os::unix::process::CommandExt;
@@ -15,14 +15,16 @@ use crate::transport::logging::LogSettings;
 use crate::transport::settings::{self, DataPath, LOADER_PATH, Settings};
 use crate::transport::{TransportRequest, Variables, fabric};
 
-/// After a restart: this process's id, a colon, and the loader path that the user gave.
+/// Set when the process restarts itself. It holds the process id, a colon, and the user's original
+/// `LD_LIBRARY_PATH`.
 const RESTARTED: &str = "BUSBW_RESTARTED";
 
 /// What the user set, as it was before busbw changed anything.
 #[derive(Clone, Debug)]
 pub struct UserSettings {
     pub environment: Variables,
-    /// The same, over NCCL's configuration files: a variable of ours would override those too.
+    /// The environment merged over NCCL's configuration files. The files count as the user's
+    /// settings, because a variable that busbw set would override them.
     pub effective: Variables,
     restarted: bool,
 }
@@ -33,22 +35,22 @@ impl UserSettings {
         let mut environment =
             Variables::from_iter(env::vars_os().map(|(name, value)| (text(name), text(value))));
         let mark = environment.remove(RESTARTED).unwrap_or_default();
-        let own_path = mark.strip_prefix(&format!("{}:", std::process::id()));
-        match own_path {
+        let user_path = mark.strip_prefix(&format!("{}:", std::process::id()));
+        match user_path {
             Some("") => environment.remove(LOADER_PATH),
             Some(path) => environment.insert(LOADER_PATH.into(), path.into()),
             None => None,
         };
 
         let in_home = || Some(Path::new(environment.get("HOME")?).join(".nccl.conf"));
-        let own_file = environment
+        let user_file = environment
             .get("NCCL_CONF_FILE")
             .map(Into::into)
             .or_else(in_home);
         let mut effective = Variables::new();
         for file in [machine.locate("/etc/nccl.conf")]
             .into_iter()
-            .chain(own_file)
+            .chain(user_file)
         {
             let text = std::fs::read_to_string(file).unwrap_or_default();
             let pairs = text
@@ -61,7 +63,7 @@ impl UserSettings {
         Self {
             environment,
             effective,
-            restarted: own_path.is_some(),
+            restarted: user_path.is_some(),
         }
     }
 
@@ -70,11 +72,12 @@ impl UserSettings {
     }
 }
 
-/// This host's evidence, with its fabric marked and the transport that `auto` takes.
+/// Reads this host, marks its fabric, and records the transport that `auto` would take.
 pub fn survey(machine: &Machine, user: &UserSettings) -> Host {
     let mut host = machine.survey(user.loader_path());
     fabric::mark(&mut host);
-    // A library from a Python wheel has no version in its name. Asking it caches no variable.
+    // NCCL from a Python wheel has no version in its file name, so ask the library. That is safe
+    // here, because the call does not make NCCL read its variables.
     if !host.ports.is_empty() && !host.gpus.is_empty() {
         let loaded = machine.probe("nccl_version", || Some(Nccl::load().ok()?.version));
         host.software.nccl = loaded.or(host.software.nccl);
@@ -84,7 +87,7 @@ pub fn survey(machine: &Machine, user: &UserSettings) -> Host {
     host
 }
 
-/// A host's transport, and how it was arrived at.
+/// A host, its chosen transport, and the variables for it.
 #[derive(Debug)]
 pub struct Setup {
     pub host: Host,
@@ -95,20 +98,14 @@ pub struct Setup {
 impl Setup {
     pub fn new(
         host: Host,
-        transport_request: &TransportRequest,
+        request: &TransportRequest,
         data_path: DataPath,
         user: &UserSettings,
         machine: &Machine,
     ) -> Result<Self> {
-        let choice = choice::choose(&host, transport_request)?;
-        let settings = settings::derive(
-            &host,
-            &choice,
-            transport_request,
-            data_path,
-            &user.effective,
-            machine,
-        )?;
+        let choice = choice::choose(&host, request)?;
+        let settings =
+            settings::derive(&host, &choice, request, data_path, &user.effective, machine)?;
         Ok(Self {
             host,
             choice,
@@ -116,10 +113,10 @@ impl Setup {
         })
     }
 
-    /// As it stands before any traffic.
-    pub fn transport(&self, transport_request: &TransportRequest) -> Transport {
+    /// The Record's `Transport` before any traffic.
+    pub fn transport(&self, request: &TransportRequest) -> Transport {
         Transport {
-            requested: Some(transport_request.mode.to_string()),
+            requested: Some(request.mode.to_string()),
             selected: Some(self.choice.wire),
             reasons: self.choice.reasons.clone(),
             variables: self.settings.variables.clone(),

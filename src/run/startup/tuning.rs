@@ -1,4 +1,4 @@
-//! What must be set before NCCL starts, for it to say how it runs each operation.
+//! Sets up NCCL, before it starts, to report the algorithm of each operation.
 
 use super::setup::UserSettings;
 use crate::backend::nccl::{Nccl, SUBSYSTEMS, dotted, profiler};
@@ -8,7 +8,7 @@ use crate::record::{Code, Finding};
 use crate::run::request::Options;
 use crate::transport::Feature;
 
-/// Only while the process has one thread, after the other variables have been set.
+/// Call this after the other variables have been set, while the process still has one thread.
 pub fn prepare(report: TuningReport, options: &mut Options, user: &UserSettings) {
     let has_columns = match report {
         TuningReport::None => return,

@@ -27,7 +27,7 @@ pub const DESCRIPTOR: Descriptor = Descriptor {
 /// The instance types that support it.
 pub const PLATFORMS: [&str; 3] = ["p5en.", "p6-b200.", "p6-b300."];
 
-/// The conditions that are not known to hold.
+/// The requirements that the host does not meet, or is not known to meet.
 fn missing(host: &Host) -> Vec<&'static str> {
     let (drivers, software) = (&host.drivers, &host.software);
     let has = |version: &Option<String>, oldest: &[u32]| {
@@ -37,7 +37,8 @@ fn missing(host: &Host) -> Vec<&'static str> {
         .nvidia_options
         .as_ref()
         .is_some_and(|options| options.contains("PeerMappingOverride=1"));
-    // A saved tree may have only a plain file for the plugin, so there its presence has to do.
+    // Only `Machine::inspect` reads the plugin's symbols, and a saved tree may not have them. If
+    // they are unknown, an installed plugin is enough.
     let has_gin = host
         .plugin(PluginKind::Ofi)
         .is_some_and(|plugin| plugin.has_gin != Some(false));

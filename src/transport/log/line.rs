@@ -4,12 +4,13 @@ use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
-use super::{Fact, trouble};
+use super::{Fact, known_faults};
 use crate::transport::kinds;
 
 const MAX_NAME_BYTES: usize = 64;
 
-/// Each prefix and message. Launchers put anything before them, and may run two lines together.
+/// Splits a line into NCCL's messages, each with the text before it. Launchers add prefixes of
+/// their own, and may join two lines.
 pub fn messages(line: &str) -> impl Iterator<Item = (&str, &str)> {
     const MARK_BYTES: usize = "NCCL INFO ".len();
     static NCCL: LazyLock<Finder> = LazyLock::new(|| Finder::new("NCCL "));
@@ -29,7 +30,7 @@ pub fn messages(line: &str) -> impl Iterator<Item = (&str, &str)> {
     })
 }
 
-/// From `host:pid:tid [device]`, the last such thing in the prefix.
+/// The host name in the last `host:pid:tid [device]` of the prefix.
 pub fn host(prefix: &str) -> &str {
     let is_number = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
     let host_before = |(end, _): (usize, &str)| {
@@ -61,7 +62,8 @@ pub fn facts(message: &str, mut found: impl FnMut(Fact)) {
         let rest = starts.iter().find_map(|start| after(start))?;
         rest.split(' ').next().map(name)
     };
-    // With the subsystem COLL, nearly every line is one of these.
+    // Skip the lines of single operations early: with the subsystem COLL, they are nearly all of
+    // the log.
     if message
         .split_once(' ')
         .is_some_and(|(_, rest)| rest.starts_with("opCount "))
@@ -120,8 +122,8 @@ pub fn facts(message: &str, mut found: impl FnMut(Fact)) {
         (by_proxy || rest.starts_with("creating ")).then_some(Fact::PutsReady { by_proxy })
     } else if after("NET/OFI gin GDAKI: createContext done").is_some() {
         Some(Fact::GdaUsed)
-    } else if let Some(index) = trouble::find(message) {
-        Some(Fact::Trouble(index))
+    } else if let Some(index) = known_faults::find(message) {
+        Some(Fact::KnownFault(index))
     } else {
         return algorithm(message, found);
     };
@@ -141,7 +143,8 @@ fn algorithm(message: &str, mut found: impl FnMut(Fact)) {
         (Some("Algo"), Some(name)) => found(Fact::NvlsUsed(
             name.starts_with("NVLS") || name == "4" || name == "5",
         )),
-        // Over symmetric windows, the multicast kernels, and those that put along a rail.
+        // Kernels for symmetric windows. `MC` in the name means multicast, and `_Rail` means puts
+        // over the network.
         (Some("Kernel"), Some(name)) => {
             found(Fact::NvlsUsed(name.contains("MC")));
             if name.contains("_Rail") {
@@ -180,7 +183,7 @@ fn connection(message: &str) -> Option<Fact> {
     }
 }
 
-/// Without what log collectors put after it.
+/// A name of bounded length, without the quotes and escapes that log collectors append.
 fn name(text: &str) -> String {
     let text = &text[..text.floor_char_boundary(MAX_NAME_BYTES)];
     text.split(['\\', '"', '['])

@@ -1,7 +1,7 @@
-//! What an `NCCL_DEBUG=INFO` log shows, in bounded memory however long it is.
+//! Reads an `NCCL_DEBUG=INFO` log. Memory use is bounded, however long the log is.
 
+mod known_faults;
 mod line;
-mod trouble;
 pub mod tuning;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,7 +9,7 @@ use std::io::{self, BufRead, Read};
 
 use serde::{Deserialize, Serialize};
 
-pub use self::trouble::TROUBLES;
+pub use self::known_faults::KNOWN_FAULTS;
 use super::descriptor::LogEvidence;
 use super::kinds;
 use crate::record::{Code, Finding, GinBackend, Transport, Wire, spelling};
@@ -17,26 +17,26 @@ use crate::record::{Code, Finding, GinBackend, Transport, Wire, spelling};
 /// The rest of a longer line is read as further lines.
 const MAX_LINE_BYTES: u64 = 64 << 10;
 const MAX_EVIDENCE_CHARS: usize = 400;
-/// Of facts with a name or number in them, which a damaged log can vary without end.
+/// Limits the facts that hold a name, because a damaged log can have any number of different names.
 const MAX_FACTS: usize = 512;
 const MAX_HOSTS: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Fact {
-    /// Chosen, but not necessarily used.
+    /// A network that NCCL chose. It may not have been used.
     Network(String),
     Provider(String),
-    /// Of a verbs device that NCCL took.
+    /// The link layer of a verbs device that NCCL took.
     LinkLayer(Wire),
     Connection {
         network: String,
         gpudirect: bool,
     },
-    /// Over NVLink or PCI.
+    /// A connection over NVLink or PCIe.
     LocalConnection,
     SharedMemory,
     MnnvlConnection,
-    /// NCCL counts an NVLink clique as one node.
+    /// The layout of a communicator. NCCL counts an NVLink clique as one node.
     Shape {
         several_nodes: bool,
         mnnvl: bool,
@@ -59,12 +59,13 @@ pub enum Fact {
     GdaUsed,
     /// Not from the log: puts arrived through this backend of a device communicator.
     Puts(GinBackend),
-    /// An index into `TROUBLES`.
-    Trouble(usize),
+    /// An index into `KNOWN_FAULTS`.
+    KnownFault(usize),
 }
 
+/// How often a fact was logged, and where.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Sighting {
+pub struct Occurrences {
     pub count: u64,
     pub first_line: String,
     pub hosts: BTreeSet<String>,
@@ -72,18 +73,18 @@ pub struct Sighting {
 
 #[derive(Clone, Debug, Default)]
 pub struct ParsedLog {
-    facts: BTreeMap<Fact, Sighting>,
+    facts: BTreeMap<Fact, Occurrences>,
     /// How many lines were NCCL's.
     pub lines: u64,
     pub nccl_version: Option<u32>,
 }
 
-/// A reading, as it travels between processes.
-pub type Facts = Vec<(Fact, Sighting)>;
+/// The facts of a log, in the form that one process sends to another.
+pub type Facts = Vec<(Fact, Occurrences)>;
 
 impl ParsedLog {
     pub fn of(mut log: impl BufRead) -> io::Result<Self> {
-        let (mut reading, mut line) = (Self::default(), Vec::new());
+        let (mut parsed, mut line) = (Self::default(), Vec::new());
         while log
             .by_ref()
             .take(MAX_LINE_BYTES)
@@ -93,11 +94,11 @@ impl ParsedLog {
             // The strict check is several times faster, and nearly every line passes it.
             let text =
                 str::from_utf8(&line).map_or_else(|_| String::from_utf8_lossy(&line), Into::into);
-            reading.add_line(&text);
+            parsed.add_line(&text);
             line.clear();
         }
-        reading.infer_connections();
-        Ok(reading)
+        parsed.infer_connections();
+        Ok(parsed)
     }
 
     pub fn add_line(&mut self, text: &str) {
@@ -108,9 +109,9 @@ impl ParsedLog {
             self.lines += 1;
             self.nccl_version = self.nccl_version.or_else(|| line::version(message));
             line::facts(message, |fact| {
-                if let Some(sighting) = self.sighting(fact, text) {
-                    sighting.count += 1;
-                    sighting.add_host(line::host(prefix));
+                if let Some(occurrences) = self.occurrences(fact, text) {
+                    occurrences.count += 1;
+                    occurrences.add_host(line::host(prefix));
                 }
             });
         }
@@ -122,8 +123,8 @@ impl ParsedLog {
             spelling(backend)
         );
         self.add_connections_of_puts(backend == GinBackend::Proxy, &evidence);
-        if let Some(sighting) = self.sighting(Fact::Puts(backend), &evidence) {
-            sighting.count += 1;
+        if let Some(occurrences) = self.occurrences(Fact::Puts(backend), &evidence) {
+            occurrences.count += 1;
         }
     }
 
@@ -146,7 +147,8 @@ impl ParsedLog {
         }
     }
 
-    /// Puts take the network that NCCL has named, unless its proxy has only sockets for them.
+    /// Records puts as connections. They use the network that NCCL named, unless they go through
+    /// its proxy and the proxy has only sockets.
     fn add_connections_of_puts(&mut self, by_proxy: bool, evidence: &str) {
         let over_sockets =
             by_proxy && self.has(|fact| matches!(fact, Fact::Rma(name) if name.contains("SOCKET")));
@@ -161,13 +163,14 @@ impl ParsedLog {
             })
         };
         for fact in Vec::from_iter(self.facts.keys().filter_map(connection)) {
-            if let Some(sighting) = self.sighting(fact, evidence) {
-                sighting.count += 1;
+            if let Some(occurrences) = self.occurrences(fact, evidence) {
+                occurrences.count += 1;
             }
         }
     }
 
-    /// What the device communicators say outranks the log, and one proxy among them is enough.
+    /// Whether EFA-GDA was used. If any device communicator used another backend, it was not,
+    /// whatever the log says.
     fn used_gda(&self) -> bool {
         !self.has(|fact| matches!(fact, &Fact::Puts(backend) if backend != GinBackend::EfaGda))
             && self.has(|fact| matches!(fact, Fact::GdaUsed | Fact::Puts(_)))
@@ -177,20 +180,21 @@ impl ParsedLog {
         self.facts.clone().into_iter().collect()
     }
 
-    /// Add what one process saw, under the name by which the job knows its host.
+    /// Adds the facts of one process. `host` is the name by which the job knows its host.
     pub fn merge(&mut self, facts: Facts, host: &str) {
         for (fact, theirs) in facts {
-            if let Some(ours) = self.sighting(fact, &theirs.first_line) {
+            if let Some(ours) = self.occurrences(fact, &theirs.first_line) {
                 ours.count += theirs.count;
                 ours.add_host(host);
             }
         }
     }
 
-    fn sighting(&mut self, mut fact: Fact, line: &str) -> Option<&mut Sighting> {
+    /// The entry for a fact, or `None` if the fact is new and there is no room for it.
+    fn occurrences(&mut self, mut fact: Fact, line: &str) -> Option<&mut Occurrences> {
         if self.facts.len() >= MAX_FACTS && !self.facts.contains_key(&fact) {
             match &mut fact {
-                // A connection over sockets must never go unseen.
+                // Keep connections over sockets even at the limit, because they can fail the run.
                 Fact::Connection { network, .. }
                     if kinds::with_network_name(network).any(|kind| kind.wire == Wire::Socket) =>
                 {
@@ -206,34 +210,34 @@ impl ParsedLog {
             }
         }
         let first_line = || line.chars().take(MAX_EVIDENCE_CHARS).collect();
-        Some(self.facts.entry(fact).or_insert_with(|| Sighting {
+        Some(self.facts.entry(fact).or_insert_with(|| Occurrences {
             first_line: first_line(),
-            ..Sighting::default()
+            ..Occurrences::default()
         }))
     }
 
-    pub fn facts(&self) -> impl Iterator<Item = (&Fact, &Sighting)> {
+    pub fn facts(&self) -> impl Iterator<Item = (&Fact, &Occurrences)> {
         self.facts.iter()
     }
 
-    pub fn has(&self, is_it: impl Fn(&Fact) -> bool) -> bool {
-        self.facts.keys().any(is_it)
+    pub fn has(&self, wanted: impl Fn(&Fact) -> bool) -> bool {
+        self.facts.keys().any(wanted)
     }
 
-    /// All the sightings of some facts, as one.
-    pub fn seen(&self, is_it: impl Fn(&Fact) -> bool) -> Option<Sighting> {
-        let sightings = self
+    /// The occurrences of all wanted facts, added together.
+    pub fn seen(&self, wanted: impl Fn(&Fact) -> bool) -> Option<Occurrences> {
+        let matching = self
             .facts()
-            .filter(|(fact, _)| is_it(fact))
-            .map(|(_, sighting)| sighting.clone());
-        sightings.reduce(|mut all, next| {
+            .filter(|(fact, _)| wanted(fact))
+            .map(|(_, occurrences)| occurrences.clone());
+        matching.reduce(|mut all, next| {
             all.count += next.count;
             next.hosts.iter().for_each(|host| all.add_host(host));
             all
         })
     }
 
-    /// What a network of this name is here.
+    /// The transport that NCCL's name for a network stands for in this log.
     pub fn wire(&self, network: &str) -> Option<Wire> {
         kinds::with_network_name(network).find_map(|kind| match kind.identify {
             Some(identify) => identify(&self.evidence()),
@@ -257,7 +261,7 @@ impl ParsedLog {
         }
     }
 
-    /// Fill in all that the log can say.
+    /// Fills in all the fields that the log gives evidence for.
     pub fn describe(&self, transport: &mut Transport) {
         let names = |name: fn(&Fact) -> Option<&String>| {
             Vec::from_iter(BTreeSet::from_iter(
@@ -315,7 +319,7 @@ impl ParsedLog {
             transport.gin = Some(used.join(", "));
         }
 
-        let staged = self.has(|fact| {
+        let through_host_memory = self.has(|fact| {
             matches!(
                 fact,
                 Fact::Connection {
@@ -324,7 +328,7 @@ impl ParsedLog {
                 }
             )
         });
-        transport.gpudirect = transport.proven.then_some(!staged);
+        transport.gpudirect = transport.proven.then_some(!through_host_memory);
         let known = |yes: Fact, no: bool| {
             if self.facts.contains_key(&yes) {
                 Some(true)
@@ -346,13 +350,13 @@ impl ParsedLog {
         transport.evidence = self
             .facts
             .values()
-            .map(|sighting| sighting.first_line.clone())
+            .map(|occurrences| occurrences.first_line.clone())
             .collect();
         transport.evidence.dedup();
     }
 }
 
-impl Sighting {
+impl Occurrences {
     /// A finding that names the hosts, and quotes the first line as its evidence.
     pub fn to_finding(&self, code: Code, message: &str, remedy: &str) -> Finding {
         let hosts = Vec::from_iter(self.hosts.iter().map(String::as_str));
@@ -391,23 +395,22 @@ mod tests {
 
     #[test]
     fn a_log_of_endless_variety_takes_bounded_memory_and_still_shows_sockets() {
-        let mut reading = ParsedLog::default();
+        let mut log = ParsedLog::default();
         for n in 0..5000 {
-            reading.add_line(&format!(
+            log.add_line(&format!(
                 "h{n}:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] [send] via NET/X{n}/0"
             ));
-            reading.add_line(&format!("h{n}:1:1 [0] NCCL INFO Using network IB"));
+            log.add_line(&format!("h{n}:1:1 [0] NCCL INFO Using network IB"));
         }
-        reading.add_line("h:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] [send] via NET/Socket/0");
-        assert_eq!(reading.facts.len(), MAX_FACTS + 1);
+        log.add_line("h:1:1 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[1] [send] via NET/Socket/0");
+        assert_eq!(log.facts.len(), MAX_FACTS + 1);
         assert!(
-            reading
-                .facts
+            log.facts
                 .values()
-                .all(|sighting| sighting.hosts.len() <= MAX_HOSTS)
+                .all(|occurrences| occurrences.hosts.len() <= MAX_HOSTS)
         );
         let mut transport = Transport::default();
-        reading.describe(&mut transport);
+        log.describe(&mut transport);
         assert_eq!(transport.observed, Some(Wire::Socket));
     }
 

@@ -59,7 +59,7 @@ fn name(word: &str, names: &[&str]) -> Option<String> {
     }
 }
 
-/// From `0..15}`.
+/// The number of channels in a range like `0..15}`.
 fn channels(range: &str) -> Option<u32> {
     let (first, last) = range.split_once('}')?.0.split_once("..")?;
     let (first, last) = (first.parse::<u32>().ok()?, last.parse::<u32>().ok()?);

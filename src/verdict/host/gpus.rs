@@ -1,10 +1,11 @@
-//! What stands between a host's GPUs and the fabric, or each other.
+//! Faults that keep a host's GPUs from reaching the fabric or each other.
 
 use crate::record::{Access, Code};
 use crate::transport::host_check::HostCheck;
 use crate::transport::{has_dma_buf, kinds};
 
-/// Virtual machines need access control and an IOMMU, and cannot change either.
+/// ACS and the IOMMU are not reported on these: a virtual machine needs both, and cannot change
+/// them.
 const VIRTUAL_PRODUCTS: [&str; 5] = ["Google", "Virtual Machine", "Standard PC", "KVM", "VMware"];
 
 pub(super) fn check_gpudirect(check: &mut HostCheck) {
@@ -28,11 +29,11 @@ pub(super) fn check_gpudirect(check: &mut HostCheck) {
         .product
         .as_ref()
         .is_some_and(|product| product.ends_with("large"));
-    let is_metal = !on_aws && !host.is_product(&VIRTUAL_PRODUCTS);
+    let is_bare_metal = !on_aws && !host.is_product(&VIRTUAL_PRODUCTS);
     if let Some(bridge) = devices
         .iter()
         .find_map(|pci| pci.acs_bridges.first())
-        .filter(|_| is_metal)
+        .filter(|_| is_bare_metal)
     {
         check.report(
             Code::Acs,
@@ -41,7 +42,7 @@ pub(super) fn check_gpudirect(check: &mut HostCheck) {
             "With bare metal, switch ACS off. A virtual machine needs it: enable ATS.",
         );
     }
-    // Grace reaches its GPUs only through a translating IOMMU.
+    // Grace needs a translating IOMMU to reach its GPUs, so there it is not a fault.
     let is_grace = host.gpus.iter().any(|gpu| {
         gpu.nvlink
             .as_ref()
@@ -52,7 +53,7 @@ pub(super) fn check_gpudirect(check: &mut HostCheck) {
             .as_ref()
             .is_some_and(|kind| kind.starts_with("DMA"))
     });
-    if let Some(pci) = translated.filter(|_| is_metal && !is_grace) {
+    if let Some(pci) = translated.filter(|_| is_bare_metal && !is_grace) {
         check.report(
             Code::Iommu,
             "the IOMMU translates the GPUs' traffic, which can halve its rate",

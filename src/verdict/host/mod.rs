@@ -9,7 +9,8 @@ use crate::transport::choice::{is_usable, missing_library};
 use crate::transport::host_check::HostCheck;
 use crate::transport::kinds;
 
-/// `host` has its fabric marked and its transport selected.
+/// Runs the common checks and each transport's checks. The host's fabric must have been marked, and
+/// its transport selected.
 pub fn findings(host: &Host) -> Vec<Finding> {
     let mut check = HostCheck {
         host,
@@ -36,7 +37,8 @@ pub fn findings(host: &Host) -> Vec<Finding> {
     check.findings
 }
 
-/// One finding for the fabric's ports that have the fault, and one for the others.
+/// Reports the ports for which `evidence` finds the fault: an error for those in the fabric, and a
+/// warning for the others.
 fn report_ports(
     check: &mut HostCheck,
     code: Code,
@@ -50,10 +52,10 @@ fn report_ports(
             .ports
             .iter()
             .filter(|port| port.in_fabric == in_fabric);
-        let (names, proofs): (Vec<_>, Vec<_>) = ports
+        let (names, details): (Vec<_>, Vec<_>) = ports
             .filter_map(|port| Some((port.name(), evidence(port)?)))
             .unzip();
-        if let Some(proof) = proofs.first() {
+        if let Some(detail) = details.first() {
             let message = format!(
                 "{} {role} port(s) {fault}: {}",
                 names.len(),
@@ -63,7 +65,7 @@ fn report_ports(
                 severity,
                 code,
                 message,
-                format!("{}: {proof}", names[0]),
+                format!("{}: {detail}", names[0]),
                 remedy,
             );
         }

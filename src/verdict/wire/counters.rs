@@ -5,15 +5,15 @@ use super::required::unmet_without_log;
 use crate::record::{Code, Finding, PortActivity, Transport};
 use crate::transport::TransportRequest;
 
-/// MPI does not say which wire it took. Counters can only show that the fabric stayed idle: others
-/// use it too, so traffic there proves nothing.
+/// Judges a run over MPI, which does not say which transport it used. The counters can prove only
+/// that the fabric was idle, because other jobs' traffic moves them too.
 pub fn of_mpi(
     transport: &Transport,
     activity: &[PortActivity],
-    transport_request: &TransportRequest,
+    request: &TransportRequest,
     job: &JobFacts,
 ) -> Vec<Finding> {
-    let mut findings = unmet_without_log(transport, transport_request);
+    let mut findings = unmet_without_log(transport, request);
     let Some(selected) = transport
         .selected
         .filter(|wire| job.needs_network && wire.port_kind().is_some())

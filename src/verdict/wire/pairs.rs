@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::job::{DOCTOR, JobFacts};
+use super::job::{JobFacts, RUN_DOCTOR};
 use super::required::unmet_without_log;
 use crate::record::{Code, Finding, Transport, Wire};
 use crate::transport::{TransportMode, TransportRequest};
@@ -24,7 +24,7 @@ impl ObservedWire {
         (transport.observed, transport.provider) = (self.wire, self.provider.clone());
         transport.proven = self.has_carried && self.wire.is_some();
         let is_rdma = self.wire.is_some_and(|wire| wire.port_kind().is_some());
-        // Of libfabric's RDMA providers, only EFA can be made to promise it.
+        // Among libfabric's RDMA providers, only EFA can be made to guarantee GPUDirect.
         let is_known = !is_rdma
             || self
                 .provider
@@ -34,22 +34,23 @@ impl ObservedWire {
     }
 }
 
-/// `transport` has been filled in from `observed`. With `is_mpi`, `of_mpi` has had its say.
+/// Judges a point-to-point run. Fill in `transport` with `ObservedWire::describe` first. With
+/// `is_mpi`, the checks that `of_mpi` makes are skipped.
 pub fn of_pairs(
     transport: &Transport,
     observed: &ObservedWire,
     is_mpi: bool,
-    transport_request: &TransportRequest,
+    request: &TransportRequest,
     job: &JobFacts,
 ) -> Vec<Finding> {
     let mut findings = if is_mpi {
         Vec::new()
     } else {
-        unmet_without_log(transport, transport_request)
+        unmet_without_log(transport, request)
     };
-    let is_lesser =
-        job.makeshift.is_some() || (job.has_fabric && transport.selected == Some(Wire::Socket));
-    let message = match transport_request.mode {
+    let is_fallback_network = job.host_on_fallback_network.is_some()
+        || (job.has_fabric && transport.selected == Some(Wire::Socket));
+    let message = match request.mode {
         TransportMode::Named(named)
             if !is_mpi && observed.wire.map(Wire::port_kind) != Some(named.port_kind()) =>
         {
@@ -64,13 +65,13 @@ pub fn of_pairs(
             ))
         }
         TransportMode::Named(_) => None,
-        _ => (is_lesser && job.needs_network && !observed.was_chosen).then(|| {
+        _ => (is_fallback_network && job.needs_network && !observed.was_chosen).then(|| {
             (
                 Code::FabricUnused,
                 "the fabric cannot be used, and traffic went over a lesser network".into(),
             )
         }),
     };
-    findings.extend(message.map(|(code, message)| Finding::new(code, message, DOCTOR)));
+    findings.extend(message.map(|(code, message)| Finding::new(code, message, RUN_DOCTOR)));
     findings
 }

@@ -4,15 +4,15 @@ use super::job::JobFacts;
 use crate::record::{Code, Finding, Transport};
 use crate::transport::{Feature, TransportRequest};
 
-/// `--require`. What was not seen is not met.
+/// A finding for each required feature that was not seen in use.
 pub fn unmet(
     transport: &Transport,
-    transport_request: &TransportRequest,
+    request: &TransportRequest,
     job: &JobFacts,
     is_split: bool,
 ) -> Vec<Finding> {
     let no_network = !transport.proven
-        && job.unread.is_empty()
+        && job.hosts_without_log.is_empty()
         && (!job.needs_network || transport.mnnvl == Some(true));
     let unmet = |&feature: &Feature| {
         let (name, seen) = match feature {
@@ -21,7 +21,7 @@ pub fn unmet(
                 "GPUDirect RDMA",
                 transport
                     .gpudirect
-                    .filter(|&all| !all || job.unread.is_empty()),
+                    .filter(|&all| !all || job.hosts_without_log.is_empty()),
             ),
             Feature::Nvls if job.hides_nvls && transport.nvls.is_none() => {
                 return Some(Finding::new(
@@ -48,21 +48,15 @@ pub fn unmet(
             remedy,
         ))
     };
-    transport_request
-        .required
-        .iter()
-        .filter_map(unmet)
-        .collect()
+    request.required.iter().filter_map(unmet).collect()
 }
 
-/// Without NCCL's log, nothing can show that a job needed no network.
-pub fn unmet_without_log(
-    transport: &Transport,
-    transport_request: &TransportRequest,
-) -> Vec<Finding> {
+/// Like `unmet`, for a run without NCCL's log. It assumes that the job needed the network, because
+/// nothing shows otherwise.
+pub fn unmet_without_log(transport: &Transport, request: &TransportRequest) -> Vec<Finding> {
     let job = JobFacts {
         needs_network: true,
         ..JobFacts::default()
     };
-    unmet(transport, transport_request, &job, false)
+    unmet(transport, request, &job, false)
 }

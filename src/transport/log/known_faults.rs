@@ -1,4 +1,5 @@
-//! Messages that name a known fault.
+//! Messages in NCCL's log that name a known fault. Findings are reported in the order of this
+//! table.
 
 use std::sync::LazyLock;
 
@@ -6,43 +7,44 @@ use aho_corasick::{AhoCorasick, AhoCorasickKind};
 
 use crate::record::Code;
 
-pub struct Trouble {
-    marks: &'static [&'static str],
+pub struct KnownFault {
+    /// A message that contains any of these names the fault.
+    patterns: &'static [&'static str],
     pub code: Code,
     pub meaning: &'static str,
     pub remedy: &'static str,
     /// It shows that the host has a fabric which NCCL could not use.
-    pub loses_fabric: bool,
-    /// NCCL does not go on after it.
+    pub is_fabric_unusable: bool,
+    /// NCCL stops after this message.
     pub is_fatal: bool,
 }
 
 const fn fatal(
-    marks: &'static [&'static str],
+    patterns: &'static [&'static str],
     code: Code,
     meaning: &'static str,
     remedy: &'static str,
-) -> Trouble {
-    Trouble {
-        marks,
+) -> KnownFault {
+    KnownFault {
+        patterns,
         code,
         meaning,
         remedy,
-        loses_fabric: false,
+        is_fabric_unusable: false,
         is_fatal: true,
     }
 }
 
-const fn survived(trouble: Trouble, loses_fabric: bool) -> Trouble {
-    Trouble {
+const fn not_fatal(fault: KnownFault, is_fabric_unusable: bool) -> KnownFault {
+    KnownFault {
         is_fatal: false,
-        loses_fabric,
-        ..trouble
+        is_fabric_unusable,
+        ..fault
     }
 }
 
-pub static TROUBLES: &[Trouble] = &[
-    survived(
+pub static KNOWN_FAULTS: &[KnownFault] = &[
+    not_fatal(
         fatal(
             &[
                 "aws-ofi-nccl initialization failed",
@@ -54,7 +56,7 @@ pub static TROUBLES: &[Trouble] = &[
         ),
         true,
     ),
-    survived(
+    not_fatal(
         fatal(
             &["couldn't open config directory"],
             Code::PluginFailed,
@@ -63,7 +65,7 @@ pub static TROUBLES: &[Trouble] = &[
         ),
         true,
     ),
-    survived(
+    not_fatal(
         fatal(
             &["Loaded net plugin FastSocket"],
             Code::FastSocket,
@@ -72,7 +74,7 @@ pub static TROUBLES: &[Trouble] = &[
         ),
         false,
     ),
-    survived(
+    not_fatal(
         fatal(
             &["disabling GDR"],
             Code::NoGpudirect,
@@ -81,7 +83,7 @@ pub static TROUBLES: &[Trouble] = &[
         ),
         false,
     ),
-    survived(
+    not_fatal(
         fatal(
             &["dma-buf attach failed"],
             Code::PciTopologyCheck,
@@ -90,7 +92,7 @@ pub static TROUBLES: &[Trouble] = &[
         ),
         false,
     ),
-    survived(
+    not_fatal(
         fatal(
             &[
                 "Failed to initialize GDRCopy",
@@ -105,7 +107,7 @@ pub static TROUBLES: &[Trouble] = &[
         ),
         false,
     ),
-    survived(
+    not_fatal(
         fatal(
             &["Detected mixed local Net device counts"],
             Code::PortDown,
@@ -114,7 +116,7 @@ pub static TROUBLES: &[Trouble] = &[
         ),
         false,
     ),
-    survived(
+    not_fatal(
         fatal(
             &["security group"],
             Code::EfaSecurityGroup,
@@ -123,7 +125,7 @@ pub static TROUBLES: &[Trouble] = &[
         ),
         false,
     ),
-    survived(
+    not_fatal(
         fatal(
             &["fabric health reports DEGRADED_BANDWIDTH"],
             Code::NvlinkDegraded,
@@ -132,7 +134,7 @@ pub static TROUBLES: &[Trouble] = &[
         ),
         false,
     ),
-    survived(
+    not_fatal(
         fatal(
             &["External network plugin "],
             Code::PluginFailed,
@@ -141,7 +143,7 @@ pub static TROUBLES: &[Trouble] = &[
         ),
         true,
     ),
-    survived(
+    not_fatal(
         fatal(
             &["Mismatched NCCL git versions"],
             Code::OddOneOut,
@@ -232,17 +234,17 @@ pub static TROUBLES: &[Trouble] = &[
     ),
 ];
 
-/// An index into `TROUBLES`.
+/// The index in `KNOWN_FAULTS` of the fault that the message names.
 pub fn find(message: &str) -> Option<usize> {
     static SEARCH: LazyLock<(AhoCorasick, Vec<usize>)> = LazyLock::new(|| {
-        let numbered = TROUBLES.iter().zip(0..);
-        let marks = numbered
-            .flat_map(|(trouble, index)| trouble.marks.iter().map(move |mark| (*mark, index)));
-        let (marks, indices): (Vec<&str>, Vec<usize>) = marks.unzip();
+        let numbered = KNOWN_FAULTS.iter().zip(0..);
+        let patterns = numbered
+            .flat_map(|(fault, index)| fault.patterns.iter().map(move |pattern| (*pattern, index)));
+        let (patterns, indices): (Vec<&str>, Vec<usize>) = patterns.unzip();
         (
             AhoCorasick::builder()
                 .kind(Some(AhoCorasickKind::DFA))
-                .build(marks)
+                .build(patterns)
                 .expect("the marks are few and short"),
             indices,
         )
