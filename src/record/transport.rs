@@ -23,7 +23,7 @@ pub enum Wire {
 }
 
 impl Wire {
-    /// Those that can be asked for.
+    /// The wires that a user can name, in the order of the table in `transport::kinds`.
     pub const NAMED: [Self; 7] = [
         Self::Efa,
         Self::EfaGda,
@@ -49,6 +49,17 @@ impl fmt::Display for Wire {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.pad(&super::spelling(self))
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum PluginKind {
+    Ofi,
+    Gib,
+    Tcpxo,
+    Hpcx,
+    /// One that its folder does not give away, such as Fast Socket.
+    Other,
 }
 
 /// The wire between hosts. Unknown is null, never a guess.

@@ -1,9 +1,13 @@
-//! Choosing the wire between hosts, the variables that it needs, and reading what NCCL really did.
-//! All but the running of a vendor's script are pure functions of data.
+//! Chooses the transport between hosts, sets its variables, and reads from NCCL's log what was
+//! really used. `kinds` has a file for each transport, and the other modules read its table.
 
+pub mod builder;
 pub mod choice;
+pub mod descriptor;
+mod discovery;
 pub mod fabric;
-pub mod gda;
+pub mod host_check;
+pub mod kinds;
 pub mod log;
 pub mod logging;
 pub mod settings;
@@ -13,7 +17,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::record::Wire;
+pub use self::kinds::efa_gda as gda;
+use crate::record::{Host, Wire};
 
 pub type Variables = BTreeMap<String, String>;
 
@@ -23,7 +28,7 @@ pub type Variables = BTreeMap<String, String>;
 pub enum TransportMode {
     #[default]
     Auto,
-    /// Judge the environment as it is.
+    /// Choose and judge as `Auto` does, but set no variable.
     Inherit,
     Named(Wire),
 }
@@ -38,13 +43,13 @@ impl fmt::Display for TransportMode {
     }
 }
 
-/// What the user wants of the wire.
+/// What the user asked of the transport.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TransportRequest {
     pub mode: TransportMode,
     /// Keep traffic off NVLink and shared memory.
     pub network_only: bool,
-    /// The work is started by GPUs, so EFA-GDA is of use.
+    /// GPUs start the transfers themselves, so EFA-GDA is useful.
     pub gpu_initiated: bool,
     pub required: Vec<Feature>,
 }
@@ -58,10 +63,23 @@ pub enum Feature {
     Mnnvl,
 }
 
-/// Whether a dotted version, whatever follows its numbers, is at least `oldest`.
+/// Whether a version like `2.5.1-rc` is at least `oldest`. Text after the numbers is ignored.
 pub fn is_at_least(version: &str, oldest: &[u32]) -> bool {
     let numbers = version
         .split(|c: char| !c.is_ascii_digit())
         .map_while(|part| part.parse::<u32>().ok());
     numbers.chain([0; 3]).ge(oldest.iter().copied())
+}
+
+/// Whether the kernel and the GPU driver support DMA-BUF, if that is known.
+pub fn has_dma_buf(host: &Host) -> Option<bool> {
+    match (
+        host.kernel
+            .as_ref()
+            .map(|kernel| is_at_least(kernel, &[5, 12])),
+        host.drivers.nvidia_is_open,
+    ) {
+        (Some(false), _) | (_, Some(false)) => Some(false),
+        (kernel, module) => kernel.and(module),
+    }
 }
