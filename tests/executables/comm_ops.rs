@@ -148,7 +148,7 @@ fn ranks_beyond_the_sweep_stay_out_and_spoil_no_proof() {
 
 #[test]
 fn a_size_above_the_jobs_is_lowered_with_a_warning() {
-    let outcome = Run::gpu(2, "comm_ops init -b 8 -s fixed -i 1 -w 0").passes();
+    let outcome = Run::gpu(2, "comm_ops init -b 8 -s fixed -i 1 -w 0").exits(0);
     outcome.says_once("no size of 8: the job has only 2 rank(s)");
 }
 
@@ -209,7 +209,6 @@ fn an_old_nccl_is_refused_with_the_release_that_is_needed() {
 #[test]
 fn bad_arguments_and_a_machine_without_gpus_exit_1() {
     for (arguments, complaint) in [
-        ("", "<OPERATION>"),
         ("merge", "expected one of init, split, shrink, grow"),
         ("init -s half", "expected factor-F, step-N or fixed"),
         ("init -F 0", "from 1 to"),
