@@ -186,7 +186,10 @@ impl<'a> Proof<'a> {
         let (mut reading, mut activity) = (Reading::default(), Vec::new());
         let outcomes = job.gather(&outcome)?.unwrap_or_default();
         self.job.has_nvlink = outcomes.iter().all(|outcome| outcome.has_nvlink);
+        // Not by the log's count of nodes: without peer access and shared memory, NCCL takes each
+        // GPU for a node.
         self.job.connects_within_machine = !self.wish.network_only
+            && !self.job.needs_network
             && (outcomes.iter()).any(|outcome| outcome.connects_within_machine);
         let bound = outcomes
             .iter()

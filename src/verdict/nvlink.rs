@@ -15,7 +15,7 @@ pub fn fallback(reading: &Reading, job: &Circumstances) -> Option<Finding> {
     let through_memory = reading.seen(|fact| *fact == Fact::SharedMemory);
     let through_network = reading
         .seen(|fact| matches!(fact, Fact::Connection { .. }))
-        .filter(|_| job.connects_within_machine && !job.needs_network);
+        .filter(|_| job.connects_within_machine);
     let (route, seen) = (through_memory.map(|seen| ("host memory", seen)))
         .or(through_network.map(|seen| ("the network", seen)))?;
     Some(sighted(

@@ -85,7 +85,7 @@ fn a_fall_back_from_nvlink_is_reported_but_gpus_without_nvlink_may_use_host_memo
     for (variables, findings) in [
         ("NCCL_P2P_DISABLE=1".into(), "nvlink_fallback"),
         (
-            "NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1".into(),
+            "NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1 SIM_GPU_NAME=A100-SXM4-80GB".into(),
             "nvlink_fallback",
         ),
         (
