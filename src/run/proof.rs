@@ -172,7 +172,10 @@ impl Proof {
         let (mut merged, mut activity) = (ParsedLog::default(), Vec::new());
         let by_rank = job.gather(&after_run)?.unwrap_or_default();
         self.job.nvlink.has_nvlink = by_rank.iter().all(|after_run| after_run.has_nvlink);
+        // This does not use the log's count of nodes: without peer access and shared memory, NCCL
+        // takes each GPU for a node.
         self.job.nvlink.connects_within_machine = !self.request.network_only
+            && !self.job.needs_network
             && (by_rank.iter()).any(|after_run| after_run.connects_within_machine);
         let bound = by_rank
             .iter()
@@ -265,7 +268,7 @@ pub fn prove_nvlink(ctx: BenchContext) -> Result<()> {
     };
     let mut findings = wire::troubles(&merged, false);
     findings.retain(|finding| finding.code == Code::NvlinkDegraded);
-    findings.extend(nvlink::fallback(&merged, facts, false));
+    findings.extend(nvlink::fallback(&merged, facts));
     for finding in findings {
         sink.send(Event::Finding(finding));
     }

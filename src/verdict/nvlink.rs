@@ -15,14 +15,14 @@ pub struct NvlinkFacts {
 /// Reports GPUs that have NVLink but did not use it. NCCL silently falls back to shared memory or
 /// the network. That is normal for GPUs with only PCIe, so the GPU model or an NVSwitch must show
 /// that every pair has NVLink.
-pub fn fallback(log: &ParsedLog, facts: NvlinkFacts, needs_network: bool) -> Option<Finding> {
+pub fn fallback(log: &ParsedLog, facts: NvlinkFacts) -> Option<Finding> {
     if !facts.has_nvlink && !log.has(|fact| *fact == Fact::NvlsAvailable(true)) {
         return None;
     }
     let through_memory = log.seen(|fact| *fact == Fact::SharedMemory);
     let through_network = log
         .seen(|fact| matches!(fact, Fact::Connection { .. }))
-        .filter(|_| facts.connects_within_machine && !needs_network);
+        .filter(|_| facts.connects_within_machine);
     let (route, seen) = (through_memory.map(|seen| ("host memory", seen)))
         .or(through_network.map(|seen| ("the network", seen)))?;
     Some(seen.to_finding(

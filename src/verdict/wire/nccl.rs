@@ -99,7 +99,7 @@ pub fn of_nccl(
         let remedy = "Place the job in one NVLink domain, give it an IMEX channel, and leave NCCL_CUMEM_ENABLE and NCCL_MNNVL_ENABLE unset.";
         seen.to_finding(Code::SplitClique, message, remedy)
     }));
-    findings.extend(nvlink::fallback(log, job.nvlink, job.needs_network));
+    findings.extend(nvlink::fallback(log, job.nvlink));
     findings.extend(unmet(transport, request, job, split.is_some()));
     findings
 }
