@@ -9,8 +9,8 @@ use super::figure;
 use super::harvest::Harvest;
 use super::prefix::Source;
 use crate::record::{
-    Backend, Benchmark, DataType, Exchange, Expert, Imported, Phase, RankExchange, Row, Summary,
-    Variant, operation_name,
+    Backend, Benchmark, DataType, Details, Exchange, Expert, ExpertRow, Family, Imported, Phase,
+    RankExchange, Row, Summary, Variant, operation_name,
 };
 
 /// In the order in which they run.
@@ -259,7 +259,6 @@ impl Run {
         }
         let settings = self.settings.iter();
         harvest.record.benchmarks.push(Benchmark {
-            expert: expert(&self.settings),
             imported: Some(Imported {
                 tool: "DeepEP".into(),
                 version: None,
@@ -270,7 +269,12 @@ impl Run {
             }),
             rows: self.cases.into_iter().flat_map(Case::into_rows).collect(),
             summary: is_finished.then(Summary::default),
-            ..Benchmark::new("dispatch_combine", backend, self.ranks)
+            ..Benchmark::new(
+                "dispatch_combine",
+                Family::Experts(expert(&self.settings)),
+                backend,
+                self.ranks,
+            )
         });
         // Its ranks have no hosts, so they must not be taken for those of another tool's run.
         if !harvest.record.ranks.is_empty() {
@@ -325,11 +329,14 @@ impl Case {
                 fastest_time_us: ranks.iter().map(|own| own.time_us).reduce(f64::min),
                 slowest_time_us: Some(slowest.time_us),
                 slowest_rank: Some(slowest.rank),
-                method: self.heading.clone(),
-                phase: Some(phase),
-                scale_out_gb_s: Some(slowest.scale_out_gb_s),
-                scale_up_gb_s: Some(slowest.scale_up_gb_s),
-                exchange: Some(Exchange { variant, ranks }),
+                details: Details::Expert(ExpertRow {
+                    phase,
+                    method: self.heading.clone(),
+                    scale_out_gb_s: Some(slowest.scale_out_gb_s),
+                    scale_up_gb_s: Some(slowest.scale_up_gb_s),
+                    network_gb_s: None,
+                    exchange: Some(Exchange { variant, ranks }),
+                }),
                 ..Row::default()
             })
         })

@@ -222,7 +222,7 @@ impl Harvest {
             record
                 .benchmarks
                 .iter()
-                .any(|benchmark| benchmark.expert.is_some()),
+                .any(|benchmark| benchmark.expert().is_some()),
         );
         // A run that finished has got past whatever the log called fatal.
         if !self.is_cut_short {

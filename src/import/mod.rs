@@ -20,6 +20,8 @@ use std::sync::LazyLock;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use memchr::memmem::Finder;
+use serde::de::DeserializeOwned;
+use serde::de::value::{self, StrDeserializer};
 
 use self::document::Draft;
 use self::harvest::Harvest;
@@ -247,4 +249,9 @@ fn figure(word: &str) -> Option<Option<f64>> {
         Ok(value) => (value >= 0.0).then_some(Some(value)),
         Err(_) => (word == "N/A").then_some(None),
     }
+}
+
+/// The enum value, such as a type or an op, that the Record spells with this word.
+fn named<T: DeserializeOwned>(word: &str) -> Option<T> {
+    T::deserialize(StrDeserializer::<value::Error>::new(word)).ok()
 }

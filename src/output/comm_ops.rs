@@ -14,7 +14,7 @@ pub struct Table {
 
 impl Table {
     fn shown(&self, row: &Row) -> Option<TimedCall> {
-        row.call
+        row.call()
             .filter(|call| self.all_timers || label(call.timer).starts_with("NCCL"))
     }
 }
@@ -38,7 +38,7 @@ impl View for Table {
         let mut rows = Vec::from_iter(rows.filter_map(|row| Some((row, self.shown(row)?))));
         rows.sort_by_key(|(_, call)| call.timer);
         let mut text = String::from_iter(rows.into_iter().map(|(row, call)| summary(row, call)));
-        let settings = benchmark.comm_ops.as_ref();
+        let settings = benchmark.comm_ops();
         if let Some(ranks) = settings.and_then(|settings| settings.root_every) {
             text += &format!(
                 "Note: Scalable Comm Initialization was performed with a root for every {ranks} ranks.\n"
@@ -106,7 +106,7 @@ mod tests {
             iterations: 2,
             time_us: Some(12_500.0),
             slowest_time_us: Some(1_013_000.0),
-            call: Some(call),
+            details: crate::record::Details::Call(call),
             ..Row::default()
         };
         assert_eq!(

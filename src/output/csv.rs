@@ -3,7 +3,7 @@
 
 use std::io;
 
-use crate::record::{Benchmark, Record, Row, spelling};
+use crate::record::{Benchmark, Description, Figure, Record, Row, spelling};
 
 type Column = (&'static str, fn(&Record, &Benchmark, &Row) -> String);
 
@@ -12,7 +12,7 @@ const COLUMNS: [Column; 45] = [
     ("backend", |_, benchmark, _| spelling(benchmark.backend)),
     ("status", |record, _, _| spelling(record.status)),
     ("ranks", |_, benchmark, row| {
-        row.call
+        row.call()
             .map_or(benchmark.group_size, |call| call.ranks)
             .to_string()
     }),
@@ -49,8 +49,8 @@ const COLUMNS: [Column; 45] = [
     }),
     ("matrix", |_, benchmark, row| {
         let matrix = row
-            .cell
-            .zip(benchmark.copy.as_ref())
+            .cell()
+            .zip(benchmark.copy())
             .and_then(|(cell, case)| case.matrices.get(cell.matrix));
         matrix
             .map(|matrix| as_text(&matrix.name))
@@ -62,12 +62,11 @@ const COLUMNS: [Column; 45] = [
     ("src_port", |_, benchmark, row| port(benchmark, row, 0)),
     ("dst_port", |_, benchmark, row| port(benchmark, row, 1)),
     ("stage", |_, _, row| {
-        spelling(row.flow.as_ref().map(|flow| flow.stage))
+        spelling(row.flow().map(|flow| flow.stage))
     }),
     ("failure", |_, _, row| {
         as_text(
-            row.flow
-                .as_ref()
+            row.flow()
                 .and_then(|flow| flow.failure.as_deref())
                 .unwrap_or_default(),
         )
@@ -104,30 +103,72 @@ const COLUMNS: [Column; 45] = [
                 .map(|(rate, ideal)| rate / ideal),
         )
     }),
-    ("phase", |_, _, row| match row.call {
+    ("phase", |_, _, row| match row.call() {
         Some(call) => spelling(call.timer),
-        None => spelling(row.phase),
+        None => spelling(row.expert().map(|details| details.phase)),
     }),
     ("variant", |_, _, row| {
-        spelling(row.exchange.as_ref().map(|exchange| exchange.variant))
+        let exchange = row.expert().and_then(|details| details.exchange.as_ref());
+        spelling(exchange.map(|exchange| exchange.variant))
     }),
-    ("scale_out_gb_s", |_, _, row| number(row.scale_out_gb_s)),
-    ("scale_up_gb_s", |_, _, row| number(row.scale_up_gb_s)),
-    ("network_gb_s", |_, _, row| number(row.network_gb_s)),
+    ("scale_out_gb_s", |_, benchmark, row| {
+        figure(benchmark, row, "scale_out")
+    }),
+    ("scale_up_gb_s", |_, benchmark, row| {
+        figure(benchmark, row, "scale_up")
+    }),
+    ("network_gb_s", |_, benchmark, row| {
+        figure(benchmark, row, "network")
+    }),
     ("method", |_, _, row| {
-        as_text(row.method.as_deref().unwrap_or_default())
+        as_text(row.method().unwrap_or_default())
     }),
     ("algorithm", |_, _, row| {
-        as_text(&number(row.tuning.algorithm.as_ref()))
+        as_text(&number(row.tuning().algorithm))
     }),
     ("protocol", |_, _, row| {
-        as_text(&number(row.tuning.protocol.as_ref()))
+        as_text(&number(row.tuning().protocol))
     }),
-    ("channels", |_, _, row| number(row.tuning.channels)),
+    ("channels", |_, _, row| number(row.tuning().channels)),
 ];
 
+fn figure(benchmark: &Benchmark, row: &Row, key: &str) -> String {
+    let mut figures = benchmark.description().figures.iter();
+    let figure = figures.find(|figure| figure.key == key);
+    number(figure.and_then(|figure| (figure.read)(row)))
+}
+
+/// The labels and figures that a family describes and `COLUMNS` lacks. They get columns only in a
+/// file that has such a family, so that other files keep their layout.
+fn added_columns<'a>(benchmarks: impl Iterator<Item = &'a Benchmark>) -> Vec<String> {
+    let mut added = Vec::new();
+    for description in benchmarks.map(Benchmark::description) {
+        let labels = description
+            .labels
+            .iter()
+            .map(|label| label.column.to_owned());
+        for column in labels.chain(description.figures.iter().map(Figure::column)) {
+            if COLUMNS.iter().all(|&(name, _)| name != column) && !added.contains(&column) {
+                added.push(column);
+            }
+        }
+    }
+    added
+}
+
+fn added_cell(benchmark: &Benchmark, row: &Row, column: &str) -> String {
+    let Description {
+        labels, figures, ..
+    } = benchmark.description();
+    if let Some(label) = labels.iter().find(|label| label.column == column) {
+        return as_text(&(label.read)(benchmark, row).unwrap_or_default());
+    }
+    let figure = figures.iter().find(|figure| figure.column() == column);
+    number(figure.and_then(|figure| (figure.read)(row)))
+}
+
 fn port(benchmark: &Benchmark, row: &Row, side: usize) -> String {
-    let flow = benchmark.pairs.as_ref().zip(row.flow.as_ref());
+    let flow = benchmark.pairs().zip(row.flow());
     number(flow.and_then(|(pairs, flow)| pairs.ports.get(flow.ports[side])))
 }
 
@@ -148,12 +189,22 @@ fn table<'a>(
     results: impl IntoIterator<Item = (Option<&'a str>, &'a Record)>,
 ) -> io::Result<Vec<u8>> {
     let mut writer = csv::Writer::from_writer(Vec::new());
-    writer.write_record(COLUMNS.iter().map(|&(name, _)| name).chain(heading))?;
+    let results = Vec::from_iter(results);
+    let added = added_columns(results.iter().flat_map(|(_, record)| &record.benchmarks));
+    let headings = COLUMNS.iter().map(|&(name, _)| name);
+    writer.write_record(
+        headings
+            .chain(added.iter().map(String::as_str))
+            .chain(heading),
+    )?;
     for (name, record) in results {
         for benchmark in &record.benchmarks {
             for row in &benchmark.rows {
                 let cells = COLUMNS.iter().map(|(_, cell)| cell(record, benchmark, row));
-                writer.write_record(cells.chain(name.map(as_text)))?;
+                let added = added
+                    .iter()
+                    .map(|column| added_cell(benchmark, row, column));
+                writer.write_record(cells.chain(added).chain(name.map(as_text)))?;
             }
         }
     }

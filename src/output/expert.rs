@@ -3,8 +3,8 @@
 
 use super::{View, one_line};
 use crate::record::{
-    Benchmark, DataType, Exchange, ExpertPath, Phase, Record, Row, Variant, operation_name,
-    spelling,
+    Benchmark, DataType, Exchange, ExpertPath, ExpertRow, Phase, Record, Row, Variant,
+    operation_name, spelling,
 };
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -28,7 +28,7 @@ impl Table {
 
     /// The columns that differ between a rate's table and a latency's.
     fn figures(&self, row: &Row) -> [(&'static str, Option<f64>); 3] {
-        let stats = row.per_iteration.as_ref();
+        let (stats, details) = (row.per_iteration.as_ref(), row.expert());
         match self.style.percentiles {
             true => [
                 ("p50 us", stats.map(|s| s.p50_us)),
@@ -36,9 +36,12 @@ impl Table {
                 ("p99 us", stats.map(|s| s.p99_us)),
             ],
             false => [
-                ("SO GB/s", row.scale_out_gb_s),
-                ("SU GB/s", row.scale_up_gb_s),
-                ("net GB/s", row.network_gb_s),
+                (
+                    "SO GB/s",
+                    details.and_then(|details| details.scale_out_gb_s),
+                ),
+                ("SU GB/s", details.and_then(|details| details.scale_up_gb_s)),
+                ("net GB/s", details.and_then(|details| details.network_gb_s)),
             ],
         }
     }
@@ -47,8 +50,7 @@ impl Table {
 impl View for Table {
     fn started(&mut self, record: &Record, benchmark: &Benchmark) -> String {
         let Some((expert, run)) = benchmark
-            .expert
-            .as_ref()
+            .expert()
             .and_then(|expert| Some((expert, expert.run.as_ref()?)))
         else {
             return String::new();
@@ -97,7 +99,12 @@ impl View for Table {
     }
 
     fn row(&mut self, benchmark: &Benchmark, row: &Row) -> String {
-        let Some((phase, exchange)) = row.phase.zip(row.exchange.as_ref()) else {
+        let Some(&ExpertRow {
+            phase,
+            exchange: Some(ref exchange),
+            ..
+        }) = row.expert()
+        else {
             return String::new();
         };
         let shown = |value: Option<f64>| value.map_or("N/A".into(), |value| format!("{value:.2}"));

@@ -5,6 +5,7 @@ pub mod csv;
 pub mod diagnosis;
 pub mod expert;
 pub mod file;
+pub mod general;
 pub mod nccl_json;
 pub mod notice;
 pub mod nvbandwidth;
@@ -42,7 +43,7 @@ const LOCAL_TIME: &str = "%Y-%m-%d %H:%M:%S";
 impl Style {
     fn time_us(&self, row: &Row) -> f64 {
         (if self.cpu_time {
-            row.cpu_time_us
+            row.collective().and_then(|details| details.cpu_time_us)
         } else {
             row.time_us
         })

@@ -22,7 +22,7 @@ pub fn document(record: &Record, style: &Style) -> io::Result<Vec<u8>> {
         "nccl_version": record.versions.gpu.nccl.unwrap_or(0),
     });
     if let Some(benchmark) = record.benchmarks.first()
-        && let Some(sweep) = &benchmark.sweep
+        && let Some(sweep) = benchmark.sweep()
     {
         if sweep.tuning {
             document["version"] = 4.into();
@@ -120,7 +120,7 @@ fn result(benchmark: &Benchmark, placements: &[Row], sweep: &Sweep, style: &Styl
         }
     }
     if let Some(last) = placements.last().filter(|_| sweep.tuning) {
-        result["tuning"] = tuning::object(&last.tuning);
+        result["tuning"] = tuning::object(&last.tuning());
     }
     result["actual_iterations"] = first.iterations.into();
     result["experiment_name"] = "".into();

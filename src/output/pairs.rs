@@ -17,7 +17,7 @@ pub struct Table;
 
 impl View for Table {
     fn started(&mut self, _record: &Record, benchmark: &Benchmark) -> String {
-        let Some(pairs) = &benchmark.pairs else {
+        let Some(pairs) = benchmark.pairs() else {
             return String::new();
         };
         let mut text = format!(
@@ -53,8 +53,7 @@ impl View for Table {
 
     fn row(&mut self, benchmark: &Benchmark, row: &Row) -> String {
         let is_pair = benchmark
-            .pairs
-            .as_ref()
+            .pairs()
             .is_some_and(|pairs| pairs.pattern == Pairing::Pair);
         let (Some(time_us), Some(gb_s), true) = (row.time_us, row.algbw_gb_s, is_pair) else {
             return String::new();
@@ -81,7 +80,7 @@ impl View for Table {
     }
 
     fn finished(&mut self, _record: &Record, benchmark: &Benchmark) -> String {
-        match &benchmark.pairs {
+        match benchmark.pairs() {
             Some(pairs) if pairs.pattern == Pairing::Pair => String::new(),
             Some(pairs) => pairs.totals.scan.as_ref().map_or_else(
                 || load(pairs, &benchmark.rows),
@@ -95,7 +94,7 @@ impl View for Table {
         let pattern = record
             .benchmarks
             .first()
-            .and_then(|benchmark| Some(benchmark.pairs.as_ref()?.pattern));
+            .and_then(|benchmark| Some(benchmark.pairs()?.pattern));
         match pattern {
             None => String::new(),
             Some(Pairing::Pair) => status(record),
@@ -180,9 +179,7 @@ fn load(pairs: &Pairs, rows: &[Row]) -> String {
     let mut flows = Vec::from_iter(rows.iter().filter_map(|row| {
         Some((
             row.algbw_gb_s,
-            row.flow
-                .as_ref()
-                .filter(|flow| flow.stage == Stage::First)?,
+            row.flow().filter(|flow| flow.stage == Stage::First)?,
         ))
     }));
     flows.sort_by(|a, b| a.0.unwrap_or(0.0).total_cmp(&b.0.unwrap_or(0.0)));

@@ -187,7 +187,7 @@ fn line(benchmark: &Benchmark, placements: [&Row; 2], sweep: &Sweep, style: &Sty
     }
     if sweep.tuning {
         // As in nccl-tests, that of the later placement.
-        text += &tuning::cells(&placements[1].tuning);
+        text += &tuning::cells(&placements[1].tuning());
     }
     text += "\n";
     text.extend(
@@ -212,11 +212,12 @@ fn cell(value: f64, width: usize) -> String {
 
 /// `NCCL_TESTS_ALLTOALLV_PRINT_SUMMARY`, which nccl-tests prints in the middle of the row.
 fn traffic(benchmark: &Benchmark, row: &Row) -> Option<String> {
+    let by_rank = &row.collective()?.traffic;
     let (ranks, time_us) = (
         benchmark.group_size,
-        row.time_us.filter(|_| !row.traffic.is_empty())?,
+        row.time_us.filter(|_| !by_rank.is_empty())?,
     );
-    let mode = match benchmark.sweep.as_ref()?.traffic.as_ref()? {
+    let mode = match benchmark.sweep()?.traffic.as_ref()? {
         Traffic::Generated { spread } => {
             let total = row.count * ranks * row.datatype?.width();
             format!("generated nranks={ranks} total_bytes={total} spread={spread:.3}")
@@ -229,7 +230,7 @@ fn traffic(benchmark: &Benchmark, row: &Row) -> Option<String> {
     };
     let mut text =
         format!("# NCCL_TESTS_ALLTOALLV_PRINT_SUMMARY: mode={mode} time_usec={time_us:.2}\n");
-    for (rank, traffic) in row.traffic.iter().enumerate() {
+    for (rank, traffic) in by_rank.iter().enumerate() {
         let (sent, received) = (traffic.send_bytes, traffic.receive_bytes);
         let algbw = sent.max(received) as f64 / time_us / 1e3;
         let busbw = algbw * (ranks - 1) as f64 / ranks as f64;

@@ -29,7 +29,7 @@ pub struct CopySettings {
 }
 
 /// One of nvbandwidth's test cases, or of ours.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct CopyCase {
     /// Null if no case has the name that was asked for.
     pub index: Option<usize>,
@@ -37,6 +37,34 @@ pub struct CopyCase {
     pub is_latency: bool,
     /// The tables that its rows are cells of.
     pub matrices: Vec<Matrix>,
+}
+
+/// How a case copies. A file does not state this, but nvbandwidth's names do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CopyKind {
+    pub uses_copy_engine: bool,
+    /// The data stays in one GPU's memory.
+    pub is_local: bool,
+    /// Several copies run at the same time.
+    pub is_concurrent: bool,
+}
+
+impl CopyKind {
+    pub(super) fn of_name(name: &str) -> Self {
+        let is_concurrent = |word| matches!(word, "all" | "bidirectional" | "bisect");
+        Self {
+            uses_copy_engine: name.ends_with("_ce"),
+            is_local: name.contains("local"),
+            is_concurrent: name.split('_').any(is_concurrent),
+        }
+    }
+}
+
+/// The details of a copy's row.
+#[derive(Clone, Debug)]
+pub struct CopyRow {
+    pub cell: Cell,
+    pub method: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

@@ -92,6 +92,17 @@ pub enum Variant {
     Cached,
 }
 
+/// The details of a row of dispatch or combine.
+#[derive(Clone, Debug)]
+pub struct ExpertRow {
+    pub phase: Phase,
+    pub method: Option<String>,
+    pub scale_out_gb_s: Option<f64>,
+    pub scale_up_gb_s: Option<f64>,
+    pub network_gb_s: Option<f64>,
+    pub exchange: Option<Exchange>,
+}
+
 /// What tells the rows of a phase apart, and what each rank measured.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Exchange {

@@ -1,15 +1,19 @@
 //! The result document. Doc comments here become the descriptions in its JSON Schema.
 
+mod accessors;
 mod comm_ops;
 mod copies;
 mod element;
 mod event;
 mod expert;
+mod family;
+mod figure;
 mod finding;
 mod host;
 mod judgement;
 mod pairs;
 mod row;
+mod saved;
 mod scope;
 mod soak;
 mod sweep;
@@ -22,18 +26,24 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use comm_ops::{CommOperation, CommOps, RankStep, TimedCall, Timer};
-pub use copies::{Cell, CopyCase, CopySettings, GpuHealth, GpuState, Matrix, PcieLink};
+pub use copies::{
+    Cell, CopyCase, CopyKind, CopyRow, CopySettings, GpuHealth, GpuState, Matrix, PcieLink,
+};
 pub use element::{DataType, Op};
 pub use event::Event;
 pub use expert::*;
+pub use family::*;
+pub use figure::{BUSBW, Better, Description, Figure, Label, Role, TIME};
 pub use finding::{Code, Finding, InSuite, Requirement, SavedCode, Severity};
 pub use host::*;
 pub use judgement::{Expected, Ideal, Judgement, Outcome};
 pub use pairs::*;
-pub use row::{End, PerIteration, RankTraffic, Row, Spread};
+pub use row::{End, PerIteration, RankTraffic, Spread};
 pub use scope::{Scope, ScopeKind};
 pub use soak::Soak;
-pub use sweep::{Average, Blocking, DeviceKernel, Registration, Split, SplitOp, Sweep, Traffic};
+pub use sweep::{
+    Average, Blocking, CollectiveRow, DeviceKernel, Registration, Split, SplitOp, Sweep, Traffic,
+};
 pub use transport::{Links, PortActivity, Transport, Wire};
 pub use tuning::{Implementation, Tuning};
 
@@ -146,10 +156,11 @@ pub struct Gpu {
     pub compute_capability: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Backend {
     /// GPU memory.
+    #[default]
     Nccl,
     /// Host memory.
     Mpi,
@@ -163,81 +174,77 @@ pub enum Backend {
     Fabric,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+/// `SavedBenchmark` is its form in a file, and documents each field.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(from = "SavedBenchmark<'static>")]
 pub struct Benchmark {
     pub name: String,
+    pub family: Family,
     pub backend: Backend,
-    /// Without it, the ranks are those of rank 0's group.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub scope: Option<Scope>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub imported: Option<Imported>,
-    /// What a collective should reach over these links.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub expected: Option<Expected>,
-    /// A collective's settings, as asked for.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub sweep: Option<Sweep>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub copy: Option<CopyCase>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub pairs: Option<Pairs>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub expert: Option<Expert>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub comm_ops: Option<CommOps>,
-    /// Why it could not run here.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub waived: Option<String>,
-    /// The ranks in rank 0's communicator: the n of the bus bandwidth. 0 if a log does not say.
-    #[serde(default)]
-    #[schemars(!default)]
     pub group_size: usize,
-    /// The largest size, where memory allowed less than was asked.
     pub capped_max_bytes: Option<usize>,
-    /// How long creating the communicators took on the slowest process.
     pub init_time_us: Option<f64>,
     pub rows: Vec<Row>,
-    /// Null until the benchmark has finished.
     pub summary: Option<Summary>,
+    /// Settings of other families that its file had. They are kept only to be saved again.
+    pub unused_keys: Option<Box<SavedBenchmark<'static>>>,
 }
 
 impl Benchmark {
-    pub fn new(name: &str, backend: Backend, group_size: usize) -> Self {
+    pub fn new(name: &str, family: Family, backend: Backend, group_size: usize) -> Self {
         Self {
             name: name.into(),
+            family,
             backend,
             scope: None,
             imported: None,
             expected: None,
-            sweep: None,
-            copy: None,
-            pairs: None,
-            expert: None,
-            comm_ops: None,
             waived: None,
             group_size,
             capped_max_bytes: None,
             init_time_us: None,
             rows: Vec::new(),
             summary: None,
+            unused_keys: None,
         }
     }
 
     pub fn ideal_gb_s(&self) -> Option<f64> {
         Some(self.expected.as_ref()?.ideal?.busbw_gb_s)
     }
+}
 
-    pub fn is_expert(&self) -> bool {
-        self.expert.is_some() || self.rows.first().is_some_and(|row| row.phase.is_some())
-    }
-
-    pub fn is_collective(&self) -> bool {
-        matches!(self.backend, Backend::Nccl | Backend::Mpi)
-            && self.pairs.is_none()
-            && self.comm_ops.is_none()
-            && !self.is_expert()
-    }
+/// One measurement. `SavedRow` is its form in a file, and documents each field.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(from = "SavedRow<'static>")]
+pub struct Row {
+    pub bytes: usize,
+    pub count: usize,
+    pub datatype: Option<DataType>,
+    pub op: Option<Op>,
+    pub root: Option<usize>,
+    pub in_place: bool,
+    pub iterations: usize,
+    pub time_us: Option<f64>,
+    pub algbw_gb_s: Option<f64>,
+    pub busbw_gb_s: Option<f64>,
+    pub wrong: Option<u64>,
+    pub failed_checks: u64,
+    pub fastest_time_us: Option<f64>,
+    pub slowest_time_us: Option<f64>,
+    pub slowest_rank: Option<usize>,
+    pub per_iteration: Option<PerIteration>,
+    pub src: Option<End>,
+    pub dst: Option<End>,
+    pub host: Option<String>,
+    pub spread: Option<Spread>,
+    pub details: Details,
+    /// Details of other families that its file had. They are kept only to be saved again.
+    pub unused_keys: Option<Box<SavedRow<'static>>>,
 }
 
 /// Where in another tool's output a benchmark was found.

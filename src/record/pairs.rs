@@ -60,6 +60,19 @@ pub struct Pairs {
     pub totals: PairTotals,
 }
 
+impl Pairs {
+    /// The fastest port's line rate, if each flow has a link to itself.
+    pub fn ideal_gb_s(&self) -> Option<f64> {
+        let links = self.ports.iter().filter_map(|port| port.link_gb_s);
+        let link = links.reduce(f64::max)?;
+        match (self.pattern, self.mode) {
+            (Pairing::Incast, _) | (_, Mode::Latency) => None,
+            (_, Mode::Bandwidth) => Some(link),
+            (_, Mode::Bidirectional) => Some(2.0 * link),
+        }
+    }
+}
+
 /// A rank's way into the network.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct PairPort {

@@ -1,85 +1,9 @@
-//! One measurement.
+//! The parts of a row that several families use, and how the cycles of an endless run are merged.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Cell, DataType, Exchange, Flow, Op, Phase, TimedCall, Tuning};
-
-/// One size in one placement, or one cell of a table of copies. Times are for one operation.
-#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
-#[schemars(!default)]
-pub struct Row {
-    /// nccl-tests' size column.
-    pub bytes: usize,
-    /// nccl-tests' count column.
-    pub count: usize,
-    #[serde(rename = "type")]
-    pub datatype: Option<DataType>,
-    pub op: Option<Op>,
-    pub root: Option<usize>,
-    pub in_place: bool,
-    /// Timed iterations.
-    pub iterations: usize,
-    /// Combined over the ranks as `sweep.average` says.
-    pub time_us: Option<f64>,
-    pub algbw_gb_s: Option<f64>,
-    pub busbw_gb_s: Option<f64>,
-    /// Wrong elements, summed over the ranks. Null when nothing was checked.
-    pub wrong: Option<u64>,
-    /// How many threads, over the whole job, found a wrong element.
-    pub failed_checks: u64,
-    pub fastest_time_us: Option<f64>,
-    pub slowest_time_us: Option<f64>,
-    /// The rank that finished last. It may only have been waiting for another.
-    pub slowest_rank: Option<usize>,
-    /// How long rank 0 took to issue the operation: the time column of `-C 1`.
-    pub cpu_time_us: Option<f64>,
-    #[serde(flatten)]
-    pub tuning: Tuning,
-    /// With `-I 1`, and without the samples for a latency of `p2p_perf`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub per_iteration: Option<PerIteration>,
-    /// In an endless run, one row stands for all cycles of its size.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub cycles: Option<Cycles>,
-    /// With `NCCL_TESTS_ALLTOALLV_PRINT_SUMMARY=1`, an entry for each rank of rank 0's group.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub traffic: Vec<RankTraffic>,
-    /// Where the data came from. For a latency, the memory that was read.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub src: Option<End>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub dst: Option<End>,
-    /// Where a copy within one host was made.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub host: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub cell: Option<Cell>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub spread: Option<Spread>,
-    /// How the processor moved the data, and with how many threads. From DeepEP's log, the case.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub method: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub flow: Option<Flow>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub call: Option<TimedCall>,
-    /// A row of a phase has the time, bytes and rates of its slowest rank.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub phase: Option<Phase>,
-    /// As DeepEP counts it: the rank's own group is included.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub scale_out_gb_s: Option<f64>,
-    /// As DeepEP counts it: every token received, the rank's own too.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub scale_up_gb_s: Option<f64>,
-    /// The bytes that really crossed the network.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub network_gb_s: Option<f64>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub exchange: Option<Exchange>,
-}
+use super::Row;
 
 /// A rank, or a part of one host: `host` (pinned memory), `gpu0`, `numa0`. Several are `all`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -169,28 +93,32 @@ impl Row {
         let (Some(before), Some(latest)) = (self.time_us, next.time_us) else {
             return;
         };
-        let cycles = self.cycles.get_or_insert(Cycles {
+        let next_cpu_time_us = next.collective().and_then(|next| next.cpu_time_us);
+        let Some(collective) = self.collective_mut() else {
+            return;
+        };
+        let cycles = collective.cycles.get_or_insert(Cycles {
             count: 1,
             best_time_us: before,
             worst_time_us: before,
         });
+        let is_slowest = latest > cycles.worst_time_us;
         cycles.count += 1;
         cycles.best_time_us = cycles.best_time_us.min(latest);
-        if latest > cycles.worst_time_us {
-            cycles.worst_time_us = latest;
+        cycles.worst_time_us = cycles.worst_time_us.max(latest);
+        let count = cycles.count as f64;
+        let mean = |old: f64, new: f64| old + (new - old) / count;
+        let update = |old: &mut Option<f64>, new: Option<f64>| {
+            *old = old.zip(new).map(|(old, new)| mean(old, new));
+        };
+        update(&mut collective.cpu_time_us, next_cpu_time_us);
+        update(&mut self.time_us, next.time_us);
+        update(&mut self.fastest_time_us, next.fastest_time_us);
+        update(&mut self.slowest_time_us, next.slowest_time_us);
+        if is_slowest {
             self.slowest_rank = next.slowest_rank;
             self.per_iteration = next.per_iteration;
             self.iterations = next.iterations;
-        }
-        let count = cycles.count as f64;
-        let mean = |old: f64, new: f64| old + (new - old) / count;
-        for (old, new) in [
-            (&mut self.time_us, next.time_us),
-            (&mut self.fastest_time_us, next.fastest_time_us),
-            (&mut self.slowest_time_us, next.slowest_time_us),
-            (&mut self.cpu_time_us, next.cpu_time_us),
-        ] {
-            *old = old.zip(new).map(|(old, new)| mean(old, new));
         }
         // A rate follows from the mean time; a mean of rates would flatter.
         for rate in [&mut self.algbw_gb_s, &mut self.busbw_gb_s] {
@@ -219,7 +147,7 @@ mod tests {
         row.absorb(cycle(10.0, 0, 3));
         assert_eq!((row.time_us, row.busbw_gb_s), (Some(30.0), Some(4.0)));
         assert_eq!((row.wrong, row.slowest_rank), (Some(3), Some(2)));
-        let cycles = row.cycles.unwrap();
+        let cycles = row.collective().unwrap().cycles.unwrap();
         assert_eq!(cycles.count, 3);
         assert_eq!((cycles.best_time_us, cycles.worst_time_us), (10.0, 60.0));
     }

@@ -3,7 +3,8 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{DataType, Op};
+use super::row::Cycles;
+use super::{DataType, Op, RankTraffic, Tuning};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Sweep {
@@ -82,6 +83,15 @@ pub struct DeviceKernel {
     pub implementation: usize,
     /// `-V`
     pub blocks: usize,
+}
+
+/// The details of a collective's row.
+#[derive(Clone, Debug, Default)]
+pub struct CollectiveRow {
+    pub cpu_time_us: Option<f64>,
+    pub tuning: Tuning,
+    pub cycles: Option<Cycles>,
+    pub traffic: Vec<RankTraffic>,
 }
 
 impl Sweep {

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::output::general::FigureTable;
 use crate::output::{Style, View};
 use crate::record::{Backend, Finding};
 use crate::transport::TransportRequest;
@@ -15,6 +16,19 @@ pub struct Request<W> {
 }
 
 impl<W> Request<W> {
+    /// Its table has a column for each figure that the family describes.
+    pub fn new(work: W, options: Options) -> Self {
+        Self {
+            work,
+            view: Box::new(FigureTable),
+            options,
+        }
+    }
+
+    pub fn with_view(self, view: Box<dyn View>) -> Self {
+        Self { view, ..self }
+    }
+
     pub fn map<T>(self, convert: impl FnOnce(W) -> T) -> Request<T> {
         Request {
             work: convert(self.work),

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use crate::measure::stats::median;
-use crate::record::{Backend, Benchmark, Code, End, Endpoint, Finding, GpuState, Record, Suspect};
+use crate::record::{
+    Backend, Code, CopyKind, End, Endpoint, Family, Finding, GpuState, Record, Suspect,
+};
 
 /// Smaller copies mostly measure the cost of starting one.
 pub(super) const LEAST_BYTES: usize = 16 << 20;
@@ -45,11 +47,14 @@ pub fn judge(record: &Record) -> (Vec<Finding>, Vec<Suspect>) {
         .enumerate()
         .map(|(at, state)| ((&state.host, &state.gpu.uuid), at))
         .collect();
-    for benchmark in record
-        .benchmarks
-        .iter()
-        .filter(|benchmark| is_unloaded(benchmark))
-    {
+    for benchmark in &record.benchmarks {
+        let Family::Copies(_, kind) = benchmark.family else {
+            continue;
+        };
+        // Concurrent copies share links, so their rates depend on where each GPU is.
+        if benchmark.backend != Backend::Cuda || kind.is_concurrent {
+            continue;
+        }
         // By model for one GPU's own figures, and by host for those between GPUs.
         let mut alone: BTreeMap<&String, Vec<Rate>> = BTreeMap::new();
         let mut between: BTreeMap<Option<&String>, Vec<Rate>> = BTreeMap::new();
@@ -74,8 +79,8 @@ pub fn judge(record: &Record) -> (Vec<Finding>, Vec<Suspect>) {
             group.push(Rate { ends: [a, b], gb_s });
         }
         for rates in alone.values() {
-            verdict.against_siblings(&benchmark.name, rates, gpus);
-            if benchmark.name.ends_with("_ce") {
+            verdict.against_siblings(&benchmark.name, kind, rates, gpus);
+            if kind.uses_copy_engine {
                 verdict.against_link(&benchmark.name, rates, gpus);
             }
         }
@@ -104,16 +109,8 @@ pub fn judge(record: &Record) -> (Vec<Finding>, Vec<Suspect>) {
     (verdict.findings, verdict.suspects)
 }
 
-/// Under load, GPUs share links in ways that differ with their place.
-fn is_unloaded(benchmark: &Benchmark) -> bool {
-    benchmark.backend == Backend::Cuda
-        && !["all", "bidirectional", "bisect"]
-            .iter()
-            .any(|word| benchmark.name.split('_').any(|part| part == *word))
-}
-
 impl Verdict {
-    fn against_siblings(&mut self, case: &str, rates: &[Rate], gpus: &[GpuState]) {
+    fn against_siblings(&mut self, case: &str, kind: CopyKind, rates: &[Rate], gpus: &[GpuState]) {
         // The upper median, so that of two GPUs the faster is the measure.
         let mut sorted = Vec::from_iter(rates.iter().map(|rate| rate.gb_s));
         sorted.sort_by(f64::total_cmp);
@@ -123,7 +120,7 @@ impl Verdict {
             .filter(|rate| rate.gb_s < SIBLING_SHARE * usual)
         {
             let state = &gpus[rate.ends[0]];
-            let (code, remedy, is_to_blame) = match case.contains("local") {
+            let (code, remedy, is_to_blame) = match kind.is_local {
                 true => (
                     Code::SlowGpuMemory,
                     "Look for throttling, remapped rows and other users with nvidia-smi -q.",
@@ -412,7 +409,7 @@ fn evidence(state: &GpuState) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::record::{Gpu, Row};
+    use crate::record::{Benchmark, CopyCase, Gpu, Row};
 
     /// The suspects of a square of peer copies with these rates, and four GPUs to a socket.
     fn suspects(count: usize, rate: impl Fn(usize, usize) -> f64) -> Vec<String> {
@@ -435,9 +432,15 @@ mod tests {
             algbw_gb_s: Some(rate(a, b)),
             ..Row::default()
         };
+        let name = "device_to_device_memcpy_read_ce";
         let benchmark = Benchmark {
             rows: pairs.map(row).collect(),
-            ..Benchmark::new("device_to_device_memcpy_read_ce", Backend::Cuda, 1)
+            ..Benchmark::new(
+                name,
+                Family::copies(name, CopyCase::default()),
+                Backend::Cuda,
+                1,
+            )
         };
         let record = Record {
             gpus: (0..count).map(gpu).collect(),

@@ -1,9 +1,10 @@
 //! The figures by which a benchmark is judged. Each is the worst of its rows, never an average.
 
-use crate::record::{Benchmark, End, Mode, Pairing, Row, Variant, spelling};
+use crate::record::{Benchmark, Better, Figure, Role, Row};
 
+/// A figure's worst value, and where it was measured.
 #[derive(Clone, Debug)]
-pub struct Figure {
+pub struct Reading {
     pub value: f64,
     /// 0 where a log does not say.
     pub bytes: usize,
@@ -11,53 +12,58 @@ pub struct Figure {
     pub place: String,
 }
 
-pub fn is_latency(benchmark: &Benchmark) -> bool {
-    let mode = benchmark.pairs.as_ref().map(|pairs| pairs.mode);
-    mode == Some(Mode::Latency)
-        || benchmark.comm_ops.is_some()
-        || benchmark.copy.as_ref().is_some_and(|case| case.is_latency)
-}
-
-/// Whether its rows are at sizes that were asked for, not at those that a case came to.
-pub fn has_sizes(benchmark: &Benchmark) -> bool {
-    benchmark.is_collective() || benchmark.pairs.is_some()
-}
-
 /// The lowest busbw at this size, or else at the largest.
-pub fn rate(benchmark: &Benchmark, bytes: Option<usize>) -> Option<Figure> {
-    if is_latency(benchmark) {
-        return None;
-    }
+pub fn rate(benchmark: &Benchmark, bytes: Option<usize>) -> Option<Reading> {
+    worst(
+        benchmark,
+        benchmark.description().figure(Role::Rate)?,
+        bytes,
+    )
+}
+
+/// The longest time at this size, or else at the smallest that moves any data.
+pub fn latency(benchmark: &Benchmark, bytes: Option<usize>) -> Option<Reading> {
+    worst(
+        benchmark,
+        benchmark.description().figure(Role::Latency)?,
+        bytes,
+    )
+}
+
+/// Without a size, a figure that should be high is read at the largest size, and one that should
+/// be low at the smallest.
+pub fn worst(benchmark: &Benchmark, figure: &Figure, bytes: Option<usize>) -> Option<Reading> {
     let sizes = benchmark.rows.iter().map(|row| row.bytes);
-    let bytes = bytes.or(sizes.max().filter(|_| has_sizes(benchmark)));
-    let ports = port_rates(benchmark);
-    // A large scan keeps rows only for its outliers.
-    if !ports.is_empty() && benchmark.rows.iter().all(|row| Some(row.bytes) == bytes) {
-        let (place, value) = ports.into_iter().min_by(|a, b| a.1.total_cmp(&b.1))?;
+    let bytes = match (bytes, figure.better) {
+        _ if bytes.is_some() || !benchmark.description().has_sizes => bytes,
+        (_, Better::Higher) => sizes.max(),
+        (_, Better::Lower) => Some(sizes.filter(|&bytes| bytes > 0).min()?),
+    };
+    // A large scan keeps rows only for its outliers, so its ports' medians are used.
+    if figure.role == Role::Rate
+        && benchmark.rows.iter().all(|row| Some(row.bytes) == bytes)
+        && let Some((place, value)) = port_rates(benchmark)
+            .into_iter()
+            .min_by(|a, b| a.1.total_cmp(&b.1))
+    {
         let bytes = benchmark.rows.first().map_or(0, |row| row.bytes);
-        return Some(Figure {
+        return Some(Reading {
             value,
             bytes,
             place,
         });
     }
-    let rates = rows_at(benchmark, bytes).filter_map(|row| Some((row, row_rate(row)?)));
-    let (row, value) = rates.min_by(|a, b| a.1.total_cmp(&b.1))?;
-    Some(figure(benchmark, row, value))
+    let values = rows_at(benchmark, bytes).filter_map(|row| Some((row, figure.judged_value(row)?)));
+    let (row, value) = match figure.better {
+        Better::Higher => values.min_by(|a, b| a.1.total_cmp(&b.1))?,
+        Better::Lower => values.max_by(|a, b| a.1.total_cmp(&b.1))?,
+    };
+    Some(reading(benchmark, row, value))
 }
 
-/// A collective's, or for flows that each have a link to themselves, the fastest port's line rate.
+/// The ideal of the benchmark's rate.
 pub fn ideal(benchmark: &Benchmark) -> Option<f64> {
-    let Some(pairs) = &benchmark.pairs else {
-        return benchmark.ideal_gb_s();
-    };
-    let links = pairs.ports.iter().filter_map(|port| port.link_gb_s);
-    let link = links.reduce(f64::max)?;
-    match (pairs.pattern, pairs.mode) {
-        (Pairing::Incast, _) | (_, Mode::Latency) => None,
-        (_, Mode::Bandwidth) => Some(link),
-        (_, Mode::Bidirectional) => Some(2.0 * link),
-    }
+    (benchmark.description().figure(Role::Rate)?.ideal)(benchmark)
 }
 
 /// The rate that it is judged by, over the ideal.
@@ -65,36 +71,9 @@ pub fn share(benchmark: &Benchmark) -> Option<f64> {
     Some(rate(benchmark, None)?.value / ideal(benchmark)?)
 }
 
-/// A flow that failed moved nothing.
-pub fn row_rate(row: &Row) -> Option<f64> {
-    let failure = row.flow.as_ref().and_then(|flow| flow.failure.as_ref());
-    row.busbw_gb_s.or(failure.map(|_| 0.0))
-}
-
-/// Whether a row's time is that of one operation from start to end. In a stream of messages or
-/// copies it is only the gap between them.
-pub fn has_latency(benchmark: &Benchmark) -> bool {
-    benchmark.is_collective() || benchmark.is_expert() || is_latency(benchmark)
-}
-
-/// The longest time at this size, or else at the smallest that moves any data.
-pub fn latency(benchmark: &Benchmark, bytes: Option<usize>) -> Option<Figure> {
-    if !has_latency(benchmark) {
-        return None;
-    }
-    let sizes = benchmark.rows.iter().map(|row| row.bytes);
-    let bytes = match bytes {
-        None if has_sizes(benchmark) => Some(sizes.filter(|&bytes| bytes > 0).min()?),
-        bytes => bytes,
-    };
-    let times = rows_at(benchmark, bytes).filter_map(|row| Some((row, row.time_us?)));
-    let (row, value) = times.max_by(|a, b| a.1.total_cmp(&b.1))?;
-    Some(figure(benchmark, row, value))
-}
-
 /// Of a scan: each port's median over its peers, in each direction.
 pub fn port_rates(benchmark: &Benchmark) -> Vec<(String, f64)> {
-    let Some(pairs) = &benchmark.pairs else {
+    let Some(pairs) = benchmark.pairs() else {
         return Vec::new();
     };
     let rates = pairs.totals.scan.iter().flat_map(|scan| &scan.ports);
@@ -105,27 +84,23 @@ pub fn port_rates(benchmark: &Benchmark) -> Vec<(String, f64)> {
     sides.flatten().collect()
 }
 
-/// `comm_ops_perf` is judged by the call that it was asked for. Its other timers explain that one.
 pub fn judged_rows(benchmark: &Benchmark) -> impl Iterator<Item = &Row> {
-    let wanted = benchmark
-        .comm_ops
-        .as_ref()
-        .map(|settings| settings.operation.timer());
+    let is_judged = benchmark.description().is_judged;
     let rows = benchmark.rows.iter();
-    rows.filter(move |row| row.call.map(|call| call.timer) == wanted)
+    rows.filter(move |row| is_judged(benchmark, row))
 }
 
 fn rows_at(benchmark: &Benchmark, bytes: Option<usize>) -> impl Iterator<Item = &Row> {
     judged_rows(benchmark).filter(move |row| bytes.is_none_or(|bytes| row.bytes == bytes))
 }
 
-fn figure(benchmark: &Benchmark, row: &Row, value: f64) -> Figure {
+fn reading(benchmark: &Benchmark, row: &Row, value: f64) -> Reading {
     let parts = [
-        has_sizes(benchmark).then(|| size(row.bytes)),
+        benchmark.description().has_sizes.then(|| size(row.bytes)),
         row.host.clone(),
         Some(case(benchmark, row)).filter(|_| !benchmark.is_collective()),
     ];
-    Figure {
+    Reading {
         value,
         bytes: row.bytes,
         place: Vec::from_iter(parts.into_iter().flatten()).join(", "),
@@ -134,35 +109,8 @@ fn figure(benchmark: &Benchmark, row: &Row, value: f64) -> Figure {
 
 /// What tells a row from the others of its size and host, but for its placement.
 pub fn case(benchmark: &Benchmark, row: &Row) -> String {
-    let variant = row.exchange.as_ref().map(|exchange| exchange.variant);
-    let matrices = benchmark.copy.as_ref().map(|case| &case.matrices);
-    let matrix = row.cell.zip(matrices).and_then(|(cell, all)| {
-        let matrix = all.get(cell.matrix).filter(|_| all.len() > 1)?;
-        Some(matrix.name.rsplit('_').next()?.to_owned())
-    });
-    let end = |end: &End| match end {
-        End::Rank(rank) => format!("rank {rank}"),
-        End::Part(name) => name.clone(),
-    };
-    let ends = match (&row.src, &row.dst, row.cell) {
-        (Some(src), Some(dst), _) => Some(format!("{} to {}", end(src), end(dst))),
-        (.., cell) => cell.map(|cell| format!("row {} column {}", cell.row, cell.column)),
-    };
-    let port = benchmark.pairs.as_ref().zip(row.flow.as_ref());
-    let device = port.and_then(|(pairs, flow)| pairs.ports.get(flow.ports[0])?.device.clone());
-    let parts = [
-        variant.filter(|&own| own != Variant::Plain).map(spelling),
-        row.phase.map(spelling),
-        row.call
-            .map(|call| format!("{}, {} ranks", spelling(call.timer), call.ranks)),
-        row.datatype.map(spelling),
-        row.op.map(spelling),
-        row.root.map(|root| format!("root {root}")),
-        matrix,
-        ends,
-        device,
-    ];
-    Vec::from_iter(parts.into_iter().flatten()).join(" ")
+    let labels = benchmark.description().labels.iter();
+    Vec::from_iter(labels.filter_map(|label| (label.read)(benchmark, row))).join(" ")
 }
 
 /// In binary units, as sizes are asked for.

@@ -1,6 +1,9 @@
 //! Records for the tests of judgements.
 
-use crate::record::{Backend, Benchmark, Links, Rank, Record, Row, SCHEMA, Status, Summary};
+use crate::record::{
+    BUSBW, Backend, Benchmark, Better, Description, Family, Figure, Label, Links, Rank, Record,
+    Row, SCHEMA, Status, Summary, TIME,
+};
 
 /// An all_reduce of 16 GiB over hosts of 8 H100s with 8 NICs of 400 Gb/s.
 pub fn cluster(hosts: usize, ranks_per_host: usize, busbw_gb_s: f64) -> Record {
@@ -18,7 +21,7 @@ pub fn cluster(hosts: usize, ranks_per_host: usize, busbw_gb_s: f64) -> Record {
         benchmarks: vec![Benchmark {
             rows: [size(8, 0.0004), size(16 << 30, busbw_gb_s)].concat(),
             summary: Some(Summary::default()),
-            ..Benchmark::new("all_reduce", Backend::Nccl, ranks)
+            ..Benchmark::new("all_reduce", Family::Collective(None), Backend::Nccl, ranks)
         }],
         ..Record::default()
     };
@@ -30,6 +33,39 @@ pub fn cluster(hosts: usize, ranks_per_host: usize, busbw_gb_s: f64) -> Record {
         ..Links::default()
     }));
     record
+}
+
+/// A family that nothing knows except by its description. It has a label and a figure that no
+/// other family has.
+pub fn new_family(jitter_us: usize) -> Record {
+    const JITTER: Figure = Figure::new("jitter", "Jitter us", TIME.unit, Better::Lower, |row| {
+        Some(row.count as f64)
+    });
+    const STORAGE: Description = Description {
+        figures: &[TIME, BUSBW, JITTER],
+        labels: &[Label {
+            column: "depth",
+            read: |_, row| Some(format!("depth {}", row.iterations)),
+        }],
+        has_sizes: true,
+        ..Description::DEFAULT
+    };
+    let row = |scale: usize| Row {
+        bytes: scale << 20,
+        count: jitter_us,
+        iterations: 4,
+        time_us: Some(100.0 * scale as f64),
+        busbw_gb_s: Some(10.0),
+        ..Row::default()
+    };
+    Record {
+        benchmarks: vec![Benchmark {
+            rows: vec![row(1), row(2)],
+            summary: Some(Summary::default()),
+            ..Benchmark::new("storage", Family::Example(&STORAGE), Backend::Cpu, 1)
+        }],
+        ..cluster(1, 1, 1.0)
+    }
 }
 
 /// Both placements.

@@ -80,7 +80,9 @@ pub fn status(record: &Record) -> Status {
     let failed =
         |summary: &Summary| summary.failed_checks > 0 || summary.reached_min_busbw == Some(false);
     let unmeasured = |benchmark: &Benchmark| {
-        benchmark.summary.is_none() || benchmark.rows.iter().all(|row| row.time_us.is_none())
+        let figures = benchmark.description().figures;
+        let is_empty = |row| figures.iter().all(|figure| (figure.read)(row).is_none());
+        benchmark.summary.is_none() || benchmark.rows.iter().all(is_empty)
     };
     let stages = (!record.stages.is_empty()).then(|| status_of_judgements(&record.stages));
     if run()

@@ -6,7 +6,9 @@ use super::plan::Plan;
 use crate::bench::BenchContext;
 use crate::error::{ErrorKind, Result};
 use crate::job::Job;
-use crate::record::{Backend, Benchmark, Code, DataType, Event, Finding, GpuVersions, Rank};
+use crate::record::{
+    Backend, Benchmark, Code, DataType, Event, Family, Finding, GpuVersions, Rank,
+};
 
 /// The processes that take part in one collective. Groups run at the same time.
 #[derive(Clone, Copy)]
@@ -62,9 +64,13 @@ impl<'a> FittedPlan<'a> {
             versions: resources.versions,
         });
         sink.send(Event::Started(Box::new(Benchmark {
-            sweep: Some(sweep.clone()),
             capped_max_bytes: (max_bytes < sweep.max_bytes).then_some(max_bytes),
-            ..Benchmark::new(name, resources.backend, ranks)
+            ..Benchmark::new(
+                name,
+                Family::Collective(Some(sweep.clone())),
+                resources.backend,
+                ranks,
+            )
         })));
         if group_sizes.len() > 1 {
             warn(

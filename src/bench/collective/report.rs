@@ -69,7 +69,6 @@ pub fn combine(
         .algbw_gb_s
         .map(|algbw| algbw * (plan.collective.bus_factor)(ranks as f64));
     row.time_us = Some(time_us);
-    row.cpu_time_us = Some(reports[0].cpu_time_us);
     (row.fastest_time_us, row.slowest_time_us) = (Some(fastest), Some(slowest));
     let slowest_thread = times().position(|time_us| time_us == slowest);
     row.slowest_rank = slowest_thread.map(|thread| rank_of(thread, reports[thread].slowest_lane));
@@ -85,6 +84,7 @@ pub fn combine(
             plan.sweep.per_iteration_skip,
         ));
     }
+    let mut traffic = Vec::new();
     if let Some((flows, datatype)) = plan
         .flows
         .as_ref()
@@ -92,9 +92,12 @@ pub fn combine(
         .filter(|_| plan.report_traffic)
     {
         let total = row.count * ranks * datatype.width();
-        row.traffic = (0..ranks)
+        traffic = (0..ranks)
             .map(|rank| flows.of_rank(rank, ranks, total))
             .collect();
+    }
+    if let Some(details) = row.collective_mut() {
+        (details.cpu_time_us, details.traffic) = (Some(reports[0].cpu_time_us), traffic);
     }
 
     let mismatches = || reports.iter().flat_map(|report| &report.mismatches);

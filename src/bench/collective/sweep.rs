@@ -14,7 +14,7 @@ use crate::job::Member;
 use crate::measure::heartbeat;
 use crate::measure::payload::Payload;
 use crate::measure::sizes;
-use crate::record::{Code, Event, Finding, Op, Row, spelling};
+use crate::record::{Code, CollectiveRow, Details, Event, Finding, Op, Row, spelling};
 
 pub fn run<E: Engine>(
     fitted: &FittedPlan,
@@ -193,7 +193,10 @@ impl<E: Engine> Pass<'_, E> {
                 in_place,
                 iterations,
                 wrong: (rounds > 0).then_some(0),
-                tuning,
+                details: Details::Collective(CollectiveRow {
+                    tuning,
+                    ..CollectiveRow::default()
+                }),
                 ..Row::default()
             };
             let (row, finding) = report::combine(heading, reports, self.fitted);

@@ -21,7 +21,7 @@ use crate::job::Job;
 use crate::measure::heartbeat;
 use crate::record::Wire;
 use crate::record::{
-    Backend, Benchmark, Code, CommOps, Event, Finding, Rank, Row, Timer, spelling,
+    Backend, Benchmark, Code, CommOps, Event, Family, Finding, Rank, Row, Timer, spelling,
 };
 
 #[derive(Clone, Debug)]
@@ -70,10 +70,13 @@ fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
         ranks: ranks.clone(),
         versions: claimed.versions,
     });
-    sink.send(Event::Started(Box::new(Benchmark {
-        comm_ops: Some(settings.clone()),
-        ..Benchmark::new(&name, Backend::Nccl, job.size())
-    })));
+    let benchmark = Benchmark::new(
+        &name,
+        Family::CommOps(settings.clone()),
+        Backend::Nccl,
+        job.size(),
+    );
+    sink.send(Event::Started(Box::new(benchmark)));
 
     let context = job.agree(claimed.devices[0].open())?;
     let started = Instant::now();
@@ -128,7 +131,10 @@ fn measure(mut rounds: Rounds, ranks: &[Rank], ctx: BenchContext) -> Result<()> 
     let wrong = rounds.job.gather(&rounds.wrong)?.unwrap_or_default();
     let mut rows = rounds.timers.finish()?;
     let is_checked = |row: &&mut Row| {
-        rounds.settings.check && row.call.is_some_and(|call| call.timer == Timer::AllReduce)
+        rounds.settings.check
+            && row
+                .call()
+                .is_some_and(|call| call.timer == Timer::AllReduce)
     };
     if let Some(row) = rows.iter_mut().find(is_checked) {
         row.wrong = Some(wrong.iter().sum());

@@ -7,7 +7,7 @@ use crate::bench::EventSink;
 use crate::error::Result;
 use crate::job::Job;
 use crate::measure::{heartbeat, stats};
-use crate::record::{Event, Row, TimedCall, Timer};
+use crate::record::{Details, Event, Row, TimedCall, Timer};
 
 /// Every rank of the job makes the same series of `record`s.
 pub struct Timers<'a> {
@@ -152,7 +152,7 @@ impl Tally {
             slowest_time_us: Some(self.max),
             slowest_rank: Some(self.slowest_rank),
             spread: Some(stats::spread(self.round_means)),
-            call: Some(TimedCall {
+            details: Details::Call(TimedCall {
                 timer,
                 ranks,
                 callers: self.callers,
@@ -181,7 +181,7 @@ mod tests {
             let (row, all) = (tally.row(Timer::Init, 8), stats::spread(rounds.concat()));
 
             prop_assert!((row.time_us.unwrap() - stats::mean(&all.samples)).abs() < 1e-6);
-            prop_assert!((row.call.unwrap().stdev_us - all.stdev).abs() < 1e-6);
+            prop_assert!((row.call().unwrap().stdev_us - all.stdev).abs() < 1e-6);
             prop_assert_eq!((row.fastest_time_us, row.slowest_time_us), (Some(all.min), Some(all.max)));
             let slowest = row.slowest_rank.unwrap();
             prop_assert!(rounds.iter().any(|times| times.get(slowest) == Some(&all.max)));

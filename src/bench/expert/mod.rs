@@ -43,7 +43,7 @@ use crate::error::Result;
 use crate::measure::heartbeat;
 use crate::record::Wire;
 use crate::record::{
-    Backend, Benchmark, Code, DataType, Event, Expert, ExpertPath, ExpertRun, Finding,
+    Backend, Benchmark, Code, DataType, Event, Expert, ExpertPath, ExpertRun, Family, Finding,
 };
 
 /// A stage of fewer tokens would spend more on launches than it hides of the network.
@@ -247,10 +247,13 @@ impl<'a> Course<'a> {
             }),
         };
         ctx.log.flush()?;
-        sink.send(Event::Started(Box::new(Benchmark {
-            expert: Some(expert),
-            ..Benchmark::new("dispatch_combine", backend, topology.ranks)
-        })));
+        let benchmark = Benchmark::new(
+            "dispatch_combine",
+            Family::Experts(Some(expert)),
+            backend,
+            topology.ranks,
+        );
+        sink.send(Event::Started(Box::new(benchmark)));
         sink.send(Event::Connected { init_time_us });
         self.warnings(imbalance)
             .for_each(|finding| sink.send(Event::Finding(finding)));

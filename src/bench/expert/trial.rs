@@ -11,7 +11,8 @@ use crate::error::Result;
 use crate::measure::heartbeat;
 use crate::measure::stats;
 use crate::record::{
-    Code, DataType, Event, Exchange, Finding, Phase, RankExchange, Row, Variant, operation_name,
+    Code, DataType, Details, Event, Exchange, ExpertRow, Finding, Phase, RankExchange, Row,
+    Variant, operation_name,
 };
 
 pub struct Trials<'a> {
@@ -199,18 +200,21 @@ fn row((phase, variant, datatype): (Phase, Variant, DataType), reports: Vec<Repo
         fastest_time_us: ranks.iter().map(|rank| rank.time_us).reduce(f64::min),
         slowest_time_us: slowest.map(|slowest| slowest.time_us),
         slowest_rank: slowest.map(|slowest| slowest.rank),
-        phase: Some(phase),
-        scale_out_gb_s: slowest.map(|slowest| slowest.scale_out_gb_s),
-        scale_up_gb_s: slowest.map(|slowest| slowest.scale_up_gb_s),
-        network_gb_s: slowest
-            .and_then(|slowest| Some(gb_s(slowest.network_bytes?, slowest.time_us))),
         per_iteration: slowest.map(|_| {
             stats::per_iteration(
                 reports.into_iter().map(|report| report.times_us).collect(),
                 0,
             )
         }),
-        exchange: Some(Exchange { variant, ranks }),
+        details: Details::Expert(ExpertRow {
+            phase,
+            method: None,
+            scale_out_gb_s: slowest.map(|slowest| slowest.scale_out_gb_s),
+            scale_up_gb_s: slowest.map(|slowest| slowest.scale_up_gb_s),
+            network_gb_s: slowest
+                .and_then(|slowest| Some(gb_s(slowest.network_bytes?, slowest.time_us))),
+            exchange: Some(Exchange { variant, ranks }),
+        }),
         ..Row::default()
     }
 }

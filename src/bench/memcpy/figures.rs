@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::catalogue::Case;
 use super::trial::{Reading, Trial};
 use crate::measure::stats;
-use crate::record::{Code, CopySettings, End, Finding, Row};
+use crate::record::{Code, CopyRow, CopySettings, Details, End, Finding, Row};
 
 /// What one process saw of a trial.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -142,7 +142,10 @@ pub fn rows(case: &Case, settings: &CopySettings, trial: &Trial, outcome: &Outco
         Row {
             src: Some(figure.src.clone()),
             dst: Some(figure.dst.clone()),
-            cell: Some(figure.cell),
+            details: Details::Copy(CopyRow {
+                cell: figure.cell,
+                method: None,
+            }),
             ..row(case, settings, bytes, value, samples.collect(), wrong)
         }
     });

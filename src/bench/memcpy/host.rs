@@ -18,7 +18,7 @@ use crate::measure::heartbeat;
 use crate::measure::pattern::{Pattern, mix};
 use crate::measure::simd;
 use crate::measure::streaming::{self, STRIDE, Stores};
-use crate::record::{Cell, Code, CopySettings, End, Finding, Row};
+use crate::record::{Cell, Code, CopyRow, CopySettings, Details, End, Finding, Row};
 
 /// In each sample of the latency.
 const LOADS: usize = 1_000_000;
@@ -192,15 +192,17 @@ impl HostRig {
                 src: Some(src),
                 dst: Some(dst),
                 host: Some(self.host.clone()),
-                cell: Some(Cell {
-                    matrix: 0,
-                    row,
-                    column,
+                details: Details::Copy(CopyRow {
+                    cell: Cell {
+                        matrix: 0,
+                        row,
+                        column,
+                    },
+                    method: Some(format!(
+                        "{method}, {threads} thread{}",
+                        if threads > 1 { "s" } else { "" }
+                    )),
                 }),
-                method: Some(format!(
-                    "{method}, {threads} thread{}",
-                    if threads > 1 { "s" } else { "" }
-                )),
                 ..figures::row(
                     case,
                     &self.settings,

@@ -39,7 +39,9 @@ use crate::job::Job;
 use crate::machine::Machine;
 use crate::measure::heartbeat;
 use crate::record::Wire;
-use crate::record::{Backend, Benchmark, CopyCase, CopySettings, Event, Finding, Row, Suspect};
+use crate::record::{
+    Backend, Benchmark, CopyCase, CopySettings, Event, Family, Finding, Row, Suspect,
+};
 use serde_json::{Value, json};
 
 const NO_GPU: &str = "no NVIDIA GPU was found";
@@ -153,9 +155,8 @@ pub fn run(plan: &Plan, has_gpus: bool, ctx: BenchContext) -> Result<()> {
             1
         };
         sink.send(Event::Started(Box::new(Benchmark {
-            copy: Some(copy),
             waived,
-            ..Benchmark::new(name, backend, group_size)
+            ..Benchmark::new(name, Family::copies(name, copy), backend, group_size)
         })));
         heartbeat::step(name);
         match runs {

@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 
 use super::Topology;
-use crate::record::{Backend, Benchmark, Code, End, Gpu, GpuState, Rank, Record, Row, Suspect};
+use crate::record::{
+    Backend, Benchmark, Code, CopyCase, End, Family, Gpu, GpuState, Rank, Record, Row, Suspect,
+};
 use crate::verdict::copies;
 
 /// Each GPU is a host, named by its rank. Returns the suspects, and whether anything is unjudged.
@@ -21,6 +23,7 @@ fn judged(
         algbw_gb_s: Some(if is_slow(a, b) { 400.0 } else { 780.0 } + ((7 * a + b) % 20) as f64),
         ..Row::default()
     };
+    let name = "multinode_device_to_device_memcpy_write_ce";
     let record = Record {
         ranks: Vec::from_iter((0..gpus).map(|rank| Rank {
             host: rank.to_string(),
@@ -38,7 +41,8 @@ fn judged(
                 .map(row)
                 .collect(),
             ..Benchmark::new(
-                "multinode_device_to_device_memcpy_write_ce",
+                name,
+                Family::copies(name, CopyCase::default()),
                 Backend::Cuda,
                 gpus,
             )

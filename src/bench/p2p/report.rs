@@ -8,7 +8,9 @@ use super::plan::{Method, Plan};
 use super::protocol::Flow;
 use super::protocol::Measurement;
 use crate::error::Error;
-use crate::record::{self, Benchmark, Code, End, Event, Finding, PairTotals, Pairs, Row, Stage};
+use crate::record::{
+    self, Benchmark, Code, Details, End, Event, Family, Finding, PairTotals, Pairs, Row, Stage,
+};
 
 pub struct Reporter<'a> {
     pub plan: &'a Plan,
@@ -48,10 +50,8 @@ impl Reporter<'_> {
             totals: PairTotals::default(),
         };
         let ranks = HashSet::<usize>::from_iter(layout.ports.iter().map(|port| port.rank));
-        (self.send)(Event::Started(Box::new(Benchmark {
-            pairs: Some(pairs),
-            ..Benchmark::new(name, method.backend, ranks.len())
-        })));
+        let benchmark = Benchmark::new(name, Family::Pairs(pairs), method.backend, ranks.len());
+        (self.send)(Event::Started(Box::new(benchmark)));
     }
 
     pub fn finish(&self) {
@@ -98,7 +98,7 @@ impl Reporter<'_> {
                 .cloned(),
             src,
             dst,
-            flow: Some(record::Flow {
+            details: Details::Flow(record::Flow {
                 ports: flow,
                 messages_per_s: seconds.map(f64::recip),
                 stage,

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 use super::rows::{spread, type_and_op};
 use super::{Run, device_at, tuning};
 use crate::import::harvest::Harvest;
-use crate::record::{Code, Rank, Row};
+use crate::record::{Code, CollectiveRow, Details, Rank, Row};
 
 /// No host has more, and each is made up from one entry of the document.
 const MAX_GPUS_PER_PROCESS: usize = 64;
@@ -217,14 +217,17 @@ fn rows<'a>(line: &'a Line, harvest: &mut Harvest) -> impl Iterator<Item = Row> 
                 in_place,
                 iterations: line.actual_iterations,
                 time_us: own.time.as_f64(),
-                cpu_time_us: own.cpu_time.as_f64(),
                 algbw_gb_s: own.alg_bw.as_f64(),
                 busbw_gb_s: own.bus_bw.as_f64(),
                 wrong,
                 failed_checks: wrong.unwrap_or(0).min(1),
-                tuning: tuning::of_object(&line.tuning)
-                    .filter(|_| in_place)
-                    .unwrap_or_default(),
+                details: Details::Collective(CollectiveRow {
+                    cpu_time_us: own.cpu_time.as_f64(),
+                    tuning: tuning::of_object(&line.tuning)
+                        .filter(|_| in_place)
+                        .unwrap_or_default(),
+                    ..CollectiveRow::default()
+                }),
                 ..Row::default()
             };
             row.spread = statistics.as_ref().and_then(|own| {

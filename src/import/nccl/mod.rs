@@ -11,7 +11,7 @@ pub use self::identify::NAMES;
 use self::rows::{Columns, Lead};
 use super::harvest::Harvest;
 use super::prefix::Source;
-use crate::record::{Backend, Benchmark, Code, Finding, Gpu, Imported, Rank, Row, Summary};
+use crate::record::{Backend, Benchmark, Code, Family, Finding, Gpu, Imported, Rank, Row, Summary};
 use crate::verdict;
 
 /// The settings line's words, and what a `Sweep` calls them.
@@ -224,7 +224,7 @@ impl Run {
             rows: self.rows,
             summary,
             scope: Some(scope.clone()),
-            ..Benchmark::new(&name, backend, scope.ranks.len())
+            ..Benchmark::new(&name, Family::Collective(None), backend, scope.ranks.len())
         });
     }
 

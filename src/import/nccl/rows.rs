@@ -1,12 +1,9 @@
 //! The rows of nccl-tests' table, whole or in the pieces that it writes them in.
 
-use serde::de::DeserializeOwned;
-use serde::de::value::{Error, StrDeserializer};
-
 use super::{Part, Run, tuning};
-use crate::import::figure;
 use crate::import::harvest::Harvest;
-use crate::record::{Code, DataType, Op, Rank, Row, Spread};
+use crate::import::{figure, named};
+use crate::record::{Code, CollectiveRow, DataType, Details, Op, Rank, Row, Spread};
 
 /// Fewer numbers than this may be any program's message.
 const LEAST_FIGURES: usize = 3;
@@ -125,18 +122,18 @@ impl Columns {
             op: lead.op,
             root: lead.root,
             in_place: lead.placements == 1,
+            // With -C, the column has the time that it took to issue the operation.
+            time_us: time_us.filter(|_| !self.is_cpu_time),
+            details: Details::Collective(CollectiveRow {
+                cpu_time_us: time_us.filter(|_| self.is_cpu_time),
+                ..CollectiveRow::default()
+            }),
             algbw_gb_s: figures[1],
             busbw_gb_s: figures[2],
             wrong,
             failed_checks: wrong.unwrap_or(0).min(1),
             ..Row::default()
         };
-        // With -C, the column has the time that it took to issue the operation.
-        *(if self.is_cpu_time {
-            &mut row.cpu_time_us
-        } else {
-            &mut row.time_us
-        }) = time_us;
         if let Some(&[Some(min_us), Some(max_us), _, Some(cv)]) =
             self.per_iteration.map(|at| &figures[at..at + 4])
         {
@@ -175,11 +172,6 @@ pub fn type_and_op(
         }
     }
     read
-}
-
-/// A type or an op, as the Record spells it.
-pub fn named<T: DeserializeOwned>(word: &str) -> Option<T> {
-    T::deserialize(StrDeserializer::<Error>::new(word)).ok()
 }
 
 /// NCCL's line starts with its host's name, straight after the last figure.
@@ -297,8 +289,13 @@ impl Run {
             lead.placements += 1;
             harvest.items += 1;
         }
-        if let Some((row, tuning)) = self.rows.last_mut().zip(tuning) {
-            row.tuning = tuning;
+        if let Some((details, tuning)) = self
+            .rows
+            .last_mut()
+            .and_then(Row::collective_mut)
+            .zip(tuning)
+        {
+            details.tuning = tuning;
         }
         self.lead = Some(lead).filter(|_| placements < columns.placements);
         Some(())

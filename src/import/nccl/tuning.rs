@@ -3,7 +3,7 @@
 
 use serde_json::Value;
 
-use super::rows::named;
+use crate::import::named;
 use crate::record::Tuning;
 
 const COLUMNS: usize = 8;

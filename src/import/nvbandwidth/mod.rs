@@ -10,8 +10,8 @@ pub use self::text::add;
 use super::harvest::Harvest;
 use crate::bench::memcpy::{CASES, Topology, trials};
 use crate::record::{
-    Backend, Benchmark, Cell, CopyCase, CopySettings, End, Gpu, Imported, Matrix, Rank, Row,
-    Summary,
+    Backend, Benchmark, Cell, CopyCase, CopyRow, CopySettings, Details, End, Family, Gpu, Imported,
+    Matrix, Rank, Row, Summary,
 };
 use crate::transport::is_at_least;
 
@@ -142,10 +142,13 @@ impl Case {
                         host: host
                             .filter(|_| !self.name.starts_with("multinode_"))
                             .map(Into::into),
-                        cell: Some(Cell {
-                            matrix,
-                            row,
-                            column,
+                        details: Details::Copy(CopyRow {
+                            cell: Cell {
+                                matrix,
+                                row,
+                                column,
+                            },
+                            method: None,
                         }),
                         src,
                         dst,
@@ -155,18 +158,18 @@ impl Case {
             }
         }
         let backend = if is_host { Backend::Cpu } else { Backend::Cuda };
+        let case = CopyCase {
+            index,
+            // The output states none of them.
+            settings: CopySettings::default(),
+            is_latency,
+            matrices: self.grids.into_iter().map(|grid| grid.matrix).collect(),
+        };
         Benchmark {
             summary: (self.waived.is_some() || !rows.is_empty()).then(Summary::default),
             waived: self.waived,
-            copy: Some(CopyCase {
-                index,
-                // The output states none of them.
-                settings: CopySettings::default(),
-                is_latency,
-                matrices: self.grids.into_iter().map(|grid| grid.matrix).collect(),
-            }),
             rows,
-            ..Benchmark::new(&self.name, backend, 0)
+            ..Benchmark::new(&self.name, Family::copies(&self.name, case), backend, 0)
         }
     }
 

@@ -82,13 +82,7 @@ impl Document {
     fn case(&self, record: &Record, benchmark: &Benchmark) -> Value {
         let status = match &benchmark.summary {
             _ if benchmark.waived.is_some() => "Waived",
-            _ if benchmark
-                .copy
-                .as_ref()
-                .is_none_or(|case| case.index.is_none()) =>
-            {
-                "ERROR"
-            }
+            _ if benchmark.copy().is_none_or(|case| case.index.is_none()) => "ERROR",
             Some(summary) if summary.failed_checks == 0 => "Passed",
             Some(_) => "ERROR",
             None => "Running",

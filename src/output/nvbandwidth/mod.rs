@@ -103,10 +103,7 @@ impl Release {
 
     /// From the Record's rate to the one that is printed.
     fn scale(self, benchmark: &Benchmark) -> f64 {
-        let case = benchmark
-            .copy
-            .as_ref()
-            .and_then(|case| CASES.get(case.index?));
+        let case = benchmark.copy().and_then(|case| CASES.get(case.index?));
         match self {
             Self::V0_11 if case.is_some_and(Case::is_local_copy) => 2.0,
             _ => 1.0,
@@ -159,13 +156,13 @@ impl<'a> Grid<'a> {
         };
         let mut grids = Vec::from_iter(
             benchmark
-                .copy
-                .iter()
+                .copy()
+                .into_iter()
                 .flat_map(|case| &case.matrices)
                 .map(empty),
         );
         let scale = release.scale(benchmark);
-        for (cell, row) in shown(record, benchmark).filter_map(|row| Some((row.cell?, row))) {
+        for (cell, row) in shown(record, benchmark).filter_map(|row| Some((row.cell()?, row))) {
             let place = grids
                 .get_mut(cell.matrix)
                 .and_then(|grid| grid.cells.get_mut(cell.row)?.get_mut(cell.column));

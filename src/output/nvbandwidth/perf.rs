@@ -30,7 +30,7 @@ impl View for Lines {
         if benchmark.rows.iter().any(|row| row.failed_checks > 0) {
             return text;
         }
-        let is_latency = benchmark.copy.as_ref().is_some_and(|case| case.is_latency);
+        let is_latency = benchmark.copy().is_some_and(|case| case.is_latency);
         let (name, unit) = (&benchmark.name, if is_latency { "-ns" } else { "+GB/s" });
         for grid in Grid::all(record, benchmark, RELEASE) {
             for (row, cells) in grid.cells.iter().enumerate() {

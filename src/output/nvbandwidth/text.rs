@@ -46,10 +46,7 @@ impl View for Text {
 
     fn started(&mut self, _record: &Record, benchmark: &Benchmark) -> String {
         let name = &benchmark.name;
-        let is_known = benchmark
-            .copy
-            .as_ref()
-            .is_some_and(|case| case.index.is_some());
+        let is_known = benchmark.copy().is_some_and(|case| case.index.is_some());
         let label = match self.0.release {
             Release::V0_8 => String::new(),
             Release::V0_11 => format!(" {name}"),
@@ -86,7 +83,7 @@ impl View for Text {
         for (index, grid) in grids.iter().enumerate() {
             let (name, [sum, min, max, mean]) = (&grid.matrix.name, grid.statistics());
             text += &table(grid, release);
-            text += &match benchmark.copy.as_ref().is_some_and(|case| case.is_latency) {
+            text += &match benchmark.copy().is_some_and(|case| case.is_latency) {
                 true if self.0.perf_lines => format!("&&&& PERF {name} {sum:.2} -ns\n"),
                 false if self.0.perf_lines => format!("&&&& PERF {name} {sum:.2} +GB/s\n"),
                 _ => format!("SUM {name} {sum:.2}\n"),
@@ -177,28 +174,31 @@ fn end(end: &Option<End>) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::record::{Backend, Cell, CopyCase, CopySettings};
+    use crate::record::{Backend, Cell, CopyCase, CopyRow, CopySettings, Details, Family};
 
     #[test]
     fn the_variation_is_the_worst_cells_and_needs_three_samples() {
         let last_line = |cells: [&[f64]; 2]| {
             let row = |(column, samples): (usize, &[f64])| Row {
-                cell: Some(Cell {
-                    column,
-                    ..Cell::default()
+                details: Details::Copy(CopyRow {
+                    cell: Cell {
+                        column,
+                        ..Cell::default()
+                    },
+                    method: None,
                 }),
                 spread: Some(stats::spread(samples.into())),
                 ..Row::default()
             };
+            let case = CopyCase {
+                index: Some(0),
+                settings: CopySettings::default(),
+                is_latency: false,
+                matrices: crate::bench::memcpy::CASES[0].matrices(&[0, 1]),
+            };
             let benchmark = Benchmark {
                 rows: cells.into_iter().enumerate().map(row).collect(),
-                copy: Some(CopyCase {
-                    index: Some(0),
-                    settings: CopySettings::default(),
-                    is_latency: false,
-                    matrices: crate::bench::memcpy::CASES[0].matrices(&[0, 1]),
-                }),
-                ..Benchmark::new("", Backend::Cuda, 1)
+                ..Benchmark::new("", Family::copies("", case), Backend::Cuda, 1)
             };
             let text = Text(Style::default()).finished(&Record::default(), &benchmark);
             text.trim_end().lines().last().unwrap().to_owned()

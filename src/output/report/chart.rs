@@ -1,12 +1,12 @@
-//! busbw and time against size. No text from a result goes into a drawing: the page has the legend.
+//! Each figure against size. No text from a result goes into a drawing: the page has the legend.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 
 use plotters::prelude::*;
 
 use super::{Run, by_size};
-use crate::record::{Benchmark, ScopeKind};
+use crate::record::{Benchmark, Better, Figure, Role, ScopeKind};
 use crate::verdict::figures::{self, number, size};
 
 /// Okabe and Ito's colours, which those who are colour-blind can tell apart.
@@ -32,11 +32,20 @@ pub struct Sweeps {
 pub struct Curve {
     pub name: String,
     pub ideal_gb_s: Option<f64>,
-    /// By the size's logarithm to base 2.
-    rates: Vec<(f64, f64)>,
-    /// The same, with the time's to base 10.
-    times: Vec<(f64, f64)>,
+    series: Vec<Series>,
 }
+
+/// One figure of one benchmark.
+struct Series {
+    figure: &'static Figure,
+    /// The size's logarithm to base 2, and the value. A latency is its logarithm to base 10.
+    points: Vec<(f64, f64)>,
+    /// The level of its dashed line.
+    ideal: Option<f64>,
+}
+
+/// The figures that get a chart, in the order of the charts.
+const CHARTED: [Role; 3] = [Role::Rate, Role::Latency, Role::Independent];
 
 pub fn sweeps(runs: &[Run]) -> Vec<Sweeps> {
     let (mut all, mut places) = (Vec::<Sweeps>::new(), HashMap::new());
@@ -87,86 +96,93 @@ fn title(benchmark: &Benchmark) -> String {
 
 impl Curve {
     fn new(name: String, benchmark: &Benchmark) -> Option<Self> {
-        let sizes = by_size(benchmark);
-        // From the largest size down, since that is the one that is judged.
-        let stride = sizes.len().div_ceil(MAX_POINTS).max(1);
-        let points = || {
-            sizes
-                .iter()
-                .rev()
-                .step_by(stride)
-                .map(|&(bytes, rate, time)| ((bytes as f64).log2(), rate, time))
-        };
-        let is_drawn = benchmark.is_collective()
-            || (sizes.len() > 1 && figures::port_rates(benchmark).is_empty());
-        (is_drawn && !sizes.is_empty()).then(|| Self {
+        let description = benchmark.description();
+        let least_sizes = if benchmark.is_collective() { 1 } else { 2 };
+        let figures = CHARTED
+            .into_iter()
+            .flat_map(|role| description.figures_with(role));
+        let series = Vec::from_iter(
+            figures.filter_map(|figure| Series::new(benchmark, figure, least_sizes)),
+        );
+        let is_drawn = !series.is_empty() && figures::port_rates(benchmark).is_empty();
+        is_drawn.then(|| Self {
             name,
             ideal_gb_s: figures::ideal(benchmark),
-            rates: points()
-                .filter_map(|(x, rate, _)| Some((x, rate?)))
-                .collect(),
-            times: points()
-                .filter_map(|(x, _, us)| Some((x, us.filter(|&us| us > 0.0)?.log10())))
-                .collect(),
+            series,
         })
     }
 
+    fn series_of(&self, figure: &Figure) -> Option<&Series> {
+        self.series
+            .iter()
+            .find(|series| series.figure.key == figure.key)
+    }
+
+    /// For sorting the curves: higher is better. It comes from the first figure that has points.
     fn speed(&self) -> f64 {
-        let by_time = self.times.last().map(|point| -point.1);
-        self.rates
-            .first()
-            .map(|point| point.1)
-            .or(by_time)
-            .unwrap_or(0.0)
+        let speed = |series: &Series| match series.figure.better {
+            Better::Higher => series.points.first().map(|point| point.1),
+            Better::Lower => series.points.last().map(|point| -point.1),
+        };
+        self.series.iter().find_map(speed).unwrap_or(0.0)
+    }
+}
+
+impl Series {
+    fn new(benchmark: &Benchmark, figure: &'static Figure, least_sizes: usize) -> Option<Self> {
+        let sizes = by_size(benchmark, figure);
+        let scaled = |value: f64| match figure.role {
+            Role::Latency => (value > 0.0).then(|| value.log10()),
+            _ => Some(value),
+        };
+        // Start from the largest size, so that the size that is judged is never skipped.
+        let stride = sizes.len().div_ceil(MAX_POINTS).max(1);
+        let points = sizes.iter().rev().step_by(stride);
+        let points =
+            points.filter_map(|(&bytes, &value)| Some(((bytes as f64).log2(), scaled(value?)?)));
+        (sizes.len() >= least_sizes).then(|| Self {
+            figure,
+            points: points.collect(),
+            ideal: (figure.ideal)(benchmark).and_then(scaled),
+        })
     }
 }
 
 impl Sweeps {
-    /// An SVG element, if there is anything to draw.
-    pub fn rates(&self) -> io::Result<Option<String>> {
-        let ideals = self.curves.iter().filter_map(|curve| curve.ideal_gb_s);
-        let rates = self
-            .curves
-            .iter()
-            .flat_map(|curve| &curve.rates)
-            .map(|point| point.1);
-        let top = ideals.chain(rates).fold(1e-3, f64::max).min(1e12);
-        self.draw(
-            |curve| (&curve.rates, curve.ideal_gb_s),
-            [0.0, 1.08 * top],
-            false,
-        )
+    /// An SVG element for each figure that has anything to draw.
+    pub fn drawings(&self) -> io::Result<Vec<String>> {
+        let all = || self.curves.iter().flat_map(|curve| &curve.series);
+        let (mut drawings, mut drawn) = (Vec::new(), HashSet::new());
+        for role in CHARTED {
+            for Series { figure, .. } in all().filter(|series| series.figure.role == role) {
+                if drawn.insert(figure.key) {
+                    drawings.extend(self.draw(figure)?);
+                }
+            }
+        }
+        Ok(drawings)
     }
 
-    pub fn times(&self) -> io::Result<Option<String>> {
-        let times = || {
+    fn draw(&self, figure: &Figure) -> io::Result<Option<String>> {
+        let all = || {
             self.curves
                 .iter()
-                .flat_map(|curve| &curve.times)
-                .map(|point| point.1)
+                .filter_map(|curve| curve.series_of(figure))
         };
-        let (low, high) = (
-            times().fold(f64::MAX, f64::min),
-            times().fold(f64::MIN, f64::max),
-        );
-        self.draw(
-            |curve| (&curve.times, None),
-            [low.floor(), high.floor() + 1.0],
-            true,
-        )
-    }
-
-    fn draw(
-        &self,
-        series: Series,
-        [bottom, top]: [f64; 2],
-        is_time: bool,
-    ) -> io::Result<Option<String>> {
-        let sizes = || {
-            self.curves
-                .iter()
-                .flat_map(|curve| series(curve).0)
-                .map(|point| point.0)
+        let sizes = || all().flat_map(|series| &series.points).map(|point| point.0);
+        let values = || {
+            let points = all().flat_map(|series| &series.points).map(|point| point.1);
+            all().filter_map(|series| series.ideal).chain(points)
+        };
+        let is_time = figure.role == Role::Latency;
+        let (bottom, top) = if is_time {
+            let (low, high) = (
+                values().fold(f64::MAX, f64::min),
+                values().fold(f64::MIN, f64::max),
+            );
+            (low.floor(), high.floor() + 1.0)
+        } else {
+            (0.0, 1.08 * values().fold(1e-3, f64::max).min(1e12))
         };
         let Some((left, right)) = sizes().reduce(f64::min).zip(sizes().reduce(f64::max)) else {
             return Ok(None);
@@ -196,7 +212,7 @@ impl Sweeps {
                 .x_labels(8)
                 .y_labels(8)
                 .x_desc("size")
-                .y_desc(if is_time { "time (us)" } else { "busbw (GB/s)" })
+                .y_desc(format!("{} ({})", figure.key, figure.unit.symbol))
                 .x_label_formatter(&|&x| whole(x, size(x.exp2() as usize)))
                 .y_label_formatter(&|&y| {
                     if is_time {
@@ -207,7 +223,9 @@ impl Sweeps {
                 })
                 .draw()?;
             for (curve, colour) in self.curves.iter().zip(COLOURS) {
-                let (points, ideal) = series(curve);
+                let series = curve.series_of(figure);
+                let points = series.map_or(&[][..], |series| &series.points);
+                let ideal = series.and_then(|series| series.ideal);
                 chart.draw_series(
                     LineSeries::new(points.iter().copied(), colour.filled().stroke_width(2))
                         .point_size(2),
@@ -223,6 +241,3 @@ impl Sweeps {
         Ok(Some(svg))
     }
 }
-
-/// A curve's points, and the level of its dashed line.
-type Series = fn(&Curve) -> (&Vec<(f64, f64)>, Option<f64>);

@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use crate::measure::stats::median;
-use crate::record::{Benchmark, CopyCase, Pairs, Scan};
-use crate::verdict::figures::row_rate;
+use crate::record::{BUSBW, Benchmark, CopyCase, Pairs, Scan};
 
 /// Along a side. Beyond it, a cell stands for several.
 const MAX_CELLS: usize = 128;
@@ -32,7 +31,7 @@ pub struct Cell {
 const RATE: &str = "GB/s";
 
 pub fn all(benchmark: &Benchmark) -> Vec<Heatmap> {
-    match (&benchmark.copy, &benchmark.pairs) {
+    match (benchmark.copy(), benchmark.pairs()) {
         (Some(case), _) => of_copies(benchmark, case),
         (_, Some(pairs)) => match &pairs.totals.scan {
             Some(scan) => of_scan(scan),
@@ -136,7 +135,7 @@ fn of_copies(benchmark: &Benchmark, case: &CopyCase) -> Vec<Heatmap> {
         } else {
             row.busbw_gb_s
         };
-        if let Some((cell, value)) = row.cell.zip(value)
+        if let Some((cell, value)) = row.cell().zip(value)
             && let Some(values) = by_matrix.get_mut(cell.matrix)
         {
             values.push((row.host.as_ref(), cell, value));
@@ -224,10 +223,10 @@ fn of_flows(benchmark: &Benchmark, pairs: &Pairs) -> Option<Heatmap> {
     let largest = benchmark.rows.iter().map(|row| row.bytes).max()?;
     let rows = benchmark.rows.iter().filter(|row| row.bytes == largest);
     let flows = Vec::from_iter(rows.filter_map(|row| {
-        let [from, to] = row.flow.as_ref()?.ports.map(|port| pairs.ports.get(port));
+        let [from, to] = row.flow()?.ports.map(|port| pairs.ports.get(port));
         Some(Cell {
             name: format!("{} to {}", from?, to?),
-            value: row_rate(row)?,
+            value: BUSBW.judged_value(row)?,
         })
     }));
     let is_several = flows.len() > 1;

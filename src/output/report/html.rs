@@ -108,7 +108,7 @@ fn part(table: &Table, rows: &[Vec<String>]) -> Markup {
 }
 
 fn charts(sweeps: &Sweeps) -> io::Result<Markup> {
-    let drawings = [sweeps.rates()?, sweeps.times()?];
+    let drawings = sweeps.drawings()?;
     Ok(html! {
         h2 { (sweeps.title) }
         p.legend {
@@ -123,7 +123,7 @@ fn charts(sweeps: &Sweeps) -> io::Result<Markup> {
                 span.note { "These are the slowest, and the fastest, of " (sweeps.count) "." }
             }
         }
-        div.row { @for drawing in drawings.into_iter().flatten() { (PreEscaped(drawing)) } }
+        div.row { @for drawing in drawings { (PreEscaped(drawing)) } }
     })
 }
 

@@ -1,17 +1,21 @@
 //! Gauges for the node exporter's textfile collector, in base units and without timestamps.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io;
 
 use prometheus::{GaugeVec, Opts, Registry, TextEncoder};
 
 use super::{Run, by_size};
-use crate::record::{Benchmark, Outcome, Severity, Status, spelling};
+use crate::record::{
+    BUSBW, Benchmark, Better, Figure, Outcome, Role, Severity, Status, TIME, spelling,
+};
 use crate::verdict::figures;
 
+#[derive(Clone)]
 struct Metric {
-    name: &'static str,
-    help: &'static str,
+    name: Cow<'static, str>,
+    help: Cow<'static, str>,
     /// After `result`.
     labels: &'static [&'static str],
     /// Of two values with the same labels, the worse.
@@ -20,7 +24,7 @@ struct Metric {
 
 macro_rules! metrics {
     ($($constant:ident $name:literal $labels:tt $worse:ident $help:literal;)*) => {
-        $(const $constant: Metric = Metric { name: $name, help: $help, labels: &$labels, worse: f64::$worse };)*
+        $(const $constant: Metric = Metric { name: Cow::Borrowed($name), help: Cow::Borrowed($help), labels: &$labels, worse: f64::$worse };)*
     };
 }
 
@@ -43,11 +47,26 @@ metrics! {
     PHASE_RATE "busbw_phase_bytes_per_second" ["benchmark", "backend", "case", "link"] min "That rank's scale_out, scale_up and network rates.";
 }
 
+impl Metric {
+    /// The prefix keeps a figure's key from clashing with the metrics above.
+    fn of_figure(figure: &Figure) -> Self {
+        Self {
+            name: format!("busbw_figure_{}_{}", figure.key, figure.unit.metric_suffix).into(),
+            help: format!("The worst {} of each case and size.", figure.key).into(),
+            labels: &["benchmark", "backend", "case", "bytes"],
+            worse: match figure.better {
+                Better::Higher => f64::min,
+                Better::Lower => f64::max,
+            },
+        }
+    }
+}
+
 /// The exporter drops a whole file for one series that is there twice.
 #[derive(Default)]
 struct Gauges {
     result: String,
-    series: BTreeMap<&'static str, (&'static Metric, BTreeMap<Vec<String>, f64>)>,
+    series: BTreeMap<Cow<'static, str>, (Metric, BTreeMap<Vec<String>, f64>)>,
 }
 
 pub fn document(runs: &[Run]) -> io::Result<String> {
@@ -57,7 +76,7 @@ pub fn document(runs: &[Run]) -> io::Result<String> {
 }
 
 impl Gauges {
-    fn set(&mut self, metric: &'static Metric, labels: &[&str], value: Option<f64>) {
+    fn set(&mut self, metric: &Metric, labels: &[&str], value: Option<f64>) {
         let Some(value) = value else { return };
         let labels = [&self.result[..]].into_iter().chain(labels.iter().copied());
         let labels = labels
@@ -65,8 +84,8 @@ impl Gauges {
             .collect();
         let (_, series) = self
             .series
-            .entry(metric.name)
-            .or_insert((metric, BTreeMap::new()));
+            .entry(metric.name.clone())
+            .or_insert_with(|| (metric.clone(), BTreeMap::new()));
         let old = series.entry(labels).or_insert(value);
         *old = (metric.worse)(*old, value);
     }
@@ -119,8 +138,8 @@ impl Gauges {
 
     fn add_benchmark(&mut self, benchmark: &Benchmark, label: &str) {
         let backend = &spelling(benchmark.backend);
-        let bytes_per_s = |gb_s: Option<f64>| gb_s.map(|gb_s| (gb_s * 1e9).round());
-        let seconds = |us: Option<f64>| us.map(|us| us / 1e6);
+        let bytes_per_s = |gb_s: Option<f64>| gb_s.map(BUSBW.unit.to_base_unit);
+        let seconds = |us: Option<f64>| us.map(TIME.unit.to_base_unit);
         let wrong = benchmark
             .rows
             .iter()
@@ -140,32 +159,44 @@ impl Gauges {
         ] {
             self.set(metric, &[label, backend], value);
         }
-        for (bytes, rate, time) in by_size(benchmark) {
-            let labels = [label, backend, &bytes.to_string()];
-            self.set(&SIZE_RATE, &labels, bytes_per_s(rate));
-            self.set(&SIZE_TIME, &labels, seconds(time));
+        let description = benchmark.description();
+        for (metric, role) in [(&SIZE_RATE, Role::Rate), (&SIZE_TIME, Role::Latency)] {
+            let Some(figure) = description.figure(role) else {
+                continue;
+            };
+            for (bytes, value) in by_size(benchmark, figure) {
+                let labels = [label, backend, &bytes.to_string()];
+                self.set(metric, &labels, value.map(figure.unit.to_base_unit));
+            }
         }
-        for (row, call) in benchmark
-            .rows
-            .iter()
-            .filter_map(|row| Some((row, row.call?)))
-        {
-            let labels = [label, &spelling(call.timer), &call.ranks.to_string()];
-            self.set(&CALL_TIME, &labels, seconds(row.time_us));
-        }
-        for row in benchmark.rows.iter().filter(|row| row.phase.is_some()) {
-            let case = figures::case(benchmark, row);
-            self.set(&PHASE_TIME, &[label, backend, &case], seconds(row.time_us));
-            for (link, rate) in [
-                ("scale_out", row.scale_out_gb_s),
-                ("scale_up", row.scale_up_gb_s),
-                ("network", row.network_gb_s),
-            ] {
+        for figure in description.figures_with(Role::Independent) {
+            let metric = Metric::of_figure(figure);
+            for row in figures::judged_rows(benchmark) {
+                let labels = [
+                    label,
+                    backend,
+                    &figures::case(benchmark, row),
+                    &row.bytes.to_string(),
+                ];
                 self.set(
-                    &PHASE_RATE,
-                    &[label, backend, &case, link],
-                    bytes_per_s(rate),
+                    &metric,
+                    &labels,
+                    (figure.read)(row).map(figure.unit.to_base_unit),
                 );
+            }
+        }
+        for row in &benchmark.rows {
+            if let Some(call) = row.call() {
+                let labels = [label, &spelling(call.timer), &call.ranks.to_string()];
+                self.set(&CALL_TIME, &labels, seconds(row.time_us));
+            }
+            if row.expert().is_some() {
+                let case = figures::case(benchmark, row);
+                self.set(&PHASE_TIME, &[label, backend, &case], seconds(row.time_us));
+                for figure in description.figures_with(Role::Derived) {
+                    let labels = [label, backend, &case, figure.key];
+                    self.set(&PHASE_RATE, &labels, bytes_per_s((figure.read)(row)));
+                }
             }
         }
     }
@@ -174,7 +205,7 @@ impl Gauges {
         let registry = Registry::new();
         for (metric, series) in self.series.values() {
             let labels = [&["result"], metric.labels].concat();
-            let gauges = GaugeVec::new(Opts::new(metric.name, metric.help), &labels)?;
+            let gauges = GaugeVec::new(Opts::new(&*metric.name, &*metric.help), &labels)?;
             for (labels, &value) in series {
                 gauges.get_metric_with_label_values(labels)?.set(value);
             }

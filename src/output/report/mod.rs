@@ -6,11 +6,14 @@ mod html;
 mod junit;
 mod markdown;
 mod metrics;
+#[cfg(test)]
+mod tests;
 pub mod text;
 
+use std::collections::BTreeMap;
 use std::io;
 
-use crate::record::{Benchmark, Judgement, Outcome, Record, Status, spelling};
+use crate::record::{Benchmark, Figure, Judgement, Outcome, Record, Status, spelling};
 use crate::verdict::figures::{self, number, size};
 
 /// A result that has been judged.
@@ -63,19 +66,21 @@ impl Table {
         headings: [&'static str; N],
         rows: impl IntoIterator<Item = [String; N]>,
     ) -> Self {
-        let rows = Vec::from_iter(rows);
-        let is_used: [bool; N] =
-            std::array::from_fn(|at| rows.iter().any(|row| !row[at].is_empty()));
-        fn used<T, const N: usize>(cells: [T; N], is_used: [bool; N]) -> Vec<T> {
-            let cells = cells.into_iter().zip(is_used);
-            cells
-                .filter_map(|(cell, is_used)| is_used.then_some(cell))
-                .collect()
+        Self::of_cells(headings.into(), rows.into_iter().map(Vec::from).collect())
+    }
+
+    /// The same, for columns that are not known in advance. Each row has a cell for each heading.
+    fn of_cells(mut headings: Vec<&'static str>, mut rows: Vec<Vec<String>>) -> Self {
+        let is_used = |at: usize| rows.iter().any(|row| !row[at].is_empty());
+        let is_used = Vec::from_iter((0..headings.len()).map(is_used));
+        fn keep_used<T>(cells: &mut Vec<T>, is_used: &[bool]) {
+            let mut is_used = is_used.iter();
+            cells.retain(|_| is_used.next() == Some(&true));
+            cells.shrink_to_fit();
         }
-        Self {
-            headings: used(headings, is_used),
-            rows: rows.into_iter().map(|row| used(row, is_used)).collect(),
-        }
+        keep_used(&mut headings, &is_used);
+        rows.iter_mut().for_each(|row| keep_used(row, &is_used));
+        Self { headings, rows }
     }
 }
 
@@ -192,52 +197,43 @@ fn headlines(record: &Record) -> Table {
 }
 
 fn rows(benchmark: &Benchmark) -> Table {
-    let (is_collective, ideal) = (benchmark.is_collective(), figures::ideal(benchmark));
+    let description = benchmark.description();
+    let figures = description.figures.iter();
+    let figures = Vec::from_iter(figures.map(|figure| (figure, (figure.ideal)(benchmark))));
+    let mut headings = vec!["Size", "Host", "Case", "Placement"];
+    for (figure, ideal) in &figures {
+        headings.push(figure.heading);
+        headings.extend(ideal.map(|_| "Of ideal"));
+    }
+    headings.push("Wrong");
     let rows = benchmark.rows.iter().map(|row| {
-        let placement = if row.in_place {
-            "in place"
-        } else {
-            "out of place"
+        let has_size = row.bytes > 0 || benchmark.is_collective();
+        let placement = match (description.has_placements, row.in_place) {
+            (false, _) => "",
+            (true, true) => "in place",
+            (true, false) => "out of place",
         };
-        let rate = row.busbw_gb_s.filter(|_| !figures::is_latency(benchmark));
-        [
-            Some(row.bytes)
-                .filter(|&bytes| bytes > 0 || is_collective)
-                .map(size)
-                .unwrap_or_default(),
-            row.host.clone().unwrap_or_default(),
-            figures::case(benchmark, row),
-            if is_collective {
-                placement.into()
+        let mut cells = Vec::with_capacity(headings.len());
+        cells.extend([
+            if has_size {
+                size(row.bytes)
             } else {
                 String::new()
             },
-            or_blank(row.time_us),
-            or_blank(row.algbw_gb_s.filter(|_| is_collective)),
-            or_blank(rate),
-            percent(rate.zip(ideal).map(|(rate, ideal)| rate / ideal)),
-            or_blank(row.scale_out_gb_s),
-            or_blank(row.scale_up_gb_s),
-            or_blank(row.network_gb_s),
-            row.wrong.map(|wrong| wrong.to_string()).unwrap_or_default(),
-        ]
+            row.host.clone().unwrap_or_default(),
+            figures::case(benchmark, row),
+            placement.into(),
+        ]);
+        for (figure, ideal) in &figures {
+            let value = (figure.read)(row);
+            cells.push(or_blank(value));
+            cells.extend(ideal.map(|ideal| percent(value.map(|value| value / ideal))));
+        }
+        cells.push(row.wrong.map(|wrong| wrong.to_string()).unwrap_or_default());
+        cells
     });
-    let rate = if is_collective { "busbw GB/s" } else { "GB/s" };
-    let headings = [
-        "Size",
-        "Host",
-        "Case",
-        "Placement",
-        "Time us",
-        "algbw GB/s",
-        rate,
-        "Of ideal",
-        "Scale-out GB/s",
-        "Scale-up GB/s",
-        "Network GB/s",
-        "Wrong",
-    ];
-    Table::new(headings, rows)
+    let rows = rows.collect();
+    Table::of_cells(headings, rows)
 }
 
 /// What a reader needs to know the run by.
@@ -295,32 +291,14 @@ fn about(record: &Record) -> Table {
     Table::new(["About", "This run"], known)
 }
 
-/// For each size that moves data, in order, the lowest busbw and the longest time.
-fn by_size(benchmark: &Benchmark) -> Vec<(usize, Option<f64>, Option<f64>)> {
-    let mut sizes = std::collections::BTreeMap::<usize, (Option<f64>, Option<f64>)>::new();
-    let (has_rate, has_time) = (
-        !figures::is_latency(benchmark),
-        figures::has_latency(benchmark),
-    );
-    let rows = benchmark
-        .rows
-        .iter()
-        .filter(|_| figures::has_sizes(benchmark));
-    for row in rows.filter(|row| row.bytes > 0) {
-        let (rate, time) = sizes.entry(row.bytes).or_default();
-        *rate = rate
-            .iter()
-            .copied()
-            .chain(figures::row_rate(row).filter(|_| has_rate))
-            .reduce(f64::min);
-        *time = time
-            .iter()
-            .copied()
-            .chain(row.time_us.filter(|_| has_time))
-            .reduce(f64::max);
+/// For each size that moves data, in order, the figure's worst value.
+fn by_size(benchmark: &Benchmark, figure: &Figure) -> BTreeMap<usize, Option<f64>> {
+    let mut sizes = BTreeMap::<usize, Option<f64>>::new();
+    let has_sizes = benchmark.description().has_sizes;
+    for row in figures::judged_rows(benchmark).filter(|row| has_sizes && row.bytes > 0) {
+        let worst = sizes.entry(row.bytes).or_default();
+        let values = worst.iter().copied().chain(figure.judged_value(row));
+        *worst = values.reduce(|a, b| figure.better.worse_of(a, b));
     }
     sizes
-        .into_iter()
-        .map(|(bytes, (rate, time))| (bytes, rate, time))
-        .collect()
 }

@@ -132,10 +132,11 @@ impl Recorder {
                     .for_each(|finding| self.add_finding(finding));
                 return Ok(text);
             }
-            Event::Totals(totals) => current(record)?
-                .pairs
-                .iter_mut()
-                .for_each(|pairs| pairs.totals = (*totals).clone()),
+            Event::Totals(totals) => {
+                if let Some(pairs) = current(record)?.pairs_mut() {
+                    pairs.totals = *totals;
+                }
+            }
             Event::Progress { done, total } => {
                 self.progress.show(&self.console.program, done, total)
             }
@@ -176,10 +177,7 @@ impl Recorder {
         {
             stats.per_process_us = Vec::new();
         }
-        let endless = benchmark
-            .sweep
-            .as_ref()
-            .is_some_and(|sweep| sweep.cycles == 0);
+        let endless = benchmark.sweep().is_some_and(|sweep| sweep.cycles == 0);
         match endless
             .then(|| benchmark.rows.iter_mut().find(|old| old.is_same_case(&row)))
             .flatten()

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::soak_tally::SoakTally;
 use crate::bench::EventSink;
 use crate::record::{
-    Code, End, Event, Finding, GpuVersions, InSuite, Outcome, Rank, Requirement, Row, Scope,
-    ScopeKind, Severity, Soak, Suspect, Transport,
+    Code, Details, End, Event, ExpertRow, Finding, GpuVersions, InSuite, Outcome, Rank,
+    Requirement, Row, Scope, ScopeKind, Severity, Soak, Suspect, Transport,
 };
 use crate::run::recording::Session;
 
@@ -140,8 +140,8 @@ impl<'a> Collector<'a> {
             }
             (Event::Started(benchmark), _) => {
                 let ports = benchmark
-                    .pairs
-                    .iter_mut()
+                    .pairs_mut()
+                    .into_iter()
                     .flat_map(|pairs| &mut pairs.ports);
                 ports.for_each(|port| state.renumber(&mut port.rank));
                 benchmark.scope = Some(Scope {
@@ -261,10 +261,14 @@ impl State {
                 End::Rank(rank) => Some(rank),
                 End::Part(_) => None,
             });
-        let exchanges = row
-            .exchange
-            .iter_mut()
-            .flat_map(|exchange| &mut exchange.ranks);
+        let mut exchanges = [].iter_mut();
+        if let Details::Expert(ExpertRow {
+            exchange: Some(exchange),
+            ..
+        }) = &mut row.details
+        {
+            exchanges = exchange.ranks.iter_mut();
+        }
         let ranks = ends
             .chain(&mut row.slowest_rank)
             .chain(exchanges.map(|exchange| &mut exchange.rank));

@@ -92,7 +92,7 @@ pub fn pairs(suite: &mut Suite, plan: &p2p::Plan) -> StageResult {
 }
 
 fn describe_pairs(benchmark: &Benchmark) -> Option<String> {
-    let totals = &benchmark.pairs.as_ref()?.totals;
+    let totals = &benchmark.pairs()?.totals;
     let backend = spelling(benchmark.backend);
     Some(match &totals.scan {
         Some(scan) => format!(
@@ -191,10 +191,13 @@ pub fn experts(suite: &mut Suite) -> StageResult {
 
 fn describe_experts(benchmark: &Benchmark) -> Option<String> {
     let time = |phase| {
-        let row = benchmark.rows.iter().find(|row| row.phase == Some(phase))?;
+        let row = benchmark
+            .rows
+            .iter()
+            .find(|row| row.expert().is_some_and(|details| details.phase == phase))?;
         row.time_us.map(number)
     };
-    let expert = benchmark.expert.as_ref()?;
+    let expert = benchmark.expert()?;
     Some(format!(
         "{} tokens by the {} path: {} us to dispatch, {} us to combine; no rate is expected",
         expert.tokens,

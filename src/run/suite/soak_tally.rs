@@ -28,7 +28,7 @@ impl SoakTally {
         match (event, &self.benchmark) {
             (Event::Started(benchmark), _) => self.benchmark = Some(benchmark),
             (Event::Row(row), Some(benchmark)) => {
-                let case = match benchmark.is_collective() {
+                let case = match benchmark.description().has_placements {
                     true if row.in_place => format!("{} in place", figures::size(row.bytes)),
                     true => figures::size(row.bytes),
                     false => figures::case(benchmark, &row),

@@ -11,8 +11,8 @@ use super::platforms::Platform;
 use super::status_of_judgements;
 use crate::record::Outcome::{self, Failed, Inconclusive, NotTested, Passed};
 use crate::record::{
-    Backend, Benchmark, Code, Finding, Judgement, Record, ScopeKind, Severity, Status, Transport,
-    Wire, spelling,
+    Backend, Benchmark, Code, Finding, Judgement, Record, Role, ScopeKind, Severity, Status,
+    Transport, Wire, spelling,
 };
 
 /// The stages list every failure, and the remedies repeat.
@@ -232,32 +232,28 @@ fn passes(is_met: bool) -> Outcome {
 
 impl Limit {
     fn judge(&self, record: &Record, labels: &[String], tolerance: f64) -> Vec<Judgement> {
-        let (rule, unit, word, bound) = match self.bound {
-            Bound::MinBusbw(rate) => ("min-busbw", "GB/s", "least", rate * (1.0 - tolerance)),
-            Bound::MaxLatencyUs(us) => ("max-latency-us", "us", "most", us * (1.0 + tolerance)),
+        let (rule, role, word, bound) = match self.bound {
+            Bound::MinBusbw(rate) => ("min-busbw", Role::Rate, "least", rate * (1.0 - tolerance)),
+            Bound::MaxLatencyUs(us) => (
+                "max-latency-us",
+                Role::Latency,
+                "most",
+                us * (1.0 + tolerance),
+            ),
         };
         let judge = |(benchmark, label): (&Benchmark, &String)| {
             let name = format!("{label}: {rule}");
-            let (figure, applies) = match self.bound {
-                Bound::MinBusbw(_) => (
-                    figures::rate(benchmark, self.bytes),
-                    !figures::is_latency(benchmark) && !benchmark.is_expert(),
-                ),
-                Bound::MaxLatencyUs(_) => (
-                    figures::latency(benchmark, self.bytes),
-                    figures::has_latency(benchmark),
-                ),
+            let figure = benchmark.description().figure(role)?;
+            let Some(reading) = figures::worst(benchmark, figure, self.bytes) else {
+                // A benchmark that lacks the row must not pass because another one has it.
+                return benchmark
+                    .waived
+                    .is_none()
+                    .then(|| Inconclusive.of(name, self.unmatched()));
             };
-            let Some(figure) = figure else {
-                // One benchmark's passing must not cover for another that lacks the row.
-                let is_owed = applies && benchmark.waived.is_none();
-                return is_owed.then(|| Inconclusive.of(name, self.unmatched()));
-            };
-            let is_met = match self.bound {
-                Bound::MinBusbw(_) => figure.value >= bound,
-                Bound::MaxLatencyUs(_) => figure.value <= bound,
-            };
-            let (value, place, bound) = (number(figure.value), figure.place, number(bound));
+            let is_met = figure.better.meets(reading.value, bound);
+            let (value, place, bound) = (number(reading.value), reading.place, number(bound));
+            let unit = figure.unit.symbol;
             let detail = format!("{value} {unit} ({place}); the limit is {bound} at {word}");
             Some(passes(is_met).of(name, detail))
         };

@@ -1,4 +1,5 @@
 use super::*;
+use crate::record::Family;
 use crate::record::Suspect;
 use crate::verdict::fixtures::{cluster, size};
 use crate::verdict::platforms;
@@ -101,9 +102,12 @@ fn a_rule_that_matches_no_row_does_not_pass() {
         assert_eq!(status(cluster(4, 8, 360.0), &rules), Status::Inconclusive);
     }
     let mut record = cluster(4, 8, 360.0);
-    record
-        .benchmarks
-        .push(Benchmark::new("all_gather", Backend::Nccl, 32));
+    record.benchmarks.push(Benchmark::new(
+        "all_gather",
+        Family::Collective(None),
+        Backend::Nccl,
+        32,
+    ));
     assert_eq!(
         status(record, &limit(Bound::MinBusbw(1.0))),
         Status::Inconclusive

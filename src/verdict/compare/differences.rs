@@ -67,21 +67,15 @@ fn record_facts(record: &Record) -> Facts {
 
 fn benchmark_facts(benchmark: &Benchmark) -> Facts {
     let imported = benchmark.imported.as_ref();
-    let pairs = benchmark.pairs.as_ref().map(|pairs| {
-        json!({"op": pairs.op, "mode": pairs.mode, "buffers": pairs.buffers, "queueing": pairs.queueing})
-    });
-    let copy = benchmark.copy.as_ref().filter(|_| imported.is_none());
     let mut all = facts(json!({
         "backend": benchmark.backend,
         "ranks": benchmark.group_size,
         "tool": imported.map_or("busbw", |own| &own.tool),
         "tool version": imported.map(|own| &own.version),
     }));
-    all.extend(facts(json!(benchmark.sweep)));
-    all.extend(facts(json!(benchmark.expert)));
-    all.extend(facts(json!(benchmark.comm_ops)));
-    all.extend(facts(json!(copy.map(|case| case.settings))));
-    all.extend(facts(json!(pairs)));
+    all.extend(facts(
+        benchmark.family.compared_settings(imported.is_some()),
+    ));
     all.extend(imported.iter().flat_map(|own| own.settings.clone()));
     all
 }

@@ -13,7 +13,7 @@ pub use self::differences::Difference;
 use self::samples::{Key, Pool, Samples};
 use super::{check, status_of_judgements};
 use crate::measure::stats::median;
-use crate::record::{Backend, Judgement, Outcome, Record, Status};
+use crate::record::{BUSBW, Backend, Judgement, Outcome, Record, Status, TIME};
 
 /// A smaller change is no regression, however sure it is.
 pub const TOLERANCE: f64 = 0.05;
@@ -40,7 +40,7 @@ pub struct Change {
     pub case: String,
     pub bytes: Option<usize>,
     pub in_place: bool,
-    /// `GB/s` or `us`.
+    /// Such as `GB/s` or `us`.
     pub unit: &'static str,
     pub old: f64,
     pub new: f64,
@@ -102,11 +102,7 @@ pub fn compare(old: &Record, new: &Record, tolerance: f64) -> Comparison {
 }
 
 fn changes(old: &Pool, new: &Pool, tolerance: f64) -> Vec<Change> {
-    // The time to connect shifts between runs as a small message's does, however many rounds agree.
-    let tolerance = match old.benchmark.comm_ops {
-        Some(_) => tolerance.max(SMALL_NOISE),
-        None => tolerance,
-    };
+    let tolerance = tolerance.max(old.benchmark.description().least_noise);
     let pair = |(key, before)| change(&old.label, key, before, new.samples.get(key)?, tolerance);
     let mut changes = Vec::from_iter(old.samples.iter().filter_map(pair));
     for sweep in changes.chunk_by_mut(|a, b| a.case == b.case) {
@@ -121,9 +117,13 @@ fn change(label: &str, key: &Key, old: &Samples, new: &Samples, tolerance: f64) 
     let times = medians(&old.times, &new.times);
     let rates = medians(&old.rates, &new.rates)
         .filter(|&(old, new)| old > 0.0 && (old.min(new) >= LEAST_RATE || times.is_none()));
-    let (unit, (before, after), ratio, values) = match (rates, times) {
-        (Some(own), _) => ("GB/s", own, own.1 / own.0, [&old.rates, &new.rates]),
-        (_, Some(own)) => ("us", own, own.0 / own.1, [&old.times, &new.times]),
+    let independent = old
+        .independent_figure
+        .zip(medians(&old.independent, &new.independent));
+    let (figure, (before, after), values) = match (rates, times, independent) {
+        (Some(medians), ..) => (&BUSBW, medians, [&old.rates, &new.rates]),
+        (_, Some(medians), _) => (&TIME, medians, [&old.times, &new.times]),
+        (.., Some((figure, medians))) => (figure, medians, [&old.independent, &new.independent]),
         _ => return None,
     };
     let errors = [old.error(values[0]), new.error(values[1])];
@@ -137,10 +137,10 @@ fn change(label: &str, key: &Key, old: &Samples, new: &Samples, tolerance: f64) 
         case: key.case.clone(),
         bytes: key.bytes,
         in_place: key.in_place,
-        unit,
+        unit: figure.unit.symbol,
         old: before,
         new: after,
-        change: ratio - 1.0,
+        change: figure.better.gain(before, after) - 1.0,
         noise: fall_within(a.hypot(b)).max(tolerance).max(assumed),
         verdict: Trend::Unclear,
         is_sampled: errors.iter().all(Option::is_some),
@@ -204,19 +204,15 @@ fn judge(old: &Pool, new: &Pool, changes: &[Change], tolerance: f64) -> Judgemen
     let is_alarming =
         |row: &Change| Some(row.bytes) == largest && row.change < -ALARMING_FALL.max(tolerance);
     let on_host = |pool: &Pool| pool.benchmark.backend == Backend::Mpi;
+    let flags = old.benchmark.description().repeat_flags;
+    let advice = format!("; a large fall is within the noise: repeat both with {flags}");
     let (outcome, doubt) = match largest {
         _ if worse > 0 => (Outcome::Failed, ""),
         None => (Outcome::Inconclusive, ""),
         // Other sizes may be asked for, but a cell or a port that has gone is a loss.
         Some(None) if lost > 0 => (Outcome::Inconclusive, ""),
         _ if on_host(old) != on_host(new) => (Outcome::Inconclusive, "; only one run used MPI"),
-        _ if changes.iter().any(is_alarming) => (
-            Outcome::Inconclusive,
-            match old.benchmark.comm_ops {
-                Some(_) => "; a large fall is within the noise: repeat both with -i 10",
-                None => "; a large fall is within the noise: repeat both with -N 5",
-            },
-        ),
+        _ if changes.iter().any(is_alarming) => (Outcome::Inconclusive, &advice[..]),
         _ => (Outcome::Passed, ""),
     };
     outcome.of(&old.label, detail + doubt)

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use crate::measure::stats;
-use crate::record::{Benchmark, Record, Row};
+use crate::record::{Benchmark, Figure, Record, Role, Row};
 use crate::verdict::figures;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,6 +18,9 @@ pub struct Key {
 pub struct Samples {
     pub rates: Vec<f64>,
     pub times: Vec<f64>,
+    /// An independent figure has a key to itself, with no rates and no times.
+    pub independent_figure: Option<&'static Figure>,
+    pub independent: Vec<f64>,
     /// The relative standard error that a row states of itself.
     own_error: Option<f64>,
 }
@@ -55,7 +58,11 @@ pub fn pools(record: &Record) -> Vec<Pool<'_>> {
 impl Pool<'_> {
     fn add(&mut self, benchmark: &Benchmark, has_hosts: bool) {
         let ports = figures::port_rates(benchmark);
-        let has_sizes = figures::has_sizes(benchmark);
+        let description = benchmark.description();
+        let (has_sizes, rate) = (description.has_sizes, description.figure(Role::Rate));
+        let time = description
+            .figure(Role::Latency)
+            .or(description.figure(Role::Interval));
         // A scan's rows are its outliers, which differ from run to run.
         let rows = figures::judged_rows(benchmark).filter(|_| ports.is_empty());
         for row in rows.filter(|row| row.bytes > 0 || !has_sizes) {
@@ -68,13 +75,30 @@ impl Pool<'_> {
                 bytes: has_sizes.then_some(row.bytes),
                 in_place: row.in_place,
             };
-            let rate = figures::row_rate(row).filter(|_| !figures::is_latency(benchmark));
+            for figure in description.figures_with(Role::Independent) {
+                let Some(value) = figure.judged_value(row) else {
+                    continue;
+                };
+                let case = format!("{} {}", key.case, figure.key)
+                    .trim_start()
+                    .to_owned();
+                let samples = self.samples.entry(Key { case, ..key }).or_default();
+                samples.independent_figure = Some(figure);
+                samples.independent.push(value);
+            }
+            if rate.or(time).is_none() {
+                continue;
+            }
             let samples = self.samples.entry(key).or_default();
-            samples.rates.extend(rate);
-            match row.call.and(row.spread.as_ref()) {
-                // One round that met a hiccup would spoil their mean.
+            samples
+                .rates
+                .extend(rate.and_then(|rate| rate.judged_value(row)));
+            match row.spread.as_ref().filter(|_| description.compares_rounds) {
                 Some(rounds) => samples.times.extend(&rounds.samples),
-                None => samples.times.extend(row.time_us.filter(|&time| time > 0.0)),
+                None => {
+                    let time_us = time.and_then(|time| time.judged_value(row));
+                    samples.times.extend(time_us.filter(|&us| us > 0.0));
+                }
             }
             samples.own_error = own_error(row);
         }
@@ -90,7 +114,8 @@ impl Pool<'_> {
 }
 
 fn own_error(row: &Row) -> Option<f64> {
-    let (deviation, count) = match (&row.spread, &row.per_iteration, row.cycles) {
+    let cycles = row.collective().and_then(|details| details.cycles);
+    let (deviation, count) = match (&row.spread, &row.per_iteration, cycles) {
         // The range of a normal sample is some four deviations.
         (.., Some(own)) => {
             let range = own.worst_time_us - own.best_time_us;

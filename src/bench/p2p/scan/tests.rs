@@ -137,9 +137,7 @@ impl Fabric {
             match event {
                 Event::Started(benchmark) => record.benchmarks.push(*benchmark),
                 Event::Row(row) => record.benchmarks[0].rows.push(*row),
-                Event::Totals(totals) => {
-                    record.benchmarks[0].pairs.as_mut().unwrap().totals = *totals
-                }
+                Event::Totals(totals) => record.benchmarks[0].pairs_mut().unwrap().totals = *totals,
                 Event::Finding(finding) => record.findings.push(finding),
                 Event::Suspect(suspect) => record.suspects.push(suspect),
                 _ => {}
@@ -230,8 +228,7 @@ fn every_fault_among_1024_hosts_is_found_and_nothing_else() {
     );
     assert_eq!(codes(&record), "slow_host slow_nic slow_path slow_switch");
     let scan = record.benchmarks[0]
-        .pairs
-        .as_ref()
+        .pairs()
         .unwrap()
         .totals
         .scan
@@ -252,7 +249,7 @@ fn a_dead_port_is_left_out_after_a_few_tries_and_blamed() {
     let first = record.benchmarks[0]
         .rows
         .iter()
-        .filter_map(|row| row.flow.as_ref())
+        .filter_map(|row| row.flow())
         .filter(|flow| flow.stage == Stage::First);
     assert!(first.filter(|flow| flow.failure.is_some()).count() <= 2 + usize::from(STRIKES));
     let command = record.suspects[0].reproduce.as_ref().unwrap();

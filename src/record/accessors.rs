@@ -1,0 +1,119 @@
+//! For code that is about one family, such as its table: that family's data, or `None` for any other.
+
+use super::{
+    Benchmark, Cell, CollectiveRow, CommOps, CopyCase, Description, Details, Expert, ExpertRow,
+    Family, Flow, Pairs, Row, Sweep, TimedCall, Tuning,
+};
+
+impl Benchmark {
+    pub fn description(&self) -> &'static Description {
+        self.family.description()
+    }
+
+    pub fn is_collective(&self) -> bool {
+        matches!(self.family, Family::Collective(_))
+    }
+
+    pub fn sweep(&self) -> Option<&Sweep> {
+        let Family::Collective(sweep) = &self.family else {
+            return None;
+        };
+        sweep.as_ref()
+    }
+
+    pub fn copy(&self) -> Option<&CopyCase> {
+        let Family::Copies(case, _) = &self.family else {
+            return None;
+        };
+        Some(case)
+    }
+
+    pub fn pairs(&self) -> Option<&Pairs> {
+        let Family::Pairs(pairs) = &self.family else {
+            return None;
+        };
+        Some(pairs)
+    }
+
+    pub fn pairs_mut(&mut self) -> Option<&mut Pairs> {
+        let Family::Pairs(pairs) = &mut self.family else {
+            return None;
+        };
+        Some(pairs)
+    }
+
+    pub fn expert(&self) -> Option<&Expert> {
+        let Family::Experts(expert) = &self.family else {
+            return None;
+        };
+        expert.as_ref()
+    }
+
+    pub fn comm_ops(&self) -> Option<&CommOps> {
+        let Family::CommOps(settings) = &self.family else {
+            return None;
+        };
+        Some(settings)
+    }
+}
+
+impl Row {
+    pub fn collective(&self) -> Option<&CollectiveRow> {
+        let Details::Collective(details) = &self.details else {
+            return None;
+        };
+        Some(details)
+    }
+
+    /// A row that has no details yet gets empty ones.
+    pub fn collective_mut(&mut self) -> Option<&mut CollectiveRow> {
+        if matches!(self.details, Details::None) {
+            self.details = Details::Collective(CollectiveRow::default());
+        }
+        let Details::Collective(details) = &mut self.details else {
+            return None;
+        };
+        Some(details)
+    }
+
+    /// Empty if NCCL's choice is not known.
+    pub fn tuning(&self) -> Tuning {
+        let tuning = self.collective().map(|details| details.tuning.clone());
+        tuning.unwrap_or_default()
+    }
+
+    pub fn cell(&self) -> Option<Cell> {
+        let Details::Copy(details) = &self.details else {
+            return None;
+        };
+        Some(details.cell)
+    }
+
+    pub fn flow(&self) -> Option<&Flow> {
+        let Details::Flow(flow) = &self.details else {
+            return None;
+        };
+        Some(flow)
+    }
+
+    pub fn expert(&self) -> Option<&ExpertRow> {
+        let Details::Expert(details) = &self.details else {
+            return None;
+        };
+        Some(details)
+    }
+
+    pub fn call(&self) -> Option<TimedCall> {
+        let Details::Call(call) = &self.details else {
+            return None;
+        };
+        Some(*call)
+    }
+
+    pub fn method(&self) -> Option<&str> {
+        if let Details::Copy(details) = &self.details {
+            return details.method.as_deref();
+        }
+        self.expert()?.method.as_deref()
+    }
+}
