@@ -5,8 +5,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use super::builder::RecordBuilder;
 use super::figure;
-use super::harvest::Harvest;
 use super::prefix::Source;
 use crate::record::{
     Backend, Benchmark, DataType, Details, Exchange, Expert, ExpertRow, Family, Imported, Phase,
@@ -27,18 +27,18 @@ type Settings = BTreeMap<&'static str, usize>;
 
 /// What a node's headings have said so far.
 #[derive(Clone, Default)]
-struct Context {
+struct NodeHeadings {
     settings: Settings,
     case: Option<String>,
 }
 
 #[derive(Default)]
 pub struct Log {
-    contexts: HashMap<Source, Context>,
+    contexts: HashMap<Source, NodeHeadings>,
     /// For ranks whose lines have a label of their own.
     latest: Source,
     /// Where a table of `dispatch_combine_perf` began, until its footer comes.
-    own_table: Option<(u64, Backend)>,
+    busbw_table: Option<(u64, Backend)>,
     runs: Vec<Run>,
     /// Indices of `runs`, by settings and count of ranks.
     places: HashMap<(Settings, usize), usize>,
@@ -50,8 +50,8 @@ struct Run {
     settings: Settings,
     ranks: usize,
     /// If it is from `dispatch_combine_perf`, which combines only once and has a footer.
-    own_backend: Option<Backend>,
-    cases: Vec<Case>,
+    busbw_backend: Option<Backend>,
+    cases: Vec<CaseResults>,
     /// By a case's heading.
     repeats: HashMap<Option<String>, Repeats>,
 }
@@ -65,30 +65,32 @@ struct Repeats {
 }
 
 #[derive(Default)]
-struct Case {
+struct CaseResults {
     heading: Option<String>,
     operations: [Vec<RankExchange>; OPERATIONS.len()],
 }
 
 impl Log {
     /// Whether the line was DeepEP's.
-    pub fn add(&mut self, source: Source, body: &str, harvest: &mut Harvest) -> bool {
+    pub fn add(&mut self, source: Source, body: &str, builder: &mut RecordBuilder) -> bool {
         let is_result = body.contains(MARK) && body.contains(" | ");
         if is_result {
             // Ranks may run their lines together.
             for text in body.split(MARK).skip(1) {
                 match result(text) {
-                    Some(result) => self.add_result(source, result, harvest),
-                    None => harvest.unread(body),
+                    Some(result) => self.add_result(source, result, builder),
+                    None => builder.unreadable_line(body),
                 }
             }
         }
-        self.add_heading(source, body, harvest) || is_result || self.add_own(source, body, harvest)
+        self.add_heading(source, body, builder)
+            || is_result
+            || self.add_busbw_line(source, body, builder)
     }
 
-    /// With `--per-rank`, `dispatch_combine_perf` prints DeepEP's lines among its own, which alone
-    /// tell the type and whether the data was right.
-    fn add_own(&mut self, source: Source, body: &str, harvest: &mut Harvest) -> bool {
+    /// With `--per-rank`, `dispatch_combine_perf` prints DeepEP's lines among the lines of its
+    /// table. Only that table gives the data type, and says whether the data was right.
+    fn add_busbw_line(&mut self, source: Source, body: &str, builder: &mut RecordBuilder) -> bool {
         let Some(context) = self.contexts.get_mut(&source) else {
             return false;
         };
@@ -99,15 +101,18 @@ impl Log {
             } else {
                 Backend::Nccl
             };
-            if let Some((line, _)) = self.own_table.replace((harvest.line, backend)) {
-                harvest.cut_short(line);
+            if let Some((line, _)) = self.busbw_table.replace((builder.line, backend)) {
+                builder.cut_short(line);
             }
         } else if let Some(outcome) = body.strip_prefix("# Wrong rows: ") {
-            let line = self.own_table.take().map_or(harvest.line, |own| own.0);
+            let line = self
+                .busbw_table
+                .take()
+                .map_or(builder.line, |table| table.0);
             if !matches!(outcome, "0 OK" | "not checked") {
-                harvest.wrong_data(line);
+                builder.wrong_data(line);
             }
-        } else if let Some(rest) = self.own_table.and(body.strip_prefix("dispatch ")) {
+        } else if let Some(rest) = self.busbw_table.and(body.strip_prefix("dispatch ")) {
             let is_fp8 = u8::from(rest.trim_start().starts_with("fp8"));
             context.case = Some(format!("use_fp8_dispatch={is_fp8}"));
         } else {
@@ -116,7 +121,7 @@ impl Log {
         true
     }
 
-    fn add_heading(&mut self, source: Source, body: &str, harvest: &mut Harvest) -> bool {
+    fn add_heading(&mut self, source: Source, body: &str, builder: &mut RecordBuilder) -> bool {
         let case = body.split_once("Testing with ").map(|(_, case)| case);
         let case = case.filter(|case| case.contains("use_fp8_dispatch="));
         let names: &[&str] = match body.split_once(": ") {
@@ -128,9 +133,9 @@ impl Log {
             Some(("#SM", _)) => &["sms", "qps", "allocated_qps"],
             _ => return false,
         };
-        harvest.items += usize::from(!self.contexts.contains_key(&source));
+        builder.items += usize::from(!self.contexts.contains_key(&source));
         let context = self.contexts.entry(source).or_default();
-        let words = body.split(|own: char| !own.is_ascii_digit());
+        let words = body.split(|character: char| !character.is_ascii_digit());
         let numbers = words.filter_map(|word| word.parse::<usize>().ok());
         context.settings.extend(names.iter().copied().zip(numbers));
         context.settings.remove("");
@@ -139,21 +144,21 @@ impl Log {
         true
     }
 
-    fn add_result(&mut self, source: Source, result: Line, harvest: &mut Harvest) {
+    fn add_result(&mut self, source: Source, result: Line, builder: &mut RecordBuilder) {
         let context = self
             .contexts
             .get(&source)
             .or(self.contexts.get(&self.latest));
-        let Context { settings, case } = context.cloned().unwrap_or_default();
+        let NodeHeadings { settings, case } = context.cloned().unwrap_or_default();
         let at = *self
             .places
             .entry((settings.clone(), result.ranks))
             .or_insert_with(|| {
                 self.runs.push(Run {
-                    line: harvest.line,
+                    line: builder.line,
                     settings,
                     ranks: result.ranks,
-                    own_backend: self.own_table.map(|own| own.1),
+                    busbw_backend: self.busbw_table.map(|table| table.1),
                     ..Run::default()
                 });
                 self.runs.len() - 1
@@ -165,33 +170,33 @@ impl Log {
             .or_default();
         if *count == cases.len() {
             cases.push(run.cases.len());
-            run.cases.push(Case {
+            run.cases.push(CaseResults {
                 heading: case,
-                ..Case::default()
+                ..CaseResults::default()
             });
         }
         run.cases[cases[*count]].operations[result.operation].push(result.figures);
         *count += 1;
-        harvest.items += 1;
+        builder.items += 1;
     }
 
-    pub fn close(self, harvest: &mut Harvest) {
+    pub fn close(self, builder: &mut RecordBuilder) {
         // A case that was announced and has no line is where the run stopped.
         let last = self
             .contexts
             .get(&self.latest)
-            .filter(|own| own.case.is_some());
-        let has_lines = |last: &Context| {
-            let is_it =
+            .filter(|context| context.case.is_some());
+        let has_lines = |last: &NodeHeadings| {
+            let matches =
                 |run: &Run| run.settings == last.settings && run.repeats.contains_key(&last.case);
-            self.runs.iter().any(is_it)
+            self.runs.iter().any(matches)
         };
-        if let Some((line, _)) = self.own_table {
-            harvest.cut_short(line);
+        if let Some((line, _)) = self.busbw_table {
+            builder.cut_short(line);
         } else if last.is_some_and(|last| !has_lines(last)) {
-            harvest.cut_short(self.runs.last().map_or(1, |run| run.line));
+            builder.cut_short(self.runs.last().map_or(1, |run| run.line));
         }
-        self.runs.into_iter().for_each(|run| run.close(harvest));
+        self.runs.into_iter().for_each(|run| run.close(builder));
     }
 }
 
@@ -206,9 +211,9 @@ fn result(text: &str) -> Option<Line> {
     let mut parts = text.split(" | ");
     let (rank, ranks) = parts.next()?.trim().split_once('/')?;
     let (rank, ranks): (usize, usize) = (rank.parse().ok()?, ranks.parse().ok()?);
-    let (name, own) = parts.next()?.split_once(':')?;
+    let (name, main) = parts.next()?.split_once(':')?;
     let tail = parts.next()?.split_once(':')?.1;
-    let mut figures = own.split(',').chain(tail.split(','));
+    let mut figures = main.split(',').chain(tail.split(','));
     let mut next = |unit: &str| {
         let (value, rest) = figures.next()?.trim().split_once(' ')?;
         figure(value)?.filter(|_| rest.starts_with(unit))
@@ -225,7 +230,7 @@ fn result(text: &str) -> Option<Line> {
     };
     let operation = OPERATIONS
         .iter()
-        .position(|own| operation_name(own.0, own.1) == name.trim())?;
+        .position(|operation| operation_name(operation.0, operation.1) == name.trim())?;
     (rank < ranks).then_some(Line {
         ranks,
         operation,
@@ -234,40 +239,44 @@ fn result(text: &str) -> Option<Line> {
 }
 
 impl Run {
-    fn close(self, harvest: &mut Harvest) {
+    fn close(self, builder: &mut RecordBuilder) {
         let line = self.line;
-        let counts = |case: &Case| case.operations.each_ref().map(Vec::len);
+        let counts = |case: &CaseResults| case.operations.each_ref().map(Vec::len);
         let most = self.cases.iter().flat_map(counts).max().unwrap_or(0);
         // Every case has the same operations, and a combine comes after each dispatch.
         let whole = counts(&self.cases[0]).map(|count| if count > 0 { most } else { 0 });
         let has_combine = OPERATIONS
             .iter()
             .zip(whole)
-            .any(|(own, count)| own.0 == Phase::Combine && count > 0);
+            .any(|(operation, count)| operation.0 == Phase::Combine && count > 0);
         let lacks_last = whole[1] > 0 && whole[OPERATIONS.len() - 1] == 0;
-        let is_finished = self.own_backend.is_some()
-            || (has_combine && !lacks_last && self.cases.iter().all(|own| counts(own) == whole));
-        let backend = self.own_backend.unwrap_or(Backend::Nccl);
+        let is_finished = self.busbw_backend.is_some()
+            || (has_combine && !lacks_last && self.cases.iter().all(|case| counts(case) == whole));
+        let backend = self.busbw_backend.unwrap_or(Backend::Nccl);
         if !is_finished {
-            harvest.cut_short(line);
+            builder.cut_short(line);
         } else if most < self.ranks {
             let ranks = self.ranks;
             let message = format!(
                 "the run at line {line} has lines of only {most} of its {ranks} ranks: join the logs of all its nodes"
             );
-            harvest.damaged(message, None);
+            builder.damaged(message, None);
         }
         let settings = self.settings.iter();
-        harvest.record.benchmarks.push(Benchmark {
+        builder.record.benchmarks.push(Benchmark {
             imported: Some(Imported {
                 tool: "DeepEP".into(),
                 version: None,
                 line,
                 settings: settings
-                    .map(|(&name, own)| (name.into(), own.to_string()))
+                    .map(|(&name, value)| (name.into(), value.to_string()))
                     .collect(),
             }),
-            rows: self.cases.into_iter().flat_map(Case::into_rows).collect(),
+            rows: self
+                .cases
+                .into_iter()
+                .flat_map(CaseResults::into_rows)
+                .collect(),
             summary: is_finished.then(Summary::default),
             ..Benchmark::new(
                 "dispatch_combine",
@@ -277,13 +286,13 @@ impl Run {
             )
         });
         // Its ranks have no hosts, so they must not be taken for those of another tool's run.
-        if !harvest.record.ranks.is_empty() {
-            let rows = harvest
+        if !builder.record.ranks.is_empty() {
+            let rows = builder
                 .record
                 .benchmarks
                 .last_mut()
                 .into_iter()
-                .flat_map(|own| &mut own.rows);
+                .flat_map(|benchmark| &mut benchmark.rows);
             rows.for_each(|row| row.slowest_rank = None);
         }
     }
@@ -302,7 +311,7 @@ fn expert(settings: &Settings) -> Option<Expert> {
     })
 }
 
-impl Case {
+impl CaseResults {
     fn into_rows(self) -> impl Iterator<Item = Row> {
         let payload =
             self.heading
@@ -313,7 +322,7 @@ impl Case {
                 });
         let operations = self.operations.into_iter().zip(OPERATIONS);
         operations.filter_map(move |(mut ranks, (phase, variant))| {
-            ranks.sort_by_key(|own| own.rank);
+            ranks.sort_by_key(|rank| rank.rank);
             let slowest = ranks
                 .iter()
                 .max_by(|a, b| a.time_us.total_cmp(&b.time_us))?
@@ -326,7 +335,7 @@ impl Case {
                     payload
                 },
                 time_us: Some(slowest.time_us),
-                fastest_time_us: ranks.iter().map(|own| own.time_us).reduce(f64::min),
+                fastest_time_us: ranks.iter().map(|rank| rank.time_us).reduce(f64::min),
                 slowest_time_us: Some(slowest.time_us),
                 slowest_rank: Some(slowest.rank),
                 details: Details::Expert(ExpertRow {

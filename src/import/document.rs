@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
-use super::harvest::Harvest;
+use super::builder::RecordBuilder;
 use super::prefix::Source;
 use super::{FORMATS, nccl, nvbandwidth, too_large, unreadable};
 use crate::error::Result;
@@ -15,7 +15,7 @@ const MAX_DEPTH: usize = 32;
 const MAX_OBJECTS: usize = 8_000_000;
 
 #[derive(Default)]
-pub struct Draft {
+pub struct JsonBuffer {
     /// Where it starts.
     pub line: u64,
     /// None if its lines have no prefix.
@@ -29,9 +29,9 @@ pub struct Draft {
     is_escaped: bool,
 }
 
-/// The keys that tell whose document it is.
+/// The keys that show which tool wrote a document.
 #[derive(Deserialize)]
-struct Marks {
+struct IdentifyingKeys {
     schema: Option<serde_json::Value>,
     nvbandwidth: Option<IgnoredAny>,
     args: Option<IgnoredAny>,
@@ -39,14 +39,14 @@ struct Marks {
     out_of_bounds: Option<IgnoredAny>,
 }
 
-impl Marks {
+impl IdentifyingKeys {
     fn is_of_nccl_tests(&self) -> bool {
         let start = self.args.and(self.nccl_version);
         start.or(self.out_of_bounds).is_some()
     }
 }
 
-impl Draft {
+impl JsonBuffer {
     pub fn new(line: u64, source: Option<Source>) -> Self {
         Self {
             line,
@@ -64,7 +64,7 @@ impl Draft {
         text.is_empty() || text.starts_with('"')
     }
 
-    /// So far it may be any program's brace.
+    /// Only `{` has been read, which any program could have printed.
     pub fn is_bare(&self) -> bool {
         self.text.len() < 64 && self.text.trim() == "{"
     }
@@ -108,11 +108,11 @@ impl Draft {
         Ok(None)
     }
 
-    /// Returns a Record of our own. Another tool's runs go to the harvest, and a document that is
-    /// no result at all is passed over like any other line of a log.
-    pub fn read(self, harvest: &mut Harvest) -> Result<Option<Record>> {
-        let marks: Marks = self.parse()?;
-        match marks.schema.as_ref().and_then(serde_json::Value::as_u64) {
+    /// Returns the document if it is a busbw Record. Another tool's runs go to the builder. A
+    /// document that holds no result is skipped, like any other unknown text in a log.
+    pub fn read(self, builder: &mut RecordBuilder) -> Result<Option<Record>> {
+        let keys: IdentifyingKeys = self.parse()?;
+        match keys.schema.as_ref().and_then(serde_json::Value::as_u64) {
             Some(schema) if schema == u64::from(SCHEMA) => return self.parse().map(Some),
             Some(schema) if schema > u64::from(SCHEMA) => {
                 return Err(unreadable(
@@ -122,27 +122,27 @@ impl Draft {
             }
             _ => {}
         }
-        if marks.nvbandwidth.is_some() {
-            nvbandwidth::json::read(self.parse()?, self.line, harvest);
-        } else if marks.is_of_nccl_tests() {
-            nccl::json::read(self.parse()?, self.line, harvest);
+        if keys.nvbandwidth.is_some() {
+            nvbandwidth::json::read(self.parse()?, self.line, builder);
+        } else if keys.is_of_nccl_tests() {
+            nccl::json::read(self.parse()?, self.line, builder);
         }
         Ok(None)
     }
 
-    /// nccl-tests writes its results one by one, so those before a kill are kept. The other
-    /// documents are written whole, and a part of one could pass for the whole.
-    pub fn read_unfinished(mut self, harvest: &mut Harvest) -> Result<()> {
+    /// nccl-tests writes its results one by one, so those before a kill are kept. Any other
+    /// unfinished document is refused, because a part of it could look like a complete result.
+    pub fn read_unfinished(mut self, builder: &mut RecordBuilder) -> Result<()> {
         self.text.truncate(self.last_entry.unwrap_or(0));
         self.text += "]}";
         if !self
             .parse()
-            .is_ok_and(|marks: Marks| marks.is_of_nccl_tests())
+            .is_ok_and(|keys: IdentifyingKeys| keys.is_of_nccl_tests())
         {
             let cause = format!("the JSON that starts at line {} is cut short", self.line);
             return Err(unreadable(cause, "Its run or its copying did not finish."));
         }
-        nccl::json::read(self.parse()?, self.line, harvest);
+        nccl::json::read(self.parse()?, self.line, builder);
         Ok(())
     }
 

@@ -1,11 +1,12 @@
 //! Reading results: our own Record, and the output of nccl-tests, nvbandwidth and DeepEP.
 //!
 //! The input is read once, a line at a time. `prefix` takes off what a launcher put before a line,
-//! a reader for each tool takes what it knows, and `harvest` puts their runs into one Record.
+//! a reader for each tool takes the lines that it recognises, and `builder` puts their runs into
+//! one Record.
 
+mod builder;
 mod deep_ep;
 mod document;
-mod harvest;
 mod nccl;
 mod nvbandwidth;
 mod prefix;
@@ -23,27 +24,27 @@ use memchr::memmem::Finder;
 use serde::de::DeserializeOwned;
 use serde::de::value::{self, StrDeserializer};
 
-use self::document::Draft;
-use self::harvest::Harvest;
+use self::builder::RecordBuilder;
+use self::document::JsonBuffer;
 pub use self::nccl::NAMES as COLLECTIVES;
 use self::prefix::Source;
 use crate::error::{Error, ErrorKind, Result};
 use crate::record::Record;
 
 const MAX_INPUT_BYTES: u64 = 16 << 30;
-/// Of a line that is not JSON.
+/// The limit for a line that is not JSON.
 const MAX_LINE_BYTES: u64 = 1 << 20;
 
 /// `collective` names the runs of nccl-tests whose log does not.
 pub fn read(input: impl Read, collective: Option<&str>) -> Result<Record> {
     let mut input = BufReader::with_capacity(1 << 18, decoded(input));
     let mut reader = Reader::default();
-    reader.harvest.collective = collective.map(String::from);
+    reader.builder.collective = collective.map(String::from);
     let (mut line, mut total) = (Vec::new(), 0);
     while next_line(&mut input, &mut line, &reader)? {
         total += line.len() as u64;
         check_length(total)?;
-        reader.harvest.line += 1;
+        reader.builder.line += 1;
         // The strict check is several times faster, and nearly every line passes it.
         let text =
             str::from_utf8(&line).map_or_else(|_| String::from_utf8_lossy(&line), Into::into);
@@ -53,7 +54,7 @@ pub fn read(input: impl Read, collective: Option<&str>) -> Result<Record> {
                 None => reader.add(part)?,
             }
         }
-        reader.harvest.check_size()?;
+        reader.builder.check_size()?;
     }
     reader.finish()
 }
@@ -88,13 +89,13 @@ fn next_line(input: &mut impl BufRead, line: &mut Vec<u8>, reader: &Reader) -> R
     line.clear();
     if read(line, MAX_LINE_BYTES)? as u64 == MAX_LINE_BYTES && !line.ends_with(b"\n") {
         let start = String::from_utf8_lossy(line);
-        let (number, body) = (reader.harvest.line + 1, prefix::strip(&start).1);
-        if reader.draft.is_none() && !Draft::can_start(body) {
+        let (number, body) = (reader.builder.line + 1, prefix::strip(&start).1);
+        if reader.json_buffer.is_none() && !JsonBuffer::can_start(body) {
             let cause = format!("line {number} is longer than 1 MiB");
             return Err(unreadable(cause, FORMATS));
         }
-        // Nesting without end is refused before the rest is read.
-        Draft::default().add(body)?;
+        // Refuse JSON that is nested too deeply before reading the rest of the line.
+        JsonBuffer::default().add(body)?;
         read(line, document::MAX_BYTES as u64)?;
     }
     Ok(!line.is_empty())
@@ -112,14 +113,14 @@ fn too_large(cause: &str) -> Error {
 
 #[derive(Default)]
 struct Reader {
-    harvest: Harvest,
+    builder: RecordBuilder,
     /// Jobs that ran side by side are told apart by their lines' labels.
     tables: HashMap<Source, nccl::Run>,
     copies: HashMap<Source, nvbandwidth::Run>,
-    /// A launcher does not label the second piece of a line.
+    /// Who printed the latest row. A launcher does not label the second fragment of a line.
     last_table: Source,
     experts: deep_ep::Log,
-    draft: Option<Draft>,
+    json_buffer: Option<JsonBuffer>,
     records: Vec<Record>,
 }
 
@@ -133,8 +134,8 @@ impl Reader {
             return self.add(&line.replace('\u{a0}', " "));
         }
         // A document on one line may quote NCCL's log.
-        if let Some(at) = library_mark(line).filter(|&at| !line[..at].contains("{\"")) {
-            self.harvest.add_library_line(line, &line[at..]);
+        if let Some(at) = nccl_log_start(line).filter(|&at| !line[..at].contains("{\"")) {
+            self.builder.add_library_line(line, &line[at..]);
             // nccl-tests writes a row in three pieces, and NCCL may print after any of them.
             let head = line[..at].trim_start();
             if head.contains("  ") {
@@ -144,18 +145,21 @@ impl Reader {
             return Ok(());
         }
         let (source, body) = prefix::strip(line);
-        if Draft::can_start(body) {
+        if JsonBuffer::can_start(body) {
             let is_labelled = body.len() < line.trim().len();
-            self.draft = Some(Draft::new(self.harvest.line, is_labelled.then_some(source)));
+            self.json_buffer = Some(JsonBuffer::new(
+                self.builder.line,
+                is_labelled.then_some(source),
+            ));
             return self.add_json(line).map(drop);
         }
         let is_taken = body.is_empty()
             || self.add_to_table(source, body, false)
-            || self.harvest.add_failure(line)
-            || self.experts.add(source, body, &mut self.harvest)
-            || nvbandwidth::add(&mut self.copies, source, body, &mut self.harvest);
+            || self.builder.add_failure(line)
+            || self.experts.add(source, body, &mut self.builder)
+            || nvbandwidth::add(&mut self.copies, source, body, &mut self.builder);
         if !is_taken {
-            self.harvest.note_command(body);
+            self.builder.remember_command(body);
         }
         Ok(())
     }
@@ -170,7 +174,7 @@ impl Reader {
             source,
             body,
             ends_in_host,
-            &mut self.harvest,
+            &mut self.builder,
         );
         if is_taken {
             self.last_table = source;
@@ -180,26 +184,29 @@ impl Reader {
 
     /// Whether the line belongs to a JSON document that has begun.
     fn add_json(&mut self, line: &str) -> Result<bool> {
-        let Some(draft) = &mut self.draft else {
+        let Some(json_buffer) = &mut self.json_buffer else {
             return Ok(false);
         };
-        let mut rest = match draft.source.map(|own| (own, prefix::strip(line))) {
+        let mut rest = match json_buffer
+            .source
+            .map(|expected| (expected, prefix::strip(line)))
+        {
             None => line,
-            Some((own, (source, body))) if own == source => body,
+            Some((expected, (source, body))) if expected == source => body,
             Some(_) => return Ok(false),
         };
-        if draft.is_bare() && !Draft::can_follow_brace(rest) {
-            self.draft = None;
+        if json_buffer.is_bare() && !JsonBuffer::can_follow_brace(rest) {
+            self.json_buffer = None;
             return Ok(false);
         }
         // nccl-tests ends its document without a newline, so another may follow on the same line.
-        while let Some(after) = draft.add(rest)? {
-            let next = Draft::new(self.harvest.line, draft.source);
-            let whole = std::mem::replace(draft, next);
-            self.records.extend(whole.read(&mut self.harvest)?);
+        while let Some(after) = json_buffer.add(rest)? {
+            let next = JsonBuffer::new(self.builder.line, json_buffer.source);
+            let whole = std::mem::replace(json_buffer, next);
+            self.records.extend(whole.read(&mut self.builder)?);
             rest = after.trim_start();
-            if !Draft::can_start(rest) {
-                self.draft = None;
+            if !JsonBuffer::can_start(rest) {
+                self.json_buffer = None;
                 return self.add(rest).map(|()| true);
             }
         }
@@ -207,31 +214,34 @@ impl Reader {
     }
 
     fn finish(mut self) -> Result<Record> {
-        if let Some(draft) = self.draft.filter(|draft| !draft.is_bare()) {
-            draft.read_unfinished(&mut self.harvest)?;
+        if let Some(json_buffer) = self
+            .json_buffer
+            .filter(|json_buffer| !json_buffer.is_bare())
+        {
+            json_buffer.read_unfinished(&mut self.builder)?;
         }
-        let harvest = &mut self.harvest;
+        let builder = &mut self.builder;
         let mut tables = Vec::from_iter(self.tables.into_values());
         tables.sort_by_key(|run| run.imported.line);
-        tables.into_iter().for_each(|run| run.close(harvest));
+        tables.into_iter().for_each(|run| run.close(builder));
         let mut copies = Vec::from_iter(self.copies.into_values());
         copies.sort_by_key(|run| run.imported.line);
-        copies.into_iter().for_each(|run| run.close(harvest));
-        self.experts.close(harvest);
-        let has_runs = !harvest.record.benchmarks.is_empty();
+        copies.into_iter().for_each(|run| run.close(builder));
+        self.experts.close(builder);
+        let has_runs = !builder.record.benchmarks.is_empty();
         match self.records.pop() {
             Some(_) if has_runs || !self.records.is_empty() => Err(unreadable(
                 "it holds a Record and other results as well",
                 "Keep each Record in a file of its own.",
             )),
             Some(record) => Ok(record),
-            None => self.harvest.into_record(),
+            None => self.builder.into_record(),
         }
     }
 }
 
-/// Where a line of NCCL's own starts to say what it is.
-fn library_mark(line: &str) -> Option<usize> {
+/// The position of `NCCL INFO`, `NCCL WARN` or `NCCL version` in the line.
+fn nccl_log_start(line: &str) -> Option<usize> {
     static NCCL: LazyLock<Finder> = LazyLock::new(|| Finder::new("NCCL "));
     let is_mark = |&at: &usize| {
         let rest = &line[at + "NCCL ".len()..];
@@ -242,7 +252,8 @@ fn library_mark(line: &str) -> Option<usize> {
     NCCL.find_iter(line.as_bytes()).find(is_mark)
 }
 
-/// A figure as the tools print one: never negative, and `None` for what is not a number.
+/// Parse a printed figure. The outer `None` means that the word is not a figure, and the inner one
+/// that it is `N/A`, NaN or infinite.
 fn figure(word: &str) -> Option<Option<f64>> {
     match word.parse::<f64>() {
         Ok(value) if !value.is_finite() => Some(None),

@@ -2,13 +2,14 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-/// Who printed a line, by its labels. The default is for a line with none.
+/// Identifies the process that printed a line, by a hash of its labels. The default is for a line
+/// with none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Source(u64);
 
 const MAX_PREFIXES: usize = 8;
 
-/// The rest is trimmed.
+/// Returns who printed the line, and the trimmed text after its prefixes.
 pub fn strip(line: &str) -> (Source, &str) {
     let (mut source, mut rest) = (Source::default(), line.trim());
     for _ in 0..MAX_PREFIXES {
@@ -66,12 +67,12 @@ fn is_name(word: &str) -> bool {
 
 fn is_time(text: &str) -> bool {
     let is_part = |byte: u8| byte.is_ascii_digit() || b"-:.,+/TZ ".contains(&byte);
-    let marks = text.bytes().filter(|byte| b"-:/".contains(byte));
-    text.len() >= "00:00:00".len() && text.bytes().all(is_part) && marks.count() >= 2
+    let separators = text.bytes().filter(|byte| b"-:/".contains(byte));
+    text.len() >= "00:00:00".len() && text.bytes().all(is_part) && separators.count() >= 2
 }
 
-/// Without the `:pid:tid [device]` that comes before NCCL's mark. The host's name is left, since
-/// nothing parts it from what came before.
+/// Without the `:pid:tid [device]` that comes before NCCL's mark. The host's name is left, because
+/// no separator shows where it starts.
 pub fn before_process(head: &str) -> &str {
     let cut = || head.rsplit_once(" [")?.0.rsplitn(3, ':').nth(2);
     cut().unwrap_or(head)

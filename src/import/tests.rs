@@ -44,7 +44,8 @@ fn imported(text: &str) -> Record {
 /// Without the numbers of lines.
 fn figures(record: &Record) -> Value {
     let benchmarks = record.benchmarks.iter();
-    let benchmarks = Vec::from_iter(benchmarks.map(|own| json!([own.name, own.rows])));
+    let benchmarks =
+        Vec::from_iter(benchmarks.map(|benchmark| json!([benchmark.name, benchmark.rows])));
     json!([record.status, record.ranks, benchmarks])
 }
 
@@ -168,13 +169,13 @@ fn jobs_that_ran_side_by_side_are_told_apart_by_their_labels() {
 #[test]
 fn there_is_a_limit_on_rows_and_on_objects() {
     let mut reader = Reader::default();
-    reader.harvest.items = 2_000_000 - 20;
+    reader.builder.items = 2_000_000 - 20;
     let mut sizes = TABLE
         .lines()
-        .map(|line| reader.add(line).and(reader.harvest.check_size()));
+        .map(|line| reader.add(line).and(reader.builder.check_size()));
     assert_eq!(sizes.position(|size| size.is_err()), Some(26));
     let text = format!("{{\"rows\":[{}", "{},".repeat(8_000_000));
-    let cause = Draft::default().add(&text);
+    let cause = JsonBuffer::default().add(&text);
     assert!(cause.unwrap_err().cause.contains("8,000,000"));
 }
 
@@ -208,7 +209,7 @@ proptest! {
         let split = |(line, splits): (&str, [bool; 3])| {
             let pieces = line.contains(" float ").then(|| [&line[..52], &line[52..85], &line[85..]]);
             let pieces = pieces.into_iter().flatten().zip(splits);
-            let row = String::from_iter(pieces.flat_map(|(piece, is_split)| [piece, if is_split { &note } else { "" }]));
+            let row = String::from_iter(pieces.flat_map(|(fragment, is_split)| [fragment, if is_split { &note } else { "" }]));
             format!("{}\n", if row.is_empty() { line } else { &row })
         };
         let text = String::from_iter(TABLE.lines().zip(splits).map(split));
@@ -222,7 +223,7 @@ proptest! {
         at in any::<Index>(),
     ) {
         let record = read(&log.as_bytes()[..at.index(log.find(end).unwrap())], None);
-        prop_assert!(!record.is_ok_and(|own| own.status == Status::Passed));
+        prop_assert!(!record.is_ok_and(|record| record.status == Status::Passed));
     }
 
     #[test]

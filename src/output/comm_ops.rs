@@ -1,4 +1,4 @@
-//! The lines of nccl-tests' `comm_ops_perf`, to the blank.
+//! The lines of nccl-tests' `comm_ops_perf`, exact to the space.
 
 use super::View;
 use crate::error::ErrorKind;

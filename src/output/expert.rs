@@ -113,11 +113,11 @@ impl View for Table {
             .ranks
             .iter()
             .find(|rank| Some(rank.rank) == row.slowest_rank);
-        let place = slowest.map_or(String::new(), |own| {
+        let place = slowest.map_or(String::new(), |measured| {
             format!(
                 "rank {} ({})",
-                own.rank,
-                self.hosts.get(own.rank).map_or("", String::as_str)
+                measured.rank,
+                self.hosts.get(measured.rank).map_or("", String::as_str)
             )
         });
         let mut text = one_line(&format!(
@@ -130,7 +130,7 @@ impl View for Table {
             },
             shown(row.time_us),
             row.bytes,
-            shown(slowest.map(|own| own.tail_us)),
+            shown(slowest.map(|measured| measured.tail_us)),
             row.wrong.map_or("N/A".into(), |wrong| wrong.to_string()),
         ));
         if self.style.per_rank {
@@ -157,10 +157,10 @@ fn rank_lines(phase: Phase, exchange: &Exchange, ranks: usize) -> impl Iterator<
         (Phase::Combine, _) => ('@', "reduce"),
     };
     let name = operation_name(phase, exchange.variant);
-    exchange.ranks.iter().map(move |own| {
+    exchange.ranks.iter().map(move |measured| {
         format!(
             "   {mark} EP: {:3}/{ranks} | {name}: {:.0} GB/s (SO), {:.0} GB/s (SU), {:.3} us, {} bytes | {tail}: {:.0} GB/s, {:.3} us\n",
-            own.rank, own.scale_out_gb_s, own.scale_up_gb_s, own.time_us, own.scale_up_bytes, own.tail_gb_s, own.tail_us,
+            measured.rank, measured.scale_out_gb_s, measured.scale_up_gb_s, measured.time_us, measured.scale_up_bytes, measured.tail_gb_s, measured.tail_us,
         )
     })
 }

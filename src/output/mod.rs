@@ -27,7 +27,7 @@ pub fn json(record: &Record) -> std::io::Result<Vec<u8>> {
     Ok(document)
 }
 
-/// What shows only in nccl-tests' two formats.
+/// Options that affect only nccl-tests' table and its JSON document.
 #[derive(Clone, Debug, Default)]
 pub struct Style {
     /// The executable's name as it was started.
@@ -83,7 +83,8 @@ fn cv_percent(stats: &crate::record::PerIteration) -> f64 {
     }
 }
 
-/// Text from a machine or a log cannot start a line of its own, nor steer a terminal.
+/// Replace control characters, so that text from a machine or a log cannot start a new line or send
+/// escape codes to the terminal.
 fn one_line(text: &str) -> String {
     text.trim_end().replace(char::is_control, " ") + "\n"
 }

@@ -10,7 +10,7 @@ use crate::record::{
 
 /// Up to this many nodes, a scan is shown as a matrix.
 const MAX_MATRIX: usize = 16;
-/// Of a longer list, the slowest so many are shown.
+/// A longer list shows only this many of its slowest entries.
 const WORST: usize = 10;
 
 pub struct Table;

@@ -21,7 +21,7 @@ impl View for Verdict {
         let width = record
             .stages
             .iter()
-            .map(|own| own.name.len())
+            .map(|stage| stage.name.len())
             .max()
             .unwrap_or(0);
         for (heading, outcome) in [
@@ -30,11 +30,14 @@ impl View for Verdict {
             ("Inconclusive", Outcome::Inconclusive),
             ("Not tested", Outcome::NotTested),
         ] {
-            let stages = record.stages.iter().filter(|own| own.outcome == outcome);
+            let stages = record
+                .stages
+                .iter()
+                .filter(|stage| stage.outcome == outcome);
             section(
                 heading,
                 stages
-                    .map(|own| format!("{:width$}  {}", own.name, own.detail))
+                    .map(|stage| format!("{:width$}  {}", stage.name, stage.detail))
                     .collect(),
             );
         }
@@ -44,7 +47,7 @@ impl View for Verdict {
             .filter(|_| record.status == Status::Aborted);
         section(
             "Could not finish",
-            Vec::from_iter(ending.map(|own| own.message.clone())),
+            Vec::from_iter(ending.map(|finding| finding.message.clone())),
         );
         section("Suspects", suspects(record));
         section("What to do", remedies(record));
@@ -60,9 +63,9 @@ fn suspects(record: &Record) -> Vec<String> {
     let mut lines = Vec::from_iter(
         named
             .iter()
-            .map(|own| format!("{}: {}", own.part(), own.reason)),
+            .map(|suspect| format!("{}: {}", suspect.part(), suspect.reason)),
     );
-    let hosts = hostlist::compress(rest.iter().filter_map(|own| own.host.as_deref()));
+    let hosts = hostlist::compress(rest.iter().filter_map(|suspect| suspect.host.as_deref()));
     lines.extend((!rest.is_empty()).then(|| format!("and {} more: {hosts}", rest.len())));
     lines
 }
@@ -74,13 +77,20 @@ fn remedies(record: &Record) -> Vec<String> {
         record
             .findings
             .iter()
-            .filter(move |own| own.severity == severity)
+            .filter(move |finding| finding.severity == severity)
     };
     let findings = of(Severity::Error).chain(of(Severity::Warning));
     let firsts = findings
-        .filter(|own| codes.insert(&own.code))
+        .filter(|finding| codes.insert(&finding.code))
         .take(MAX_REMEDIES);
     firsts
-        .map(|own| format!("{} [{}] {}", spelling(own.severity), own.code, own.remedy))
+        .map(|finding| {
+            format!(
+                "{} [{}] {}",
+                spelling(finding.severity),
+                finding.code,
+                finding.remedy
+            )
+        })
         .collect()
 }

@@ -1,4 +1,4 @@
-//! nccl-tests' standard output, to the blank. Other programs parse it by position.
+//! nccl-tests' standard output, exact to the space. Other programs parse it by position.
 
 use gpoint::GPoint;
 
@@ -186,7 +186,7 @@ fn line(benchmark: &Benchmark, placements: [&Row; 2], sweep: &Sweep, style: &Sty
         text += &format!("  {}", chrono::Local::now().format(LOCAL_TIME));
     }
     if sweep.tuning {
-        // As in nccl-tests, that of the later placement.
+        // As in nccl-tests, the value is that of the second placement.
         text += &tuning::cells(&placements[1].tuning());
     }
     text += "\n";
@@ -198,8 +198,8 @@ fn line(benchmark: &Benchmark, placements: [&Row; 2], sweep: &Sweep, style: &Sty
     text
 }
 
-/// With as many of two decimals as fit. Past that nccl-tests uses an exponent, which makes some
-/// parsers take an earlier row without a word; this lets the column grow instead.
+/// A number with up to two decimals, as many as fit. If none fit, nccl-tests uses an exponent, and
+/// some parsers then silently read an earlier row. busbw widens the column instead.
 fn cell(value: f64, width: usize) -> String {
     let fitting = [2, 1]
         .into_iter()

@@ -1,4 +1,4 @@
-//! Standard output as it follows a growing Record.
+//! The text that is printed to standard output while a benchmark runs.
 
 use crate::record::{Benchmark, Record, Row};
 

@@ -110,7 +110,7 @@ pub struct GpuHealth {
     pub throttling: Vec<String>,
     /// Over all its links, since the driver was loaded.
     pub nvlink_errors: Option<u64>,
-    /// Those of them that came during the run.
+    /// The NVLink errors that occurred during the run.
     pub new_nvlink_errors: Option<u64>,
     pub nvlink: Option<NvlinkFabric>,
 }

@@ -9,7 +9,7 @@ use super::{
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Event {
-    /// All that is known of them so far.
+    /// The latest state of the GPUs.
     Gpus(Vec<GpuState>),
     Placed {
         ranks: Vec<Rank>,
@@ -25,12 +25,12 @@ pub enum Event {
     Round(Box<Row>),
     /// Whole lines that the libraries of any rank have printed.
     Log(String),
-    /// All that is known of it so far.
+    /// The latest state of the transport and of the ports' counters.
     Transport(Box<Transport>, Vec<PortActivity>),
     Finding(Finding),
     Suspect(Suspect),
     Totals(Box<PairTotals>),
-    /// Of long work that yields no rows as it goes.
+    /// For long work that reports no rows until it ends.
     Progress {
         done: usize,
         total: usize,

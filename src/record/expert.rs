@@ -25,15 +25,15 @@ pub struct ExpertRun {
     /// As rank 0's device communicator has them.
     pub gin: Option<GinBackend>,
     pub contexts: Option<usize>,
-    /// Of each kernel.
+    /// The thread blocks of each kernel.
     pub blocks: Option<usize>,
-    /// The tokens go in so many parts, so that the hops overlap.
+    /// The tokens are sent in this many parts, so that the hops overlap.
     pub stages: usize,
     pub alignment: usize,
     pub biases: usize,
     pub seed: u64,
     pub masked_ratio: f64,
-    /// As it came out: rank 0's received tokens over the mean of the others'.
+    /// The measured ratio: rank 0's received tokens over the mean of the others'.
     pub unbalanced_ratio: Option<f64>,
     pub ignores_local_traffic: bool,
 }

@@ -213,7 +213,7 @@ const fn derived_rate(
 pub struct SavedBenchmark<'a> {
     pub(super) name: Cow<'a, str>,
     pub(super) backend: Backend,
-    /// Without it, the ranks are those of rank 0's group.
+    /// The ranks that it ran on. If this is absent, they are the ranks of rank 0's group.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) scope: Option<Cow<'a, Scope>>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -1,9 +1,9 @@
-//! What a result should have been, and what was made of it.
+//! Expected rates, and the verdicts on results.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// A stage of a suite, or a rule held against a result.
+/// The result of a suite's stage, or of one rule of `check`.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Judgement {
     pub name: String,
@@ -51,7 +51,7 @@ pub struct Ideal {
     pub busbw_gb_s: f64,
     /// The most that any algorithm could show.
     pub ceiling_gb_s: f64,
-    /// What sound hardware reaches at the least.
+    /// The least that healthy hardware reaches.
     pub healthy_gb_s: f64,
     /// The same for a tree, where NCCL may have taken one that hides a slow network.
     pub healthy_tree_gb_s: Option<f64>,

@@ -64,9 +64,9 @@ pub struct Record {
     pub start_time: String,
     pub end_time: Option<String>,
     pub versions: Versions,
-    /// Those of rank 0's variables that bear on the result.
+    /// The variables of rank 0 that can affect the result.
     pub environment: BTreeMap<String, String>,
-    /// `BUSBW_SYSROOT`: set when the evidence about the machine was not its own.
+    /// `BUSBW_SYSROOT`: set when the machine was described by files in this folder.
     pub sysroot: Option<String>,
     /// How long MPI took to start on the slowest process.
     pub mpi_init_time_us: Option<f64>,
@@ -96,7 +96,7 @@ pub struct Record {
 #[serde(rename_all = "snake_case")]
 pub enum Status {
     Passed,
-    /// Wrong data, the wrong wire, a figure below its floor, or a broken fabric.
+    /// Wrong data, the wrong transport, a figure below its floor, or a broken fabric.
     Failed,
     /// What was asked could not be judged.
     Inconclusive,
@@ -255,7 +255,7 @@ pub struct Imported {
     pub version: Option<String>,
     /// Where its run starts, counted from 1.
     pub line: u64,
-    /// Those that the log states. A collective's have the names that they have in `sweep`.
+    /// The settings that the log states. For a collective, they are named as in `sweep`.
     pub settings: BTreeMap<String, String>,
 }
 
@@ -283,13 +283,13 @@ pub struct GpuMemory {
     pub collective_bytes: i64,
 }
 
-/// A part that the evidence blames: a host, a device of one, a path, or a switch.
+/// A part that is probably faulty: a host, a device of one, a path, or a switch.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Suspect {
     /// Null for a switch, and for a path between hosts.
     pub host: Option<String>,
     pub device: Option<String>,
-    /// Two ends that are each sound with other peers.
+    /// Two ends that are slow with each other, and healthy with other peers.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<[Endpoint; 2]>,
     #[serde(skip_serializing_if = "Option::is_none")]

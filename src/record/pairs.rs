@@ -73,7 +73,7 @@ impl Pairs {
     }
 }
 
-/// A rank's way into the network.
+/// The network port that a rank uses.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct PairPort {
     pub rank: usize,
@@ -107,7 +107,7 @@ impl std::fmt::Display for PairPort {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct PairTotals {
-    /// Of flows that ran at once: all their bytes, over the longest of their times.
+    /// For flows that ran at once: their total bytes, divided by the longest of their times.
     pub total_gb_s: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scan: Option<Scan>,
@@ -117,7 +117,7 @@ pub struct PairTotals {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Scan {
     pub rounds: usize,
-    /// In a whole scan.
+    /// How many rounds a complete scan has.
     pub all_rounds: usize,
     pub flows: usize,
     /// The median of the flows that were not slow.
@@ -127,7 +127,7 @@ pub struct Scan {
     pub nodes: Vec<NodeRates>,
     /// By sender, then receiver: the slowest rail's rate, and over several nodes the mean of that.
     pub heatmap: Vec<Vec<Option<f32>>>,
-    /// Along each side of a cell.
+    /// How many nodes each side of a heatmap cell covers.
     pub nodes_per_cell: usize,
 }
 
@@ -141,12 +141,12 @@ pub struct PortRates {
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct NodeRates {
     pub name: String,
-    /// Those of its slowest ports.
+    /// The rates of its slowest ports.
     #[serde(flatten)]
     pub rates: PortRates,
 }
 
-/// What a row of `p2p_perf` has besides.
+/// The details of a row of `p2p_perf`.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Flow {
     /// The sender's and the receiver's, as indices of `ports`.
@@ -166,6 +166,6 @@ pub enum Stage {
     First,
     /// A slow flow, measured again.
     Retest,
-    /// A sound one, measured beside a retest.
+    /// A healthy flow, measured in turn with a retest.
     Control,
 }

@@ -88,8 +88,8 @@ impl Row {
         case(self) == case(other)
     }
 
-    /// Fold in the same case's next cycle, so that an endless run takes bounded memory.
-    pub fn absorb(&mut self, next: Self) {
+    /// Merge the next cycle of the same case, so that an endless run takes bounded memory.
+    pub fn merge_cycle(&mut self, next: Self) {
         let (Some(before), Some(latest)) = (self.time_us, next.time_us) else {
             return;
         };
@@ -120,7 +120,7 @@ impl Row {
             self.per_iteration = next.per_iteration;
             self.iterations = next.iterations;
         }
-        // A rate follows from the mean time; a mean of rates would flatter.
+        // Compute the rate from the mean time, because a mean of rates would be too high.
         for rate in [&mut self.algbw_gb_s, &mut self.busbw_gb_s] {
             *rate = rate.map(|rate| rate * before / mean(before, latest));
         }
@@ -143,8 +143,8 @@ mod tests {
             ..Row::default()
         };
         let mut row = cycle(20.0, 0, 1);
-        row.absorb(cycle(60.0, 3, 2));
-        row.absorb(cycle(10.0, 0, 3));
+        row.merge_cycle(cycle(60.0, 3, 2));
+        row.merge_cycle(cycle(10.0, 0, 3));
         assert_eq!((row.time_us, row.busbw_gb_s), (Some(30.0), Some(4.0)));
         assert_eq!((row.wrong, row.slowest_rank), (Some(3), Some(2)));
         let cycles = row.collective().unwrap().cycles.unwrap();

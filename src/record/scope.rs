@@ -28,11 +28,13 @@ pub enum ScopeKind {
 
 impl Benchmark {
     pub fn scope_kind(&self) -> ScopeKind {
-        self.scope.as_ref().map_or(ScopeKind::Job, |own| own.kind)
+        self.scope
+            .as_ref()
+            .map_or(ScopeKind::Job, |scope| scope.kind)
     }
 
     pub fn is_network_only(&self) -> bool {
-        self.scope.as_ref().is_some_and(|own| own.network_only)
+        self.scope.as_ref().is_some_and(|scope| scope.network_only)
     }
 }
 
@@ -47,7 +49,11 @@ impl Record {
 
     /// A name for each benchmark. Only repeats of one measurement share one.
     pub fn labels(&self) -> Vec<String> {
-        let mut labels = Vec::from_iter(self.benchmarks.iter().map(|own| self.label(own)));
+        let mut labels = Vec::from_iter(
+            self.benchmarks
+                .iter()
+                .map(|benchmark| self.label(benchmark)),
+        );
         let mut sizes = HashMap::<String, HashSet<usize>>::new();
         for (label, benchmark) in labels.iter().zip(&self.benchmarks) {
             let sizes = sizes.entry(label.clone()).or_default();
@@ -62,7 +68,10 @@ impl Record {
     }
 
     fn label(&self, benchmark: &Benchmark) -> String {
-        let first = benchmark.scope.as_ref().and_then(|own| own.ranks.first());
+        let first = benchmark
+            .scope
+            .as_ref()
+            .and_then(|scope| scope.ranks.first());
         let first = first.and_then(|&at| Some((at, &self.ranks.get(at)?.host)));
         let mut label = benchmark.name.clone();
         match (benchmark.scope_kind(), first) {

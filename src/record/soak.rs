@@ -9,9 +9,9 @@ pub struct Soak {
     /// The benchmark, size and case.
     pub name: String,
     pub repeats: u64,
-    /// Those of them that brought wrong data.
+    /// How many repeats had wrong data.
     pub corrupt: u64,
-    /// Those that took over twice the median.
+    /// How many repeats took over twice the median time.
     pub outliers: u64,
     pub median_time_us: f64,
     pub worst_time_us: f64,

@@ -40,7 +40,7 @@ pub enum Implementation {
 }
 
 impl Tuning {
-    /// With its gaps filled from another account of the same operation.
+    /// Fill the missing fields from another report of the same operation.
     pub fn or(self, other: Self) -> Self {
         Self {
             algorithm: self.algorithm.or(other.algorithm),

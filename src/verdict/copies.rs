@@ -13,10 +13,11 @@ pub(super) const LEAST_BYTES: usize = 16 << 20;
 pub(super) const SIBLING_SHARE: f64 = 0.75;
 /// A copy engine reaches 80 to 90% of a link. Half the lanes, or the generation before, gives 45%.
 const LINK_SHARE: f64 = 0.6;
-/// With fewer, one slow GPU cannot be told from the way that they are wired.
+/// With fewer GPUs, one slow GPU cannot be told apart from an uneven topology.
 const LEAST_PEERS: usize = 4;
-/// Slow with only one sound partner, a GPU of a sample cannot be told from that link.
-const LEAST_WITNESSES: usize = 2;
+/// In a sample of pairs, a GPU is blamed only if it is slow with this many healthy partners. With
+/// one, the link between them could be at fault.
+const LEAST_SLOW_PARTNERS: usize = 2;
 
 /// A one-way copy that had its link to itself. The ends are indices of the Record's GPUs, and the
 /// same where only one GPU took part.
@@ -27,7 +28,7 @@ struct Rate {
 }
 
 #[derive(Default)]
-struct Verdict {
+struct CopyFaults {
     findings: Vec<Finding>,
     suspects: Vec<Suspect>,
     /// A fault shows in many cases, and is reported for the first.
@@ -35,7 +36,7 @@ struct Verdict {
 }
 
 pub fn judge(record: &Record) -> (Vec<Finding>, Vec<Suspect>) {
-    let (gpus, mut verdict) = (&record.gpus, Verdict::default());
+    let (gpus, mut faults) = (&record.gpus, CopyFaults::default());
     let by_index: HashMap<_, _> = gpus
         .iter()
         .enumerate()
@@ -79,13 +80,13 @@ pub fn judge(record: &Record) -> (Vec<Finding>, Vec<Suspect>) {
             group.push(Rate { ends: [a, b], gb_s });
         }
         for rates in alone.values() {
-            verdict.against_siblings(&benchmark.name, kind, rates, gpus);
+            faults.against_siblings(&benchmark.name, kind, rates, gpus);
             if kind.uses_copy_engine {
-                verdict.against_link(&benchmark.name, rates, gpus);
+                faults.against_link(&benchmark.name, rates, gpus);
             }
         }
         for (host, rates) in between {
-            verdict.among_peers(&benchmark.name, &rates, host.is_none(), gpus);
+            faults.among_peers(&benchmark.name, &rates, host.is_none(), gpus);
         }
     }
     for (at, state) in gpus.iter().enumerate() {
@@ -96,7 +97,7 @@ pub fn judge(record: &Record) -> (Vec<Finding>, Vec<Suspect>) {
             .filter(|&errors| errors > 0)
         {
             let remedy = "A few are corrected at no cost. If they go with a low figure, have the links checked.";
-            verdict.report(
+            faults.report(
                 Code::NvlinkErrors,
                 [at, at],
                 format!("had {errors} NVLink errors during the run"),
@@ -106,12 +107,12 @@ pub fn judge(record: &Record) -> (Vec<Finding>, Vec<Suspect>) {
             );
         }
     }
-    (verdict.findings, verdict.suspects)
+    (faults.findings, faults.suspects)
 }
 
-impl Verdict {
+impl CopyFaults {
     fn against_siblings(&mut self, case: &str, kind: CopyKind, rates: &[Rate], gpus: &[GpuState]) {
-        // The upper median, so that of two GPUs the faster is the measure.
+        // The upper median, so that of two GPUs the faster is the reference.
         let mut sorted = Vec::from_iter(rates.iter().map(|rate| rate.gb_s));
         sorted.sort_by(f64::total_cmp);
         let usual = sorted[sorted.len() / 2];
@@ -210,21 +211,21 @@ impl Verdict {
                     median(links)
                 }
             };
-            let own = (0..2).filter_map(of_side).fold(usual, f64::min);
-            if own < SIBLING_SHARE * usual {
-                blamed.push((gpu, own, usual));
+            let gb_s = (0..2).filter_map(of_side).fold(usual, f64::min);
+            if gb_s < SIBLING_SHARE * usual {
+                blamed.push((gpu, gb_s, usual));
             }
         }
         if is_sample {
-            let doubted = BTreeSet::from_iter(blamed.iter().map(|&(gpu, ..)| gpu));
+            let suspected = BTreeSet::from_iter(blamed.iter().map(|&(gpu, ..)| gpu));
             blamed.retain(|&(gpu, _, usual)| {
-                sound_partners(gpu, rates, usual, &doubted) >= LEAST_WITNESSES
+                healthy_partners(gpu, rates, usual, &suspected) >= LEAST_SLOW_PARTNERS
             });
         }
-        // What most of the GPUs have in common is the design of the machine.
+        // If most GPUs are slow in the same way, that is the machine's design and not a fault.
         let is_exception = |count: usize| 2 * count <= members.len();
-        for &(gpu, own, usual) in blamed.iter().filter(|_| is_exception(blamed.len() + 1)) {
-            let is_telling = |rate: &Rate| {
+        for &(gpu, gb_s, usual) in blamed.iter().filter(|_| is_exception(blamed.len() + 1)) {
+            let is_unexplained = |rate: &Rate| {
                 rate.ends.contains(&gpu)
                     && rate.gb_s < SIBLING_SHARE * usual
                     && are_alike(&gpus[rate.ends[0]], &gpus[rate.ends[1]])
@@ -232,9 +233,9 @@ impl Verdict {
             self.report(
                 Code::SlowPeerLinks,
                 [gpu, gpu],
-                shortfall(case, own, usual, "the other GPUs'"),
+                shortfall(case, gb_s, usual, "the other GPUs'"),
                 remedy,
-                rates.iter().any(is_telling),
+                rates.iter().any(is_unexplained),
                 gpus,
             );
         }
@@ -252,15 +253,15 @@ impl Verdict {
         let involved = BTreeSet::from_iter(slow.iter().flat_map(|rate| rate.ends)).len();
         // In a sample, a few slow GPUs and their partners can look like the design.
         // And a slow link cannot be told from a slow GPU that has no other.
-        let has_sound_link = |side: usize, gpu: usize| {
+        let has_healthy_link = |side: usize, gpu: usize| {
             best(rates.iter().filter(|rate| rate.ends[side] == gpu)) >= SIBLING_SHARE * usual
         };
         let is_located =
-            |rate: &Rate| !is_sample || (0..2).all(|side| has_sound_link(side, rate.ends[side]));
-        let is_told = is_exception(involved)
+            |rate: &Rate| !is_sample || (0..2).all(|side| has_healthy_link(side, rate.ends[side]));
+        let is_conclusive = is_exception(involved)
             && is_exception(blamed.len() + 1)
             && slow.iter().all(|rate| is_located(rate));
-        if is_sample && !is_told {
+        if is_sample && !is_conclusive {
             let message = format!(
                 "some of the {} pairs of {case} are slow, and they are too few to tell which GPUs are at fault",
                 rates.len()
@@ -346,13 +347,13 @@ fn best<'a>(rates: impl Iterator<Item = &'a Rate>) -> f64 {
     rates.map(|rate| rate.gb_s).fold(0.0, f64::max)
 }
 
-/// How many GPUs that are not in doubt themselves have a slow link with this one.
-fn sound_partners(gpu: usize, rates: &[Rate], usual: f64, doubted: &BTreeSet<usize>) -> usize {
+/// How many GPUs that are not suspects themselves have a slow link with this one.
+fn healthy_partners(gpu: usize, rates: &[Rate], usual: f64, suspected: &BTreeSet<usize>) -> usize {
     let slow = rates
         .iter()
         .filter(|rate| rate.ends.contains(&gpu) && rate.gb_s < SIBLING_SHARE * usual);
     BTreeSet::from_iter(slow.flat_map(|rate| rate.ends))
-        .difference(doubted)
+        .difference(suspected)
         .count()
 }
 
@@ -379,10 +380,10 @@ fn are_alike(a: &GpuState, b: &GpuState) -> bool {
     a.host != b.host || place(a) == place(b)
 }
 
-fn shortfall(case: &str, own: f64, usual: f64, whose: &str) -> String {
+fn shortfall(case: &str, gb_s: f64, usual: f64, whose: &str) -> String {
     format!(
-        "reached {own:.1} GB/s in {case}, {:.0}% of {whose} {usual:.1}",
-        100.0 * own / usual
+        "reached {gb_s:.1} GB/s in {case}, {:.0}% of {whose} {usual:.1}",
+        100.0 * gb_s / usual
     )
 }
 

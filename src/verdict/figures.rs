@@ -71,7 +71,7 @@ pub fn share(benchmark: &Benchmark) -> Option<f64> {
     Some(rate(benchmark, None)?.value / ideal(benchmark)?)
 }
 
-/// Of a scan: each port's median over its peers, in each direction.
+/// For a scan: each port's median over its peers, in each direction.
 pub fn port_rates(benchmark: &Benchmark) -> Vec<(String, f64)> {
     let Some(pairs) = benchmark.pairs() else {
         return Vec::new();
@@ -107,7 +107,7 @@ fn reading(benchmark: &Benchmark, row: &Row, value: f64) -> Reading {
     }
 }
 
-/// What tells a row from the others of its size and host, but for its placement.
+/// A name for the row's case. It leaves out the size, the host and the placement.
 pub fn case(benchmark: &Benchmark, row: &Row) -> String {
     let labels = benchmark.description().labels.iter();
     Vec::from_iter(labels.filter_map(|label| (label.read)(benchmark, row))).join(" ")

@@ -3,8 +3,8 @@
 pub mod check;
 pub mod compare;
 pub mod copies;
-pub mod culprit;
 pub mod expected;
+pub mod fault_location;
 pub mod figures;
 pub mod fleet;
 pub mod host;
@@ -57,9 +57,14 @@ pub fn status_of_findings(findings: &[Finding]) -> Status {
     }
 }
 
-/// One failure fails all. What was not tested counts for nothing, so it cannot pass by itself.
+/// Any failure fails the whole. Stages that were not tested are ignored, and at least one stage
+/// must have passed.
 pub fn status_of_judgements(judgements: &[Judgement]) -> Status {
-    let any = |outcome| judgements.iter().any(|own| own.outcome == outcome);
+    let any = |outcome| {
+        judgements
+            .iter()
+            .any(|judgement| judgement.outcome == outcome)
+    };
     if any(Outcome::Failed) {
         Status::Failed
     } else if any(Outcome::Inconclusive) || !any(Outcome::Passed) {
@@ -69,7 +74,7 @@ pub fn status_of_judgements(judgements: &[Judgement]) -> Status {
     }
 }
 
-/// Of a run that reached its end.
+/// The status of a run that reached its end.
 pub fn status(record: &Record) -> Status {
     let run = || {
         record
@@ -118,7 +123,7 @@ mod tests {
     fn a_stage_can_fail_a_run_and_untested_ones_cannot_pass_it() {
         let status_with = |outcomes: &[Outcome]| {
             let mut record = fixtures::cluster(1, 8, 400.0);
-            record.stages = Vec::from_iter(outcomes.iter().map(|own| own.of("stage", "")));
+            record.stages = Vec::from_iter(outcomes.iter().map(|outcome| outcome.of("stage", "")));
             status(&record)
         };
         use Outcome::*;

@@ -52,16 +52,18 @@ pub fn all() -> &'static [Platform] {
 
 pub fn named(name: &str) -> Result<&'static Platform, String> {
     let mut platforms = all().iter();
-    let found = platforms.find(|own| own.name.eq_ignore_ascii_case(name.trim()));
+    let found = platforms.find(|platform| platform.name.eq_ignore_ascii_case(name.trim()));
     found.ok_or_else(|| {
-        let names = Vec::from_iter(all().iter().map(|own| own.name.as_str()));
+        let names = Vec::from_iter(all().iter().map(|platform| platform.name.as_str()));
         format!("expected one of {}", names.join(", "))
     })
 }
 
 pub fn of_product(product: &str) -> Option<&'static Platform> {
-    let is_it = |start: &String| product.starts_with(start);
-    all().iter().find(|own| own.products.iter().any(is_it))
+    let matches = |start: &String| product.starts_with(start);
+    all()
+        .iter()
+        .find(|platform| platform.products.iter().any(matches))
 }
 
 pub fn nvlink_gb_s(gpu: &str) -> Option<f64> {

@@ -7,12 +7,12 @@ use hdrhistogram::Histogram;
 use crate::record::{Code, Finding, Severity, Soak};
 
 const WINDOWS: usize = 10;
-/// At each end of the soak, for its quartiles to mean something.
+/// The repeats that each end of the soak needs, for its quartiles to be meaningful.
 const LEAST_REPEATS: u64 = 8;
 const OUTLIER_FACTOR: u64 = 2;
 
 pub struct Series {
-    /// What needs no histogram.
+    /// The figures that are kept without a histogram.
     tally: Soak,
     /// In nanoseconds.
     windows: Vec<Histogram<u64>>,
@@ -46,7 +46,10 @@ impl Series {
 
     pub fn summary(&self) -> Soak {
         let us = |times: &Histogram<u64>, share| times.value_at_quantile(share) as f64 / 1e3;
-        let all = self.windows.iter().fold(empty(), |all, own| all + own);
+        let all = self
+            .windows
+            .iter()
+            .fold(empty(), |all, window| all + window);
         let limit = OUTLIER_FACTOR * all.value_at_quantile(0.5);
         let mut windows = self.windows.iter();
         let ends = enough(windows.by_ref()).zip(enough(windows.rev()));
@@ -75,30 +78,30 @@ fn enough<'a>(mut windows: impl Iterator<Item = &'a Histogram<u64>>) -> Option<H
     Some(times)
 }
 
-/// A line about the whole soak, and what is wrong. Wrong data has been reported as it came. Times
-/// in host memory are at the mercy of other processes, so there no drift decides anything.
+/// A line about the whole soak, and what is wrong. Wrong data has been reported as it came. Other
+/// processes disturb times in host memory, so a drift there is only a warning.
 pub fn judge(all: &[Soak], tolerance: f64, has_gpus: bool) -> (String, Vec<Finding>) {
     let sum = |count: fn(&Soak) -> u64| all.iter().map(count).sum::<u64>();
-    let drift = all.iter().filter_map(|own| own.drift).reduce(f64::max);
+    let drift = all.iter().filter_map(|soak| soak.drift).reduce(f64::max);
     let line = format!(
         "{} checked repeats: {} corrupt, {} outliers, drift {}",
-        sum(|own| own.repeats),
-        sum(|own| own.corrupt),
-        sum(|own| own.outliers),
+        sum(|soak| soak.repeats),
+        sum(|soak| soak.corrupt),
+        sum(|soak| soak.outliers),
         drift.map_or("unknown".into(), |drift| format!(
             "{:+.1}% at worst",
             100.0 * drift
         )),
     );
     let mut findings = Vec::new();
-    let drifted = all.iter().filter(|own| own.sure_drift > Some(tolerance));
-    findings.extend(drifted.map(|own| {
-        let percent = 100.0 * own.drift.unwrap_or_default();
+    let drifted = all.iter().filter(|soak| soak.sure_drift > Some(tolerance));
+    findings.extend(drifted.map(|soak| {
+        let percent = 100.0 * soak.drift.unwrap_or_default();
         Finding::new(
             Code::Drift,
             format!(
                 "{} took {percent:.0}% longer at the end than at the start",
-                own.name
+                soak.name
             ),
             "Look for heat and power limits with nvidia-smi -q, and for other jobs in the fabric.",
         )
@@ -108,11 +111,11 @@ pub fn judge(all: &[Soak], tolerance: f64, has_gpus: bool) -> (String, Vec<Findi
             Severity::Warning
         })
     }));
-    let most = all.iter().max_by_key(|own| own.outliers);
-    findings.extend(most.filter(|own| own.outliers > 0).map(|own| {
+    let most = all.iter().max_by_key(|soak| soak.outliers);
+    findings.extend(most.filter(|soak| soak.outliers > 0).map(|soak| {
         let message = format!(
             "{} of {} repeats of {} took over twice the median of {:.1} us; the worst took {:.1} us, after {:.0} s",
-            own.outliers, own.repeats, own.name, own.median_time_us, own.worst_time_us, own.worst_at_s
+            soak.outliers, soak.repeats, soak.name, soak.median_time_us, soak.worst_time_us, soak.worst_at_s
         );
         let remedy = "Look for a link that flaps in the Record's counters, and for other work at the hosts.";
         Finding::new(Code::Outliers, message, remedy)
@@ -145,7 +148,7 @@ mod tests {
     fn said(soak: Soak, has_gpus: bool) -> Vec<(String, Severity)> {
         let findings = judge(&[soak], 0.1, has_gpus).1.into_iter();
         findings
-            .map(|own| (own.code.to_string(), own.severity))
+            .map(|finding| (finding.code.to_string(), finding.severity))
             .collect()
     }
 

@@ -1,11 +1,11 @@
-//! What a suite holds a cluster to: its inventory, and the rates of its collectives.
+//! What a suite requires of a cluster: its inventory, and the rates of its collectives.
 
 use std::collections::BTreeSet;
 
 use serde::Serialize;
 
 use super::copies::{LEAST_BYTES, SIBLING_SHARE};
-use super::expected::{self, Ruling};
+use super::expected::{self, RateJudgement};
 use super::figures::{self, number};
 use crate::record::{Backend, Benchmark, Code, Finding, Host, Outcome, Record, ScopeKind};
 use crate::transport::choice;
@@ -22,8 +22,8 @@ pub struct Inventory {
 impl Inventory {
     pub fn of_job(self, hosts: &[Host]) -> Vec<Finding> {
         let cliques = BTreeSet::from_iter(hosts.iter().filter_map(|host| host.links().clique));
-        let nodes = miscount("the job", hosts.len(), "host(s)", self.nodes);
-        let cliques = miscount("the job", cliques.len(), "NVLink clique(s)", self.cliques);
+        let nodes = count_mismatch("the job", hosts.len(), "host(s)", self.nodes);
+        let cliques = count_mismatch("the job", cliques.len(), "NVLink clique(s)", self.cliques);
         nodes.into_iter().chain(cliques).collect()
     }
 
@@ -31,14 +31,19 @@ impl Inventory {
     pub fn of_host(self, host: &Host, gpus: usize) -> Vec<Finding> {
         let nics = choice::usable_nics(host);
         let subject = format!("host {}", host.name);
-        let gpus = miscount(&subject, gpus, "GPU(s) for its ranks", self.gpus);
-        let nics = miscount(&subject, nics, "usable fabric NIC(s)", self.nics);
+        let gpus = count_mismatch(&subject, gpus, "GPU(s) for its ranks", self.gpus);
+        let nics = count_mismatch(&subject, nics, "usable fabric NIC(s)", self.nics);
         let findings = gpus.into_iter().chain(nics);
         findings.map(|finding| finding.at(&host.name)).collect()
     }
 }
 
-fn miscount(subject: &str, found: usize, what: &str, expected: Option<usize>) -> Option<Finding> {
+fn count_mismatch(
+    subject: &str,
+    found: usize,
+    what: &str,
+    expected: Option<usize>,
+) -> Option<Finding> {
     let expected = expected.filter(|&expected| expected != found)?;
     Some(Finding::new(
         Code::Inventory,
@@ -56,28 +61,32 @@ pub struct Standard {
 }
 
 impl Standard {
-    /// Of the collectives from this benchmark on: a line about the slowest, and what is wrong.
-    /// They must have their expected rates. Wrong data and errors have been reported as they came.
+    /// Judge the collectives from the index `first` on. Returns a line about the slowest, and the
+    /// findings. Their expected rates must be set already. Wrong data and errors were reported
+    /// earlier, so they are not repeated.
     pub fn judge(self, record: &Record, first: usize) -> (String, Vec<Finding>) {
-        let is_sound = |own: &Benchmark| {
-            own.summary
+        let has_right_data = |benchmark: &Benchmark| {
+            benchmark
+                .summary
                 .as_ref()
                 .is_some_and(|all| all.failed_checks == 0)
         };
-        let mut rulings = expected::judge(record, self.tolerance);
-        rulings.retain(|own| own.benchmark >= first && is_sound(&record.benchmarks[own.benchmark]));
-        let (mut findings, mut lines) = (laggards(record, &rulings), Vec::new());
-        for ruling in &rulings {
-            let (benchmark, name) = (&record.benchmarks[ruling.benchmark], &ruling.judgement.name);
+        let mut rate_judgements = expected::judge(record, self.tolerance);
+        rate_judgements.retain(|rated| {
+            rated.benchmark >= first && has_right_data(&record.benchmarks[rated.benchmark])
+        });
+        let (mut findings, mut lines) = (slow_hosts(record, &rate_judgements), Vec::new());
+        for rated in &rate_judgements {
+            let (benchmark, name) = (&record.benchmarks[rated.benchmark], &rated.judgement.name);
             let rate = figures::rate(benchmark, None).map_or(0.0, |figure| figure.value);
             let has_no_links = benchmark.backend != Backend::Nccl || benchmark.group_size == 1;
             let has_floor = benchmark.ideal_gb_s().is_none() && self.min_busbw_gb_s.is_some();
-            let is_doubt = ruling.judgement.outcome == Outcome::Inconclusive;
-            let finding = ruling
+            let is_inconclusive = rated.judgement.outcome == Outcome::Inconclusive;
+            let finding = rated
                 .finding(record)
                 .filter(|_| !has_no_links && !has_floor);
             findings.extend(finding.map(|mut finding| {
-                if is_doubt {
+                if is_inconclusive {
                     finding.remedy = match benchmark.ideal_gb_s() {
                         None => "Give a floor of your own with --min-busbw.",
                         Some(_) => "Leave -e out, or run that benchmark alone as its finding says.",
@@ -96,23 +105,26 @@ impl Standard {
                 let remedy = "p2p_perf --pattern scan and memcpy_perf name a slow part.";
                 Finding::new(Code::BelowFloor, message, remedy)
             }));
-            let share = benchmark.expected.as_ref().and_then(|own| own.share);
-            let label = if rulings.len() > 1 {
-                format!("the slowest of {} is {name}: ", rulings.len())
+            let share = benchmark
+                .expected
+                .as_ref()
+                .and_then(|expected| expected.share);
+            let label = if rate_judgements.len() > 1 {
+                format!("the slowest of {} is {name}: ", rate_judgements.len())
             } else {
                 String::new()
             };
-            lines.push((share.unwrap_or(rate), label + &ruling.judgement.detail));
+            lines.push((share.unwrap_or(rate), label + &rated.judgement.detail));
         }
         let slowest = lines.into_iter().min_by(|a, b| a.0.total_cmp(&b.0));
         (slowest.map(|(_, line)| line).unwrap_or_default(), findings)
     }
 }
 
-/// Where no ideal is known, hosts that are alike are each other's measure.
-fn laggards(record: &Record, rulings: &[Ruling]) -> Vec<Finding> {
-    let measured = |ruling: &Ruling| {
-        let benchmark = &record.benchmarks[ruling.benchmark];
+/// Where no ideal is known, each host is compared with the hosts that have the same GPUs.
+fn slow_hosts(record: &Record, rate_judgements: &[RateJudgement]) -> Vec<Finding> {
+    let measured = |rated: &RateJudgement| {
+        let benchmark = &record.benchmarks[rated.benchmark];
         let (figure, first) = (
             figures::rate(benchmark, None)?,
             *record.members(benchmark).first()?,
@@ -129,13 +141,14 @@ fn laggards(record: &Record, rulings: &[Ruling]) -> Vec<Finding> {
         );
         counts.then_some((kind, figure.value, &first.host))
     };
-    let mut all = Vec::from_iter(rulings.iter().filter_map(measured));
+    let mut all = Vec::from_iter(rate_judgements.iter().filter_map(measured));
     all.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
     let mut findings = Vec::new();
     for alike in all.chunk_by(|a, b| a.0 == b.0) {
-        // The upper median, so that of two hosts the faster is the measure.
+        // The upper median, so that of two hosts the faster is the reference.
         let usual = alike[alike.len() / 2].1;
-        for ((name, ..), rate, host) in alike.iter().filter(|own| own.1 < SIBLING_SHARE * usual) {
+        for ((name, ..), rate, host) in alike.iter().filter(|entry| entry.1 < SIBLING_SHARE * usual)
+        {
             let message = format!(
                 "{name} in {host}: {} GB/s, where the other hosts reach {}",
                 number(*rate),
@@ -178,7 +191,7 @@ mod tests {
         expected::annotate(&mut record, standard.oversubscription, None);
         let findings = standard.judge(&record, 1).1.into_iter();
         findings
-            .map(|own| format!("{} {}", own.code, own.host.unwrap_or_default()))
+            .map(|finding| format!("{} {}", finding.code, finding.host.unwrap_or_default()))
             .collect()
     }
 
@@ -189,7 +202,7 @@ mod tests {
             of_nodes(known, &[480.0, 200.0, 340.0], None),
             ["below_expected node1"]
         );
-        // A floor excuses no host whose links are known.
+        // A host whose links are known must reach their rate, even if it meets the floor.
         assert_eq!(of_nodes(known, &[200.0], floor), ["below_expected node0"]);
         assert_eq!(of_nodes("L40S", &[12.0, 20.0], floor), ["slow_host node0"]);
         assert_eq!(of_nodes("L40S", &[18.0, 20.0], floor), [""; 0]);

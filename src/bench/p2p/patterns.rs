@@ -5,7 +5,7 @@ use super::protocol::Flow;
 use super::report::{self, Reporter};
 use crate::error::Result;
 use crate::record::{Backend, Code, Event, PairTotals, Pairing, Stage};
-use crate::verdict::culprit::quantile;
+use crate::verdict::fault_location::quantile;
 
 /// Into one port. Each has an endpoint there, and EFA has 256.
 const MAX_SENDERS: usize = 128;

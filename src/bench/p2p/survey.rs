@@ -16,7 +16,7 @@ use crate::record::{
     Backend, Buffers, Code, Event, Finding, GpuVersions, Host, Pairing, Port, Rank,
 };
 use crate::transport::{choice, fabric};
-use crate::verdict::culprit::Switch;
+use crate::verdict::fault_location::Switch;
 
 const MAX_TOPOLOGY_BYTES: u64 = 16 << 20;
 

@@ -1,8 +1,9 @@
-//! Which collective a table is of. Releases before 2.16.7 do not say, but their columns tell.
+//! Identifies a table's collective. Releases before 2.16.7 do not name it, so it is inferred from
+//! the columns.
 
 use super::Run;
 use crate::bench::collective::{Collective, OpColumn};
-use crate::import::harvest::Harvest;
+use crate::import::builder::RecordBuilder;
 use crate::record::{Code, Row};
 
 pub const NAMES: [&str; 11] = [
@@ -19,7 +20,7 @@ pub const NAMES: [&str; 11] = [
     "hypercube",
 ];
 
-pub fn name(run: &Run, ranks: usize, harvest: &mut Harvest) -> String {
+pub fn name(run: &Run, ranks: usize, builder: &mut RecordBuilder) -> String {
     let program = run
         .program
         .as_deref()
@@ -32,7 +33,7 @@ pub fn name(run: &Run, ranks: usize, harvest: &mut Harvest) -> String {
     let fits = |name: &&str| largest.is_none_or(|row| fits(name, row, run, ranks) == Some(true));
     let fitting = Vec::from_iter(NAMES.into_iter().filter(fits));
     let named = run.command.filter(|name| fitting.contains(name));
-    match (&harvest.collective, named, &fitting[..]) {
+    match (&builder.collective, named, &fitting[..]) {
         // A program of another name may be a fork's own collective.
         (None, ..) if stated.is_some() => stated.unwrap_or_default().into(),
         (_, _, &[name]) | (None, Some(name), _) => name.into(),
@@ -45,7 +46,7 @@ pub fn name(run: &Run, ranks: usize, harvest: &mut Harvest) -> String {
             if (1..=3).contains(&fitting.len()) {
                 message += &format!(": it may be {}", fitting.join(" or "));
             }
-            harvest.warn(Code::Unnamed, message, "Name it with --collective.");
+            builder.warn(Code::Unnamed, message, "Name it with --collective.");
             "unknown".into()
         }
     }
@@ -53,10 +54,10 @@ pub fn name(run: &Run, ranks: usize, harvest: &mut Harvest) -> String {
 
 /// `row` is out of place, at the largest size. `ranks` is 0 if the log does not say.
 fn fits(name: &str, row: &Row, run: &Run, ranks: usize) -> Option<bool> {
-    // alltoallv is younger than the line that names the program.
-    let collective = Collective::named(name).filter(|own| !own.has_uneven_flows())?;
+    // Every release that has alltoallv also names the program, so it need not be inferred.
+    let collective = Collective::named(name).filter(|collective| !collective.has_uneven_flows())?;
     let columns = run.columns.as_ref();
-    let is_old = columns.is_some_and(|own| !own.counts_wrong);
+    let is_old = columns.is_some_and(|columns| !columns.counts_wrong);
     let has_op = collective.op_column == OpColumn::Chosen && !(is_old && name == "sendrecv");
     let shares = row
         .bytes
@@ -70,7 +71,7 @@ fn fits(name: &str, row: &Row, run: &Run, ranks: usize) -> Option<bool> {
     let checks = |in_place| {
         run.rows
             .iter()
-            .any(|own| own.in_place == in_place && own.wrong.is_some())
+            .any(|row| row.in_place == in_place && row.wrong.is_some())
     };
     let check_fits = is_old || !checks(false) || checks(true) == collective.works_in_place;
     // Among the old layouts without an op, only alltoall's has a heading for one.

@@ -5,10 +5,10 @@ use serde_json::{Map, Value};
 
 use super::rows::{spread, type_and_op};
 use super::{Run, device_at, tuning};
-use crate::import::harvest::Harvest;
+use crate::import::builder::RecordBuilder;
 use crate::record::{Code, CollectiveRow, Details, Rank, Row};
 
-/// No host has more, and each is made up from one entry of the document.
+/// No real host has more. The limit keeps one entry from expanding into millions of ranks.
 const MAX_GPUS_PER_PROCESS: usize = 64;
 
 /// The document's settings, and what a `Sweep` calls them.
@@ -94,7 +94,7 @@ struct PerIteration {
     cv_pct: Value,
 }
 
-pub fn read(document: Document, line: u64, harvest: &mut Harvest) {
+pub fn read(document: Document, line: u64, builder: &mut RecordBuilder) {
     let config = &document.config;
     let mut run = Run {
         program: document.args.first().cloned(),
@@ -102,11 +102,11 @@ pub fn read(document: Document, line: u64, harvest: &mut Harvest) {
         rows: document
             .results
             .iter()
-            .flat_map(|own| rows(own, harvest))
+            .flat_map(|result| rows(result, builder))
             .collect(),
         ..Run::default()
     };
-    harvest.items += 1 + run.ranks.len() + run.rows.len();
+    builder.items += 1 + run.ranks.len() + run.rows.len();
     run.imported.line = line;
     let setting =
         |&(key, name): &(&str, &str)| Some((name.into(), config.settings.get(key)?.to_string()));
@@ -125,32 +125,37 @@ pub fn read(document: Document, line: u64, harvest: &mut Harvest) {
         &document.average_bus_bandwidth,
         &document.average_bus_bandwidith,
     ];
-    run.average = averages.into_iter().find(|own| own.is_object()).map(|own| {
-        let rate = own["bandwidth"].as_f64().or(own["bandwidith"].as_f64());
-        (rate, is_okay(own))
-    });
+    run.average = averages
+        .into_iter()
+        .find(|footer| footer.is_object())
+        .map(|footer| {
+            let rate = footer["bandwidth"]
+                .as_f64()
+                .or(footer["bandwidith"].as_f64());
+            (rate, is_okay(footer))
+        });
     for error in document
         .errors
         .iter()
         .filter(|error| !error.trim().is_empty())
     {
         match run.average {
-            None => harvest.failed(line, error),
+            None => builder.failed(line, error),
             Some(_) => {
                 let message = format!("NCCL's last warning was: {error}");
-                harvest.warn(Code::LibraryWarning, message, "The run got past it.");
+                builder.warn(Code::LibraryWarning, message, "The run got past it.");
             }
         }
     }
     if run.average.is_some() && run.rows.len() < 2 * document.results.len() {
-        harvest.damaged(
+        builder.damaged(
             format!("a result in the JSON at line {line} is not whole"),
             None,
         );
     }
-    run.close(harvest);
+    run.close(builder);
 
-    let record = &mut harvest.record;
+    let record = &mut builder.record;
     let library = document.nccl_version.filter(|&code| code > 0);
     record.versions.gpu.nccl = record.versions.gpu.nccl.or(library);
     let variables = document.env.iter().filter_map(|pair| pair.split_once('='));
@@ -159,10 +164,10 @@ pub fn read(document: Document, line: u64, harvest: &mut Harvest) {
         (record.environment, record.command) = (variables.collect(), document.args);
     } else {
         // Of several runs, the Record has only what is true of all.
-        let own: std::collections::HashMap<String, String> = variables.collect();
+        let of_this_run: std::collections::HashMap<String, String> = variables.collect();
         record
             .environment
-            .retain(|name, value| own.get(name) == Some(value));
+            .retain(|name, value| of_this_run.get(name) == Some(value));
     }
 }
 
@@ -182,32 +187,39 @@ fn ranks(config: &Config) -> Vec<Rank> {
         0
     };
     let devices = config.devices.iter().enumerate();
-    let of_process = devices.flat_map(|(process, own)| {
+    let of_process = devices.flat_map(|(process, device)| {
         (0..each).map(move |lane| {
-            let pci = if lane == 0 { &own.device_hex[..] } else { "" };
-            let index = own.device.saturating_add(lane);
+            let pci = if lane == 0 {
+                &device.device_hex[..]
+            } else {
+                ""
+            };
+            let index = device.device.saturating_add(lane);
             Rank {
                 process,
-                pid: own.pid,
-                group: own.group,
-                ..device_at(&own.hostname, &own.device_info, index, pci)
+                pid: device.pid,
+                group: device.group,
+                ..device_at(&device.hostname, &device.device_info, index, pci)
             }
         })
     });
     of_process.collect()
 }
 
-fn rows<'a>(line: &'a Line, harvest: &mut Harvest) -> impl Iterator<Item = Row> + use<'a> {
-    let (datatype, op) = type_and_op(&line.r#type, line.redop.trim(), harvest);
+fn rows<'a>(line: &'a Line, builder: &mut RecordBuilder) -> impl Iterator<Item = Row> + use<'a> {
+    let (datatype, op) = type_and_op(&line.r#type, line.redop.trim(), builder);
     let placements = [
         (false, &line.out_of_place, &line.out_of_place_per_iter),
         (true, &line.in_place, &line.in_place_per_iter),
     ];
     placements
         .into_iter()
-        .filter_map(move |(in_place, own, statistics)| {
-            let own = own.as_ref()?;
-            let wrong = own.nwrong.as_f64().map(|count| count.abs().ceil() as u64);
+        .filter_map(move |(in_place, placement, statistics)| {
+            let placement = placement.as_ref()?;
+            let wrong = placement
+                .nwrong
+                .as_f64()
+                .map(|count| count.abs().ceil() as u64);
             let mut row = Row {
                 bytes: line.size,
                 count: line.count,
@@ -216,13 +228,13 @@ fn rows<'a>(line: &'a Line, harvest: &mut Harvest) -> impl Iterator<Item = Row> 
                 root: line.root.trim().parse().ok(),
                 in_place,
                 iterations: line.actual_iterations,
-                time_us: own.time.as_f64(),
-                algbw_gb_s: own.alg_bw.as_f64(),
-                busbw_gb_s: own.bus_bw.as_f64(),
+                time_us: placement.time.as_f64(),
+                algbw_gb_s: placement.alg_bw.as_f64(),
+                busbw_gb_s: placement.bus_bw.as_f64(),
                 wrong,
                 failed_checks: wrong.unwrap_or(0).min(1),
                 details: Details::Collective(CollectiveRow {
-                    cpu_time_us: own.cpu_time.as_f64(),
+                    cpu_time_us: placement.cpu_time.as_f64(),
                     tuning: tuning::of_object(&line.tuning)
                         .filter(|_| in_place)
                         .unwrap_or_default(),
@@ -230,12 +242,12 @@ fn rows<'a>(line: &'a Line, harvest: &mut Harvest) -> impl Iterator<Item = Row> 
                 }),
                 ..Row::default()
             };
-            row.spread = statistics.as_ref().and_then(|own| {
+            row.spread = statistics.as_ref().and_then(|stats| {
                 spread(
                     &row,
-                    own.min_us.as_f64()?,
-                    own.max_us.as_f64()?,
-                    own.cv_pct.as_f64()?,
+                    stats.min_us.as_f64()?,
+                    stats.max_us.as_f64()?,
+                    stats.cv_pct.as_f64()?,
                 )
             });
             Some(row)

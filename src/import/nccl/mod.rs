@@ -1,4 +1,5 @@
-//! nccl-tests: a run as either of its formats tells it, and the lines that start with `#`.
+//! A run of nccl-tests, read from its table or its JSON. This file reads the lines that start with
+//! `#`.
 
 mod identify;
 pub mod json;
@@ -8,8 +9,8 @@ mod tuning;
 use std::collections::HashMap;
 
 pub use self::identify::NAMES;
-use self::rows::{Columns, Lead};
-use super::harvest::Harvest;
+use self::rows::{Columns, RowLabels};
+use super::builder::RecordBuilder;
 use super::prefix::Source;
 use crate::record::{Backend, Benchmark, Code, Family, Finding, Gpu, Imported, Rank, Row, Summary};
 use crate::verdict;
@@ -28,9 +29,9 @@ const SETTINGS: [(&str, &str); 10] = [
     ("unalign:", "unalign"),
 ];
 
-/// The parts of a run's output, in their order. A step back starts another run.
+/// The sections of a run's output, in order. A line of an earlier section starts a new run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-enum Part {
+enum Section {
     #[default]
     None,
     Version,
@@ -45,18 +46,18 @@ enum Part {
 #[derive(Default)]
 pub struct Run {
     pub imported: Imported,
-    part: Part,
+    section: Section,
     program: Option<String>,
     /// The collective that a command line before it named.
     command: Option<&'static str>,
     ranks: Vec<Rank>,
     capped_max_bytes: Option<usize>,
     columns: Option<Columns>,
-    /// Of a line whose figures have not all come.
-    lead: Option<Lead>,
+    /// The first columns of a line whose figures have not all been read yet.
+    labels: Option<RowLabels>,
     rows: Vec<Row>,
     failed_checks: Option<u64>,
-    /// With whether it reached `NCCL_TESTS_MIN_BW`.
+    /// The average busbw, and whether it reached `NCCL_TESTS_MIN_BW`.
     average: Option<(Option<f64>, Option<bool>)>,
 }
 
@@ -66,7 +67,7 @@ pub fn add(
     source: Source,
     body: &str,
     ends_in_host: bool,
-    harvest: &mut Harvest,
+    builder: &mut RecordBuilder,
 ) -> bool {
     let (figures, comment) = body.split_once('#').unwrap_or((body, ""));
     let ranks = runs.get(&source).map_or(&[][..], |run| &run.ranks);
@@ -75,31 +76,31 @@ pub fn add(
         false => figures,
     };
     let mut is_taken = false;
-    if let Some(piece) = rows::piece(figures, runs.get(&source)) {
+    if let Some(fragment) = rows::fragment(figures, runs.get(&source)) {
         // An error may have been printed into the row.
-        if piece.is_whole || !harvest.add_failure(body) {
-            enter(runs, source, Part::Rows, harvest).add_piece(piece, body, harvest);
+        if fragment.is_whole || !builder.add_failure(body) {
+            enter(runs, source, Section::Rows, builder).add_fragment(fragment, body, builder);
         }
         is_taken = true;
     }
     let comment = comment.trim();
-    if let Some(part) = part_of(comment, runs.contains_key(&source)) {
-        enter(runs, source, part, harvest).add_comment(part, comment, harvest);
+    if let Some(section) = section_of(comment, runs.contains_key(&source)) {
+        enter(runs, source, section, builder).add_comment(section, comment, builder);
         is_taken = true;
     }
     is_taken
 }
 
-fn part_of(comment: &str, has_begun: bool) -> Option<Part> {
+fn section_of(comment: &str, has_begun: bool) -> Option<Section> {
     let mut words = comment.split_ascii_whitespace();
     Some(match (words.next()?, words.next()?) {
-        ("nccl-tests", "version") => Part::Version,
-        ("Collective", _) if comment.contains("test starting:") => Part::Program,
-        ("nThread", _) => Part::Settings,
-        ("Rank", _) if comment.contains(" device ") => Part::Ranks,
-        ("Reducing", "maxBytes") => Part::Ranks,
-        ("Out", "of") | ("Avg", "bus") if has_begun => Part::Footer,
-        _ if comment.contains(" algbw ") && comment.contains(" busbw ") => Part::Headings,
+        ("nccl-tests", "version") => Section::Version,
+        ("Collective", _) if comment.contains("test starting:") => Section::Program,
+        ("nThread", _) => Section::Settings,
+        ("Rank", _) if comment.contains(" device ") => Section::Ranks,
+        ("Reducing", "maxBytes") => Section::Ranks,
+        ("Out", "of") | ("Avg", "bus") if has_begun => Section::Footer,
+        _ if comment.contains(" algbw ") && comment.contains(" busbw ") => Section::Headings,
         _ => return None,
     })
 }
@@ -107,19 +108,19 @@ fn part_of(comment: &str, has_begun: bool) -> Option<Part> {
 fn enter<'a>(
     runs: &'a mut HashMap<Source, Run>,
     source: Source,
-    part: Part,
-    harvest: &mut Harvest,
+    section: Section,
+    builder: &mut RecordBuilder,
 ) -> &'a mut Run {
     let run = runs.entry(source).or_default();
-    let repeats = matches!(part, Part::Ranks | Part::Rows | Part::Footer);
-    if part < run.part || (part == run.part && !repeats) {
-        std::mem::take(run).close(harvest);
+    let repeats = matches!(section, Section::Ranks | Section::Rows | Section::Footer);
+    if section < run.section || (section == run.section && !repeats) {
+        std::mem::take(run).close(builder);
     }
-    if run.part == Part::None {
-        harvest.items += 1;
-        (run.imported.line, run.command) = (harvest.line, harvest.command.take());
+    if run.section == Section::None {
+        builder.items += 1;
+        (run.imported.line, run.command) = (builder.line, builder.command.take());
     }
-    run.part = part;
+    run.section = section;
     run
 }
 
@@ -133,39 +134,39 @@ fn number_after<T: std::str::FromStr>(text: &str, key: &str) -> Option<T> {
 
 impl Run {
     pub fn is_within_row(&self) -> bool {
-        self.lead.is_some()
+        self.labels.is_some()
     }
 
-    fn add_comment(&mut self, part: Part, text: &str, harvest: &mut Harvest) {
-        match part {
-            Part::Version => {
+    fn add_comment(&mut self, section: Section, text: &str, builder: &mut RecordBuilder) {
+        match section {
+            Section::Version => {
                 self.imported.version = word_after(text, "version ").map(String::from);
                 let library = number_after(text, "nccl-library=").filter(|&code| code > 0);
-                harvest.record.versions.gpu.nccl = harvest.record.versions.gpu.nccl.or(library);
+                builder.record.versions.gpu.nccl = builder.record.versions.gpu.nccl.or(library);
             }
-            Part::Program => self.program = word_after(text, "starting:").map(String::from),
-            Part::Settings => self.add_settings(text),
-            Part::Ranks if text.starts_with("Reducing") => {
+            Section::Program => self.program = word_after(text, "starting:").map(String::from),
+            Section::Settings => self.add_settings(text),
+            Section::Ranks if text.starts_with("Reducing") => {
                 self.capped_max_bytes = number_after(text, " to ");
             }
-            Part::Ranks => match rank(text) {
+            Section::Ranks => match rank(text) {
                 Some(rank) if rank.rank == self.ranks.len() => {
-                    harvest.items += 1;
+                    builder.items += 1;
                     self.ranks.push(rank);
                 }
                 _ => {
-                    let message = format!("line {} is not that of the next rank", harvest.line);
-                    harvest.damaged(message, Some(text));
+                    let message = format!("line {} is not that of the next rank", builder.line);
+                    builder.damaged(message, Some(text));
                 }
             },
-            Part::Headings => match Columns::of_headings(text) {
-                None => harvest.unread(text),
+            Section::Headings => match Columns::of_headings(text) {
+                None => builder.unreadable_line(text),
                 columns => self.columns = columns,
             },
             _ if text.starts_with("Out") => {
                 let is_whole = text.ends_with("OK") || text.ends_with("FAILED");
                 let count = number_after::<u64>(text, ":").filter(|_| is_whole);
-                self.failed_checks = count.map(|own| own.max(text.ends_with("FAILED").into()));
+                self.failed_checks = count.map(|count| count.max(text.ends_with("FAILED").into()));
             }
             _ => {
                 let reached = text.ends_with("OK").then_some(true);
@@ -180,18 +181,19 @@ impl Run {
         let (settings, mut rest) = (&mut self.imported.settings, text.to_owned());
         for (key, name) in SETTINGS {
             settings.extend(word_after(&rest, key).map(|value| (name.into(), value.into())));
-            // One key ends two of the others.
+            // Remove the key, because `iters:` is also the end of two other keys.
             rest = rest.replacen(key, "", 1);
         }
-        if let Some((step, unit)) = word_after(text, "step:").and_then(|own| own.split_once('(')) {
+        if let Some((step, unit)) = word_after(text, "step:").and_then(|word| word.split_once('('))
+        {
             settings.insert(format!("step_{}", unit.trim_end_matches(')')), step.into());
         }
     }
 
-    pub fn close(mut self, harvest: &mut Harvest) {
+    pub fn close(mut self, builder: &mut RecordBuilder) {
         let line = self.imported.line;
-        let scope = harvest.place(self.ranks.clone());
-        let name = identify::name(&self, scope.ranks.len(), harvest);
+        let scope = builder.place(self.ranks.clone());
+        let name = identify::name(&self, scope.ranks.len(), builder);
         let is_on_host = self.ranks.iter().any(|rank| rank.gpu.is_none());
         let backend = if is_on_host {
             Backend::Mpi
@@ -199,8 +201,11 @@ impl Run {
             Backend::Nccl
         };
         let iterations = self.imported.settings.get("iterations");
-        let iterations = iterations.and_then(|own| own.parse().ok()).unwrap_or(0);
-        let counts_wrong = self.columns.as_ref().is_none_or(|own| own.counts_wrong);
+        let iterations = iterations.and_then(|text| text.parse().ok()).unwrap_or(0);
+        let counts_wrong = self
+            .columns
+            .as_ref()
+            .is_none_or(|columns| columns.counts_wrong);
         for row in &mut self.rows {
             row.iterations = if row.iterations > 0 {
                 row.iterations
@@ -212,13 +217,13 @@ impl Run {
                 .wrong
                 .filter(|_| counts_wrong || self.failed_checks == Some(0));
         }
-        let summary = self.summary(harvest);
+        let summary = self.summary(builder);
         let is_wrong = |row: &Row| row.failed_checks > 0;
         if self.failed_checks.unwrap_or(0) > 0 || self.rows.iter().any(is_wrong) {
-            harvest.wrong_data(line);
+            builder.wrong_data(line);
         }
         self.imported.tool = "nccl-tests".into();
-        harvest.record.benchmarks.push(Benchmark {
+        builder.record.benchmarks.push(Benchmark {
             imported: Some(self.imported),
             capped_max_bytes: self.capped_max_bytes,
             rows: self.rows,
@@ -228,23 +233,23 @@ impl Run {
         });
     }
 
-    fn summary(&self, harvest: &mut Harvest) -> Option<Summary> {
+    fn summary(&self, builder: &mut RecordBuilder) -> Option<Summary> {
         let line = self.imported.line;
         let Some((failed_checks, (average, reached))) = self.failed_checks.zip(self.average) else {
-            harvest.cut_short(line);
+            builder.cut_short(line);
             return None;
         };
         let run = format!("the run that starts at line {line}");
-        let own = verdict::summarise(&self.rows, None);
-        if self.lead.is_some() || self.rows.is_empty() {
-            harvest.damaged(format!("{run} has no whole last row"), None);
-        } else if let Some((stated, found)) = average.zip(own.average_busbw_gb_s)
+        let computed = verdict::summarise(&self.rows, None);
+        if self.labels.is_some() || self.rows.is_empty() {
+            builder.damaged(format!("{run} has no whole last row"), None);
+        } else if let Some((stated, found)) = average.zip(computed.average_busbw_gb_s)
             // Rows are printed with two decimals, or from 1,000 on with one.
             && (stated - found).abs() > 0.006 + 1e-4 * stated
         {
             let message =
                 format!("{run} states a mean busbw of {stated}, and its rows have {found:.3}");
-            harvest.warn(
+            builder.warn(
                 Code::RowsMissing,
                 message,
                 "Rows were taken out of the log, or changed.",
@@ -253,13 +258,13 @@ impl Run {
         if reached == Some(false) {
             let message = format!("{run} was below its NCCL_TESTS_MIN_BW");
             let remedy = "Small sizes lower that average: look at the largest.";
-            harvest.add(Finding::new(Code::BelowFloor, message, remedy));
+            builder.add(Finding::new(Code::BelowFloor, message, remedy));
         }
         Some(Summary {
-            failed_checks: failed_checks.max(own.failed_checks),
+            failed_checks: failed_checks.max(computed.failed_checks),
             average_busbw_gb_s: average,
             reached_min_busbw: reached,
-            ..own
+            ..computed
         })
     }
 }

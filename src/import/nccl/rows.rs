@@ -1,7 +1,7 @@
-//! The rows of nccl-tests' table, whole or in the pieces that it writes them in.
+//! The rows of nccl-tests' table, whole or in the fragments that it writes them in.
 
-use super::{Part, Run, tuning};
-use crate::import::harvest::Harvest;
+use super::{Run, Section, tuning};
+use crate::import::builder::RecordBuilder;
 use crate::import::{figure, named};
 use crate::record::{Code, CollectiveRow, DataType, Details, Op, Rank, Row, Spread};
 
@@ -41,7 +41,7 @@ const CURRENT: Columns = Columns {
 
 /// A line's first columns, and how many placements have followed them.
 #[derive(Clone, Copy)]
-pub struct Lead {
+pub struct RowLabels {
     bytes: usize,
     count: usize,
     datatype: Option<DataType>,
@@ -50,11 +50,11 @@ pub struct Lead {
     placements: usize,
 }
 
-pub struct Piece<'a> {
+pub struct RowFragment<'a> {
     /// Size, count and type, if it starts a line.
     start: Option<(usize, usize, &'a str)>,
     words: Vec<&'a str>,
-    /// Nothing but a row's words is in it.
+    /// No other output is mixed into it.
     pub is_whole: bool,
 }
 
@@ -69,22 +69,22 @@ impl Columns {
                 .unwrap_or(words.len()),
         );
         let is_time = |word: &&str| matches!(*word, "time" | "cputime");
-        let (lead, figures) = words.split_at(words.iter().position(is_time)?);
+        let (labels, figures) = words.split_at(words.iter().position(is_time)?);
         let placements = figures.iter().filter(|word| is_time(word)).count();
-        let own = &figures[..figures.len() / placements];
-        let at = |names: &[&str]| own.iter().position(|word| names.contains(word));
-        let is_known = placements <= 2 && own.get(1..3) == Some(&["algbw", "busbw"]);
+        let headings = &figures[..figures.len() / placements];
+        let at = |names: &[&str]| headings.iter().position(|word| names.contains(word));
+        let is_known = placements <= 2 && headings.get(1..3) == Some(&["algbw", "busbw"]);
         is_known.then_some(Self {
-            has_op: lead.contains(&"redop") || lead.contains(&"op"),
-            has_root: lead.contains(&"root"),
-            counts_wrong: own.contains(&"#wrong"),
+            has_op: labels.contains(&"redop") || labels.contains(&"op"),
+            has_root: labels.contains(&"root"),
+            counts_wrong: headings.contains(&"#wrong"),
             placements,
-            width: own.len(),
+            width: headings.len(),
             check: at(&["#wrong", "error", "res"])?,
-            per_iteration: at(&["i_min"]).filter(|at| at + 4 <= own.len()),
-            is_cpu_time: own[0] == "cputime",
+            per_iteration: at(&["i_min"]).filter(|at| at + 4 <= headings.len()),
+            is_cpu_time: headings[0] == "cputime",
             // The first release timed in milliseconds.
-            us_per_unit: if lead.first() == Some(&"bytes") {
+            us_per_unit: if labels.first() == Some(&"bytes") {
                 1e3
             } else {
                 1.0
@@ -106,22 +106,22 @@ impl Columns {
         }
     }
 
-    fn row(&self, lead: Lead, figures: &[Option<f64>]) -> Row {
+    fn row(&self, labels: RowLabels, figures: &[Option<f64>]) -> Row {
         let time_us = figures[0].map(|time| time * self.us_per_unit);
-        let wrong = figures[self.check].map(|own| {
+        let wrong = figures[self.check].map(|value| {
             if self.counts_wrong {
-                own.ceil() as u64
+                value.ceil() as u64
             } else {
                 0
             }
         });
         let mut row = Row {
-            bytes: lead.bytes,
-            count: lead.count,
-            datatype: lead.datatype,
-            op: lead.op,
-            root: lead.root,
-            in_place: lead.placements == 1,
+            bytes: labels.bytes,
+            count: labels.count,
+            datatype: labels.datatype,
+            op: labels.op,
+            root: labels.root,
+            in_place: labels.placements == 1,
             // With -C, the column has the time that it took to issue the operation.
             time_us: time_us.filter(|_| !self.is_cpu_time),
             details: Details::Collective(CollectiveRow {
@@ -154,17 +154,17 @@ pub fn spread(row: &Row, min_us: f64, max_us: f64, cv_percent: f64) -> Option<Sp
     })
 }
 
-/// A name that is not known costs the row only that name.
+/// An unknown type or op gives a warning, and the row keeps its figures.
 pub fn type_and_op(
     datatype: &str,
     op: &str,
-    harvest: &mut Harvest,
+    builder: &mut RecordBuilder,
 ) -> (Option<DataType>, Option<Op>) {
     let read = (named(datatype), named(op));
     for (word, is_known) in [(datatype, read.0.is_some()), (op, read.1.is_some())] {
         if !is_known && !matches!(word, "" | "none") {
-            let message = format!("line {} has the type or op '{word}'", harvest.line);
-            harvest.warn(
+            let message = format!("line {} has the type or op '{word}'", builder.line);
+            builder.warn(
                 Code::UnknownType,
                 message,
                 "Its figures are kept, without that name.",
@@ -194,7 +194,7 @@ pub fn without_host<'a>(text: &'a str, ranks: &[Rank]) -> &'a str {
 }
 
 /// None unless the text looks like a part of a row.
-pub fn piece<'a>(text: &'a str, run: Option<&Run>) -> Option<Piece<'a>> {
+pub fn fragment<'a>(text: &'a str, run: Option<&Run>) -> Option<RowFragment<'a>> {
     let mut words = Vec::with_capacity(16);
     words.extend(text.split_ascii_whitespace().take(MAX_WORDS));
     // mpirun may put its tag between two pieces.
@@ -204,7 +204,7 @@ pub fn piece<'a>(text: &'a str, run: Option<&Run>) -> Option<Piece<'a>> {
             !word.is_empty()
         });
     }
-    let in_table = run.is_some_and(|run| matches!(run.part, Part::Headings | Part::Rows));
+    let in_table = run.is_some_and(|run| matches!(run.section, Section::Headings | Section::Rows));
     let start_at = |at: usize| {
         let &[bytes, count, datatype] = words.get(at..at + 3)? else {
             return None;
@@ -226,7 +226,7 @@ pub fn piece<'a>(text: &'a str, run: Option<&Run>) -> Option<Piece<'a>> {
             }
         }
     }
-    Some(Piece {
+    Some(RowFragment {
         start: start.map(|(_, start)| start),
         is_whole: !text.contains(':'),
         words,
@@ -234,20 +234,25 @@ pub fn piece<'a>(text: &'a str, run: Option<&Run>) -> Option<Piece<'a>> {
 }
 
 impl Run {
-    pub(super) fn add_piece(&mut self, piece: Piece, text: &str, harvest: &mut Harvest) {
-        if piece.start.is_some() && self.lead.is_some() {
-            let message = format!("the row before line {} is not whole", harvest.line);
-            harvest.damaged(message, None);
+    pub(super) fn add_fragment(
+        &mut self,
+        fragment: RowFragment,
+        text: &str,
+        builder: &mut RecordBuilder,
+    ) {
+        if fragment.start.is_some() && self.labels.is_some() {
+            let message = format!("the row before line {} is not whole", builder.line);
+            builder.damaged(message, None);
         }
-        if self.take_piece(&piece, harvest).is_none() {
-            self.lead = None;
-            harvest.unread(text);
+        if self.take_fragment(&fragment, builder).is_none() {
+            self.labels = None;
+            builder.unreadable_line(text);
         }
     }
 
-    fn take_piece(&mut self, piece: &Piece, harvest: &mut Harvest) -> Option<()> {
-        let mut words = &piece.words[..];
-        if let Some((bytes, count, datatype)) = piece.start {
+    fn take_fragment(&mut self, fragment: &RowFragment, builder: &mut RecordBuilder) -> Option<()> {
+        let mut words = &fragment.words[..];
+        if let Some((bytes, count, datatype)) = fragment.start {
             let is_op =
                 |word: &&&str| word.starts_with(char::is_lowercase) && figure(word).is_none();
             let op = words.first().filter(is_op);
@@ -259,8 +264,8 @@ impl Run {
             if columns.has_root {
                 root = usize::try_from(words.split_off_first()?.parse::<i64>().ok()?).ok();
             }
-            let (datatype, op) = type_and_op(datatype, op.unwrap_or(&""), harvest);
-            self.lead = Some(Lead {
+            let (datatype, op) = type_and_op(datatype, op.unwrap_or(&""), builder);
+            self.labels = Some(RowLabels {
                 bytes,
                 count,
                 datatype,
@@ -269,25 +274,25 @@ impl Run {
                 placements: 0,
             });
         }
-        let (columns, mut lead) = self.columns.as_ref().zip(self.lead.take())?;
+        let (columns, mut labels) = self.columns.as_ref().zip(self.labels.take())?;
         // The columns of -U may start with N/A, which would pass for a figure.
-        let missing = (columns.placements - lead.placements) * columns.width;
+        let missing = (columns.placements - labels.placements) * columns.width;
         let tuning = words.get(missing..).and_then(tuning::of_row_end);
         if tuning.is_some() {
             words = &words[..missing];
         }
         let mut figures = Vec::with_capacity(words.len());
         figures.extend(words.iter().map_while(|word| figure(word)));
-        let placements = lead.placements + figures.len() / columns.width;
+        let placements = labels.placements + figures.len() / columns.width;
         let tuning = tuning.filter(|_| figures.len() == missing);
-        let is_empty = figures.is_empty() && piece.start.is_none();
+        let is_empty = figures.is_empty() && fragment.start.is_none();
         if figures.len() % columns.width != 0 || placements > columns.placements || is_empty {
             return None;
         }
         for figures in figures.chunks(columns.width) {
-            self.rows.push(columns.row(lead, figures));
-            lead.placements += 1;
-            harvest.items += 1;
+            self.rows.push(columns.row(labels, figures));
+            labels.placements += 1;
+            builder.items += 1;
         }
         if let Some((details, tuning)) = self
             .rows
@@ -297,7 +302,7 @@ impl Run {
         {
             details.tuning = tuning;
         }
-        self.lead = Some(lead).filter(|_| placements < columns.placements);
+        self.labels = Some(labels).filter(|_| placements < columns.placements);
         Some(())
     }
 }

@@ -2,9 +2,9 @@
 
 use serde::Deserialize;
 
-use super::{Case, Grid, Run, WAIVED, gpu_at};
+use super::{Grid, ParsedCase, Run, WAIVED, gpu_at};
+use crate::import::builder::RecordBuilder;
 use crate::import::figure;
-use crate::import::harvest::Harvest;
 use crate::record::{Code, Rank};
 
 #[derive(Deserialize)]
@@ -40,24 +40,24 @@ struct Testcase {
     sum: Option<f64>,
 }
 
-pub fn read(document: Document, line: u64, harvest: &mut Harvest) {
+pub fn read(document: Document, line: u64, builder: &mut RecordBuilder) {
     let contents = document.nvbandwidth;
     let mut run = Run {
         ranks: contents
             .devices
             .iter()
-            .filter_map(|own| device(own))
+            .filter_map(|entry| device(entry))
             .collect(),
         ..Run::default()
     };
     (run.imported.line, run.imported.version) = (line, contents.version);
-    let versions = &mut harvest.record.versions.gpu;
+    let versions = &mut builder.record.versions.gpu;
     (versions.cuda, versions.driver) = (contents.driver_cuda.or(contents.cuda), contents.driver);
     if let Some(error) = contents.error {
-        harvest.failed(line, &error);
+        builder.failed(line, &error);
     }
     if let Some(warning) = contents.warning {
-        harvest.warn(
+        builder.warn(
             Code::ToolWarning,
             warning,
             "nvbandwidth said so of its own run.",
@@ -65,7 +65,7 @@ pub fn read(document: Document, line: u64, harvest: &mut Harvest) {
     }
     for testcase in contents.testcases {
         let (name, status) = (&testcase.name, testcase.status.to_lowercase());
-        let mut case = Case {
+        let mut case = ParsedCase {
             name: name.clone(),
             waived: (status == "waived")
                 .then(|| testcase.waiver_reason.as_deref().unwrap_or(WAIVED).into()),
@@ -74,20 +74,20 @@ pub fn read(document: Document, line: u64, harvest: &mut Harvest) {
         match &status[..] {
             "waived" => {}
             "running" => run.is_cut_short = true,
-            "passed" => match grids(&testcase, harvest) {
+            "passed" => match grids(&testcase, builder) {
                 Some(grids) => case.grids = grids,
-                None => harvest.damaged(format!("the matrix of {name} cannot be read"), None),
+                None => builder.damaged(format!("the matrix of {name} cannot be read"), None),
             },
-            _ => harvest.failed(line, &format!("{name}: {status}")),
+            _ => builder.failed(line, &format!("{name}: {status}")),
         }
-        harvest.items += 1 + testcase
+        builder.items += 1 + testcase
             .bandwidth_matrix
             .iter()
             .map(Vec::len)
             .sum::<usize>();
         run.cases.push(case);
     }
-    run.close(harvest);
+    run.close(builder);
 }
 
 /// `0: NAME (PCI): (HOST)`. Old releases have no host.
@@ -98,7 +98,7 @@ fn device(text: &str) -> Option<Rank> {
 }
 
 /// A case that copies both ways has three matrices, one below the other, and describes the last.
-fn grids(case: &Testcase, harvest: &mut Harvest) -> Option<Vec<Grid>> {
+fn grids(case: &Testcase, builder: &mut RecordBuilder) -> Option<Vec<Grid>> {
     let (rows, title) = (&case.bandwidth_matrix, &case.bandwidth_description);
     let width = rows.first()?.len();
     let verb = if case.name.contains("write") {
@@ -129,7 +129,7 @@ fn grids(case: &Testcase, harvest: &mut Harvest) -> Option<Vec<Grid>> {
     let stacked = rows.chunks(rows.len() / parts.len()).zip(&parts);
     let grids: Vec<Grid> = stacked.map(grid).collect::<Option<_>>()?;
     if let Some(sum) = case.sum {
-        grids.last()?.check_sum(sum, harvest);
+        grids.last()?.check_sum(sum, builder);
     }
     Some(grids)
 }

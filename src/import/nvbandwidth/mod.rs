@@ -1,4 +1,4 @@
-//! nvbandwidth: a run as any of its formats tells it.
+//! A run of nvbandwidth, read from any of its formats.
 
 pub mod json;
 mod perf;
@@ -7,7 +7,7 @@ mod text;
 use std::collections::HashMap;
 
 pub use self::text::add;
-use super::harvest::Harvest;
+use super::builder::RecordBuilder;
 use crate::bench::memcpy::{CASES, Topology, trials};
 use crate::record::{
     Backend, Benchmark, Cell, CopyCase, CopyRow, CopySettings, Details, End, Family, Gpu, Imported,
@@ -15,7 +15,7 @@ use crate::record::{
 };
 use crate::transport::is_at_least;
 
-/// Those of a rack.
+/// The GPUs of an NVL72 rack.
 const MAX_GPUS: usize = 72;
 /// Before 0.10 it gives no reason.
 const WAIVED: &str = "nvbandwidth waived it";
@@ -24,14 +24,14 @@ const WAIVED: &str = "nvbandwidth waived it";
 pub struct Run {
     pub imported: Imported,
     ranks: Vec<Rank>,
-    cases: Vec<Case>,
+    cases: Vec<ParsedCase>,
     is_cut_short: bool,
     text: text::State,
     perf: perf::Cells,
 }
 
 #[derive(Default)]
-struct Case {
+struct ParsedCase {
     name: String,
     waived: Option<String>,
     grids: Vec<Grid>,
@@ -57,13 +57,13 @@ impl Grid {
     }
 
     /// The tool's own sum shows whether every cell was read.
-    fn check_sum(&self, stated: f64, harvest: &mut Harvest) {
+    fn check_sum(&self, stated: f64, builder: &mut RecordBuilder) {
         let values = || self.cells.iter().flatten().flatten();
         let (sum, count) = (values().sum::<f64>(), values().count() as f64);
         if (sum - stated).abs() > 0.005 * (count + 1.0) + 1e-5 * stated {
             let name = &self.matrix.name;
             let message = format!("the cells of {name} add up to {sum:.2}, not to {stated:.2}");
-            harvest.damaged(message, None);
+            builder.damaged(message, None);
         }
     }
 }
@@ -89,27 +89,27 @@ fn gpu_at(host: &str, index: &str, device: &str) -> Option<Rank> {
 }
 
 impl Run {
-    pub fn close(mut self, harvest: &mut Harvest) {
-        self.end_perf_case(harvest);
+    pub fn close(mut self, builder: &mut RecordBuilder) {
+        self.end_perf_case(builder);
         if self.is_cut_short || self.text.is_unfinished(&self.imported) || self.cases.is_empty() {
-            harvest.cut_short(self.imported.line);
+            builder.cut_short(self.imported.line);
         }
         self.imported.tool = "nvbandwidth".into();
         let host = self.ranks.first().map(|rank| rank.host.clone());
         let host = host.filter(|host| !host.is_empty());
-        let scope = harvest.place(self.ranks);
+        let scope = builder.place(self.ranks);
         let first_rank = scope.ranks.first().copied().unwrap_or(0);
         let counts_twice = is_from(&self.imported, [0, 11]);
         for case in self.cases {
             let mut benchmark = case.into_benchmark(host.as_deref(), first_rank, counts_twice);
             (benchmark.group_size, benchmark.scope) = (scope.ranks.len(), Some(scope.clone()));
             benchmark.imported = Some(self.imported.clone());
-            harvest.record.benchmarks.push(benchmark);
+            builder.record.benchmarks.push(benchmark);
         }
     }
 }
 
-impl Case {
+impl ParsedCase {
     /// A Record counts a local copy's bytes once, whatever the release does.
     fn into_benchmark(
         self,
@@ -130,7 +130,7 @@ impl Case {
                 let measured = values
                     .iter()
                     .enumerate()
-                    .filter_map(|(at, own)| Some((at, (*own)?)));
+                    .filter_map(|(at, value)| Some((at, (*value)?)));
                 for (column, value) in measured {
                     let (src, dst) = ends.remove(&[matrix, row, column]).unzip();
                     let rate =
@@ -173,7 +173,7 @@ impl Case {
         }
     }
 
-    /// Whence and whither each cell's data went, for the cases that `memcpy_perf` has too.
+    /// The source and destination of each cell, for the cases that `memcpy_perf` has too.
     fn ends(&self, index: Option<usize>, first_rank: usize) -> HashMap<[usize; 3], (End, End)> {
         let side = |grid: &Grid| grid.matrix.rows.len().max(grid.matrix.columns.len());
         // The work grows with the square of the GPUs, as a square matrix does.
@@ -188,9 +188,9 @@ impl Case {
             part => part,
         };
         let trials = trials(&CASES[index], &Topology::complete(gpus), 1).into_iter();
-        let ends = trials.flat_map(|trial| trial.figures).map(|own| {
-            let cell = [own.cell.matrix, own.cell.row, own.cell.column];
-            (cell, (in_record(own.src), in_record(own.dst)))
+        let ends = trials.flat_map(|trial| trial.figures).map(|figure| {
+            let cell = [figure.cell.matrix, figure.cell.row, figure.cell.column];
+            (cell, (in_record(figure.src), in_record(figure.dst)))
         });
         ends.collect()
     }

@@ -1,14 +1,14 @@
 //! nvbandwidth's `-F perf`, which has a line for each cell and nothing of the matrices' shapes.
 
-use super::{Case, Grid, Run};
+use super::{Grid, ParsedCase, Run};
 use crate::bench::memcpy::CASES;
+use crate::import::builder::RecordBuilder;
 use crate::import::figure;
-use crate::import::harvest::Harvest;
 
 /// More than any NVLink domain has. One line can call for a square of this side.
 const MAX_SIDE: usize = 1024;
 
-/// Those of the latest case.
+/// The cells of the latest case.
 #[derive(Default)]
 pub struct Cells {
     name: String,
@@ -19,7 +19,7 @@ pub struct Cells {
 
 impl Run {
     /// `CASE/GPUi/GPUj VALUE UNIT`
-    pub(super) fn add_perf_cell(&mut self, text: &str, harvest: &mut Harvest) -> Option<()> {
+    pub(super) fn add_perf_cell(&mut self, text: &str, builder: &mut RecordBuilder) -> Option<()> {
         let [name, row, column, value, unit] = Vec::from_iter(text.split(['/', ' ']).take(5))[..]
         else {
             return None;
@@ -31,7 +31,7 @@ impl Run {
                 .filter(|&number| number < MAX_SIDE)
         };
         let (place, value) = ([number(row)?, number(column)?], figure(value)??);
-        // The slash of GB/s has cut the unit short.
+        // The line was split at slashes, which also split `GB/s`.
         let is_latency = ["+GB", "-ns"].iter().position(|&known| known == unit)? == 1;
 
         // A matrix ends where the places start again, and only a duplex case has three.
@@ -40,18 +40,18 @@ impl Run {
         let is_duplex = name.contains("device_to_device_bidirectional");
         let is_full = self.perf.matrices.len() == if is_duplex { 3 } else { 1 };
         if name != self.perf.name || (starts_matrix && is_full) {
-            self.end_perf_case(harvest);
+            self.end_perf_case(builder);
             (self.perf.name, self.perf.is_latency) = (name.into(), is_latency);
         }
         if starts_matrix || self.perf.matrices.is_empty() {
             self.perf.matrices.push(Vec::new());
         }
-        harvest.items += 1;
+        builder.items += 1;
         self.perf.matrices.last_mut()?.push((place, value));
         Some(())
     }
 
-    pub(super) fn end_perf_case(&mut self, harvest: &mut Harvest) {
+    pub(super) fn end_perf_case(&mut self, builder: &mut RecordBuilder) {
         let Cells {
             name,
             is_latency,
@@ -83,7 +83,7 @@ impl Run {
                 }
             }
             let (rows, columns) = (grid.matrix.rows.len(), grid.matrix.columns.len());
-            harvest.items += rows * columns - cells.len();
+            builder.items += rows * columns - cells.len();
             grid.cells = vec![vec![None; columns]; rows];
             for ([row, column], value) in cells {
                 grid.cells[row][column] = Some(value);
@@ -91,7 +91,7 @@ impl Run {
             grid
         };
         let grids = matrices.into_iter().map(grid).collect();
-        self.cases.push(Case {
+        self.cases.push(ParsedCase {
             name,
             waived: None,
             grids,

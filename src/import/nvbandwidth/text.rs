@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::{Case, Grid, Run, WAIVED, gpu_at, is_from};
+use super::{Grid, ParsedCase, Run, WAIVED, gpu_at, is_from};
+use crate::import::builder::RecordBuilder;
 use crate::import::figure;
-use crate::import::harvest::Harvest;
 use crate::import::prefix::Source;
 use crate::record::Imported;
 
@@ -16,7 +16,7 @@ const PERF_CELL: &str = "&&&& PERF nvbandwidth/";
 pub struct State {
     /// The latest line of one word: before the devices, it is the host.
     host: String,
-    /// One whose `SUM` has not come.
+    /// A matrix whose `SUM` line has not been read yet.
     grid: Option<Grid>,
     /// The latest case has more to come.
     is_running: bool,
@@ -39,7 +39,7 @@ pub fn add(
     runs: &mut HashMap<Source, Run>,
     source: Source,
     body: &str,
-    harvest: &mut Harvest,
+    builder: &mut RecordBuilder,
 ) -> bool {
     let version = body.strip_prefix("nvbandwidth Version:");
     let is_start = version.is_some()
@@ -47,15 +47,15 @@ pub fn add(
             && !runs.contains_key(&source));
     if is_start {
         let mut run = Run::default();
-        run.imported.line = harvest.line;
-        run.imported.version = version.map(|own| own.trim().into());
-        harvest.items += 1;
+        run.imported.line = builder.line;
+        run.imported.version = version.map(|version| version.trim().into());
+        builder.items += 1;
         runs.insert(source, run)
             .into_iter()
-            .for_each(|old| old.close(harvest));
+            .for_each(|old| old.close(builder));
     }
     let run = runs.get_mut(&source);
-    run.is_some_and(|run| run.add_case_line(body, harvest) || run.add_setting(body, harvest))
+    run.is_some_and(|run| run.add_case_line(body, builder) || run.add_setting(body, builder))
         || is_start
 }
 
@@ -73,12 +73,12 @@ fn is_title(body: &str) -> bool {
         || body.starts_with("Bisect benchmarking")
 }
 
-/// Scripts say `Running` too.
+/// The case of a `Running NAME.` line. Scripts print `Running` too, so the name is checked.
 fn running(body: &str) -> Option<&str> {
     let name = body.strip_prefix("Running ")?.strip_suffix('.')?;
     let is_plain = name
         .chars()
-        .all(|own| own.is_ascii_alphanumeric() || own == '_');
+        .all(|character| character.is_ascii_alphanumeric() || character == '_');
     let is_case = ["device", "host", "all_to", "to_all", "multinode"]
         .iter()
         .any(|word| name.contains(word));
@@ -101,41 +101,41 @@ fn is_error(body: &str, is_running: bool) -> bool {
 }
 
 impl Run {
-    fn add_case_line(&mut self, body: &str, harvest: &mut Harvest) -> bool {
+    fn add_case_line(&mut self, body: &str, builder: &mut RecordBuilder) -> bool {
         let sum = body
             .strip_prefix("SUM ")
             .or(body.strip_prefix("&&&& PERF "));
         if let Some(name) = running(body) {
             self.is_cut_short |= self.text.is_running || self.text.grid.take().is_some();
             (self.text.is_running, self.text.is_log, self.text.has_ended) = (true, true, false);
-            self.add_case(name, None, harvest);
+            self.add_case(name, None, builder);
         } else if body.starts_with("Waived") || body.starts_with("Waiving ") {
             let (name, reason) = waiver(body);
-            self.add_case(name, Some(reason), harvest);
+            self.add_case(name, Some(reason), builder);
         } else if let Some(cell) = body.strip_prefix(PERF_CELL) {
             (self.text.is_log, self.text.has_ended) = (true, false);
-            if self.add_perf_cell(cell, harvest).is_none() {
-                harvest.unread(body);
+            if self.add_perf_cell(cell, builder).is_none() {
+                builder.unreadable_line(body);
             }
         } else if let Some(outcome) = body.strip_prefix("&&&& nvbandwidth test ") {
             self.text.has_ended = true;
             if outcome != "PASSED" {
-                harvest.failed(harvest.line, body);
+                builder.failed(builder.line, body);
             }
         } else if is_error(body, self.text.is_running) {
-            harvest.failed(harvest.line, body);
+            builder.failed(builder.line, body);
         } else if is_title(body) {
             self.is_cut_short |= self.text.grid.replace(Grid::new(body)).is_some();
         } else if let Some(sum) = sum {
-            if self.add_sum(sum, harvest).is_none() {
-                harvest.unread(body);
+            if self.add_sum(sum, builder).is_none() {
+                builder.unreadable_line(body);
             }
         } else if let Some(grid) = &mut self.text.grid
             && body.starts_with(|first: char| first.is_ascii_digit())
         {
             match grid.add_line(body) {
-                Some(cells) => harvest.items += cells,
-                None => harvest.unread(body),
+                Some(cells) => builder.items += cells,
+                None => builder.unreadable_line(body),
             }
         } else {
             return false;
@@ -143,32 +143,32 @@ impl Run {
         true
     }
 
-    fn add_case(&mut self, name: &str, waived: Option<&str>, harvest: &mut Harvest) {
-        harvest.items += 1;
-        self.cases.push(Case {
+    fn add_case(&mut self, name: &str, waived: Option<&str>, builder: &mut RecordBuilder) {
+        builder.items += 1;
+        self.cases.push(ParsedCase {
             name: name.into(),
             waived: waived.map(Into::into),
             grids: Vec::new(),
         });
     }
 
-    fn add_sum(&mut self, text: &str, harvest: &mut Harvest) -> Option<()> {
+    fn add_sum(&mut self, text: &str, builder: &mut RecordBuilder) -> Option<()> {
         let mut words = text.split_ascii_whitespace();
         let (name, sum) = (words.next()?, figure(words.next()?)??);
         let mut grid = self.text.grid.take()?;
         grid.matrix.name = name.into();
-        grid.check_sum(sum, harvest);
+        grid.check_sum(sum, builder);
         let whole = PARTS.iter().find_map(|part| name.strip_suffix(part));
         if !self.text.is_running {
-            self.add_case(whole.unwrap_or(name), None, harvest);
+            self.add_case(whole.unwrap_or(name), None, builder);
         }
         self.text.is_running = whole.is_some() && !name.ends_with("_total");
         self.cases.last_mut()?.grids.push(grid);
         Some(())
     }
 
-    fn add_setting(&mut self, body: &str, harvest: &mut Harvest) -> bool {
-        let versions = &mut harvest.record.versions.gpu;
+    fn add_setting(&mut self, body: &str, builder: &mut RecordBuilder) -> bool {
+        let versions = &mut builder.record.versions.gpu;
         let device = || {
             let (index, device) = body.strip_prefix("Device ")?.split_once(": ")?;
             gpu_at(&self.text.host, index, device)
@@ -183,7 +183,7 @@ impl Run {
                 .and_then(|(index, device)| gpu_at(host, index, device))
         };
         if let Some(rank) = device().or_else(process) {
-            harvest.items += 1;
+            builder.items += 1;
             self.ranks.push(rank);
         } else if let Some(code) = body.strip_prefix("CUDA Driver Version:") {
             versions.cuda = code.trim().parse().ok();

@@ -34,7 +34,7 @@ pub enum Format {
     Perf,
 }
 
-/// Whose lines and figures are printed. Parsers tell them apart by the version.
+/// The release of nvbandwidth whose output is imitated. Parsers choose by the version line.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Release {
     #[default]

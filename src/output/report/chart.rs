@@ -21,11 +21,12 @@ pub const COLOURS: [RGBColor; 7] = [
 ];
 const MAX_POINTS: usize = 512;
 
-/// The like benchmarks of all runs.
+/// The benchmarks of all runs that have the same title, and so share a chart.
 pub struct Sweeps {
     pub title: String,
     pub curves: Vec<Curve>,
-    /// Before all but the slowest and the fastest were left out.
+    /// How many curves there were. If there are too many to draw, only the slowest ones and the
+    /// fastest one are kept.
     pub count: usize,
 }
 
@@ -71,7 +72,7 @@ pub fn sweeps(runs: &[Run]) -> Vec<Sweeps> {
             all[at].count += 1;
         }
     }
-    for Sweeps { curves, .. } in all.iter_mut().filter(|own| own.count > COLOURS.len()) {
+    for Sweeps { curves, .. } in all.iter_mut().filter(|sweeps| sweeps.count > COLOURS.len()) {
         curves.sort_by(|a, b| a.speed().total_cmp(&b.speed()));
         curves.drain(COLOURS.len() - 1..curves.len() - 1);
     }
@@ -80,7 +81,7 @@ pub fn sweeps(runs: &[Run]) -> Vec<Sweeps> {
 
 fn title(benchmark: &Benchmark) -> String {
     let scope = match benchmark.scope_kind() {
-        // A log's runs are to be seen together, wherever each was.
+        // The runs of an imported log share a chart, whichever hosts they ran on.
         _ if benchmark.imported.is_some() => "",
         ScopeKind::Node => " in each node",
         ScopeKind::Rail => " over each rail",

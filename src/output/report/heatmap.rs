@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use crate::measure::stats::median;
 use crate::record::{BUSBW, Benchmark, CopyCase, Pairs, Scan};
 
-/// Along a side. Beyond it, a cell stands for several.
+/// The most cells along a side. In a larger grid, one cell stands for several.
 const MAX_CELLS: usize = 128;
 const HOSTS_IN_A_ROW: usize = 64;
 const WORST: usize = 8;
@@ -30,19 +30,22 @@ pub struct Cell {
 
 const RATE: &str = "GB/s";
 
+/// Only copies and pairs have a grid to show.
 pub fn all(benchmark: &Benchmark) -> Vec<Heatmap> {
-    match (benchmark.copy(), benchmark.pairs()) {
-        (Some(case), _) => of_copies(benchmark, case),
-        (_, Some(pairs)) => match &pairs.totals.scan {
-            Some(scan) => of_scan(scan),
-            None => Vec::from_iter(of_flows(benchmark, pairs)),
-        },
-        _ => Vec::new(),
+    if let Some(case) = benchmark.copy() {
+        return of_copies(benchmark, case);
+    }
+    let Some(pairs) = benchmark.pairs() else {
+        return Vec::new();
+    };
+    match &pairs.totals.scan {
+        Some(scan) => of_scan(scan),
+        None => Vec::from_iter(of_flows(benchmark, pairs)),
     }
 }
 
 impl Heatmap {
-    /// Of values in one place, or in places that are drawn as one, the worst is kept.
+    /// If several values fall into one cell, the worst is shown.
     fn new(
         title: String,
         unit: &'static str,
@@ -52,10 +55,12 @@ impl Heatmap {
     ) -> Option<Self> {
         let [down, across] = [rows, columns].map(|side| side.len().div_ceil(MAX_CELLS).max(1));
         let mut worst = HashMap::new();
-        for own in values.filter(|own| own.0 < rows.len() && own.1 < columns.len()) {
-            let old = worst.entry((own.0 / down, own.1 / across)).or_insert(own);
-            if is_worse(unit, own.2, old.2) {
-                *old = own;
+        for entry in values.filter(|entry| entry.0 < rows.len() && entry.1 < columns.len()) {
+            let old = worst
+                .entry((entry.0 / down, entry.1 / across))
+                .or_insert(entry);
+            if is_worse(unit, entry.2, old.2) {
+                *old = entry;
             }
         }
         let [rows, columns] = [(rows, down), (columns, across)]
@@ -69,7 +74,7 @@ impl Heatmap {
         Some(Self {
             title,
             unit,
-            median: median(worst.values().map(|own| own.2))?,
+            median: median(worst.values().map(|entry| entry.2))?,
             cells: (0..rows.len()).map(line).collect(),
             rows,
             columns,
@@ -91,14 +96,14 @@ impl Heatmap {
         })
     }
 
-    /// From 0, like the rest, to 4.
+    /// The cell's colour, from 0 (close to the median) to 4 (far worse).
     pub fn level(&self, value: f64) -> usize {
         let share = if self.unit == RATE {
             value / self.median
         } else {
             self.median / value
         };
-        // Where most of the cells are dead, so is the median.
+        // If most cells are 0, the median is 0 too. A cell of 0 must still get the worst colour.
         let share = if self.unit == RATE && value <= 0.0 {
             0.0
         } else {
@@ -118,11 +123,11 @@ impl Heatmap {
     }
 }
 
-fn is_worse(unit: &str, own: f64, other: f64) -> bool {
+fn is_worse(unit: &str, value: f64, other: f64) -> bool {
     if unit == RATE {
-        own < other
+        value < other
     } else {
-        own > other
+        value > other
     }
 }
 

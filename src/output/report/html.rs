@@ -13,7 +13,7 @@ use crate::verdict::figures::number;
 
 /// The rest of a table is folded away.
 const SHOWN_ROWS: usize = 12;
-/// A run with more has no table of them: a CSV report has them all.
+/// A run with more rows gets no tables of rows. A CSV report has them all.
 const MAX_ROWS: usize = 5000;
 /// In a wider grid, the cells are too small for their figures.
 const MAX_FIGURES: usize = 16;
@@ -58,7 +58,11 @@ fn verdict(Run { name, record }: &Run) -> Markup {
 }
 
 fn details(Run { name, record }: &Run) -> Markup {
-    let count: usize = record.benchmarks.iter().map(|own| own.rows.len()).sum();
+    let count: usize = record
+        .benchmarks
+        .iter()
+        .map(|benchmark| benchmark.rows.len())
+        .sum();
     let benchmarks = record.benchmarks.iter().zip(record.labels());
     html! {
         h2 { (name) ": findings and figures" }
@@ -68,7 +72,7 @@ fn details(Run { name, record }: &Run) -> Markup {
         @if count > MAX_ROWS {
             p.note { "A CSV report has all " (count) " rows." }
         } @else {
-            @for (benchmark, label) in benchmarks.filter(|(own, _)| !own.rows.is_empty()) {
+            @for (benchmark, label) in benchmarks.filter(|(benchmark, _)| !benchmark.rows.is_empty()) {
                 @let rows = rows(benchmark);
                 details { summary { "Rows of " (label) } (part(&rows, &rows.rows)) }
             }
@@ -87,7 +91,7 @@ fn table(table: &Table) -> Markup {
 }
 
 fn part(table: &Table, rows: &[Vec<String>]) -> Markup {
-    // These first columns hold only words of our own.
+    // These first columns hold only fixed words, so they are safe to use as CSS classes.
     let is_marked = matches!(table.headings.first(), Some(&("Outcome" | "Severity")));
     html! {
         table.list {
@@ -129,8 +133,8 @@ fn charts(sweeps: &Sweeps) -> io::Result<Markup> {
 
 fn heatmaps(Run { name, record }: &Run, is_named: bool) -> Markup {
     let labelled = record.benchmarks.iter().zip(record.labels());
-    let maps = labelled.flat_map(|(own, label)| {
-        heatmap::all(own)
+    let maps = labelled.flat_map(|(benchmark, label)| {
+        heatmap::all(benchmark)
             .into_iter()
             .map(move |map| (label.clone(), map))
     });

@@ -16,7 +16,7 @@ pub fn document(runs: &[Run]) -> io::Result<String> {
         report.add_test_suite(suite);
     }
     let document = report.to_string().map_err(io::Error::other)?;
-    // XML cannot hold these two, and the library lets them through.
+    // XML forbids these two characters, and the library does not remove them.
     Ok(document.replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}"))
 }
 
@@ -24,7 +24,7 @@ fn case(run: &str, stage: &Judgement) -> TestCase {
     let mut status = match stage.outcome {
         Outcome::Passed => TestCaseStatus::success(),
         Outcome::Failed => TestCaseStatus::non_success(NonSuccessKind::Failure),
-        // As a skip, it would leave the build green.
+        // Marking it as skipped would let the CI build pass.
         Outcome::Inconclusive => TestCaseStatus::non_success(NonSuccessKind::Error),
         Outcome::NotTested => TestCaseStatus::skipped(),
     };

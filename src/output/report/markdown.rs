@@ -22,12 +22,16 @@ pub fn page(runs: &[Run]) -> String {
         text.extend(tables.iter().map(table));
         let is_short = |rows: usize| rows <= MAX_ROWS && record.benchmarks.len() <= MAX_BENCHMARKS;
         let benchmarks = record.benchmarks.iter().zip(record.labels());
-        for (benchmark, label) in
-            benchmarks.filter(|(own, _)| !own.rows.is_empty() && is_short(own.rows.len()))
+        for (benchmark, label) in benchmarks
+            .filter(|(benchmark, _)| !benchmark.rows.is_empty() && is_short(benchmark.rows.len()))
         {
             text += &format!("\n### {}\n{}", escaped(&label), table(&rows(benchmark)));
         }
-        if !record.benchmarks.iter().all(|own| is_short(own.rows.len())) {
+        if !record
+            .benchmarks
+            .iter()
+            .all(|benchmark| is_short(benchmark.rows.len()))
+        {
             text += "\nSome rows are left out. A CSV report has them all.\n";
         }
     }
@@ -41,7 +45,7 @@ fn table(table: &Table) -> String {
     let line = |cells: &Vec<String>| {
         format!(
             "| {} |\n",
-            Vec::from_iter(cells.iter().map(|own| escaped(own))).join(" | ")
+            Vec::from_iter(cells.iter().map(|cell| escaped(cell))).join(" | ")
         )
     };
     let (headings, rule) = (
@@ -54,20 +58,20 @@ fn table(table: &Table) -> String {
     )
 }
 
-/// An underscore within a word starts nothing, and names are full of them.
+/// An underscore inside a word is not escaped: Markdown ignores it, and many names have one.
 fn escaped(text: &str) -> String {
     let mut result = String::new();
-    for own in text.chars() {
-        match own {
+    for character in text.chars() {
+        match character {
             '<' => result += "&lt;",
             '>' => result += "&gt;",
             '&' => result += "&amp;",
-            '_' if result.ends_with(char::is_alphanumeric) => result.push(own),
+            '_' if result.ends_with(char::is_alphanumeric) => result.push(character),
             '\\' | '`' | '*' | '_' | '[' | ']' | '|' | '~' | '#' | '$' => {
-                result.extend(['\\', own])
+                result.extend(['\\', character])
             }
-            _ if own.is_control() => result.push(' '),
-            _ => result.push(own),
+            _ if character.is_control() => result.push(' '),
+            _ => result.push(character),
         }
     }
     result

@@ -62,12 +62,15 @@ impl Metric {
     }
 }
 
-/// The exporter drops a whole file for one series that is there twice.
+/// Merges values that have the same labels, because the exporter drops a whole file if a series is
+/// in it twice.
 #[derive(Default)]
 struct Gauges {
     result: String,
-    series: BTreeMap<Cow<'static, str>, (Metric, BTreeMap<Vec<String>, f64>)>,
+    series: BTreeMap<Cow<'static, str>, (Metric, ValuesByLabels)>,
 }
+
+type ValuesByLabels = BTreeMap<Vec<String>, f64>;
 
 pub fn document(runs: &[Run]) -> io::Result<String> {
     let mut gauges = Gauges::default();
@@ -80,7 +83,7 @@ impl Gauges {
         let Some(value) = value else { return };
         let labels = [&self.result[..]].into_iter().chain(labels.iter().copied());
         let labels = labels
-            .map(|own| own.replace(char::is_control, " "))
+            .map(|label| label.replace(char::is_control, " "))
             .collect();
         let (_, series) = self
             .series
@@ -111,7 +114,7 @@ impl Gauges {
         for stage in record
             .stages
             .iter()
-            .filter(|own| own.outcome != Outcome::NotTested)
+            .filter(|stage| stage.outcome != Outcome::NotTested)
         {
             self.set(
                 &STAGE,
@@ -123,7 +126,7 @@ impl Gauges {
             let count = record
                 .findings
                 .iter()
-                .filter(|own| own.severity == severity)
+                .filter(|finding| finding.severity == severity)
                 .count();
             self.set(&FINDINGS, &[&spelling(severity)], Some(count as f64));
         }
@@ -147,15 +150,15 @@ impl Gauges {
         for (metric, value) in [
             (
                 &RATE,
-                bytes_per_s(figures::rate(benchmark, None).map(|own| own.value)),
+                bytes_per_s(figures::rate(benchmark, None).map(|reading| reading.value)),
             ),
             (&IDEAL, bytes_per_s(figures::ideal(benchmark))),
             (&SHARE, figures::share(benchmark)),
             (
                 &LATENCY,
-                seconds(figures::latency(benchmark, None).map(|own| own.value)),
+                seconds(figures::latency(benchmark, None).map(|reading| reading.value)),
             ),
-            (&WRONG, wrong.reduce(|sum, own| sum + own)),
+            (&WRONG, wrong.reduce(|sum, count| sum + count)),
         ] {
             self.set(metric, &[label, backend], value);
         }

@@ -98,7 +98,7 @@ fn percent(share: Option<f64>) -> String {
         .unwrap_or_default()
 }
 
-/// The worst of the runs'.
+/// The worst status of any run.
 fn status(runs: &[Run]) -> Status {
     let any = |status| runs.iter().any(|run| run.record.status == status);
     let mut statuses = [Status::Failed, Status::Inconclusive].into_iter();
@@ -111,14 +111,23 @@ fn status(runs: &[Run]) -> Status {
 fn stages(stages: &[Judgement]) -> Table {
     let mut stages = Vec::from_iter(stages);
     stages.sort_by_key(|stage| stage.outcome);
-    let cells = |own: &Judgement| [words(own.outcome), own.name.clone(), own.detail.clone()];
+    let cells = |stage: &Judgement| {
+        [
+            words(stage.outcome),
+            stage.name.clone(),
+            stage.detail.clone(),
+        ]
+    };
     Table::new(["Outcome", "What", "Why"], stages.into_iter().map(cells))
 }
 
 fn tally(stages: &[Judgement]) -> String {
     use Outcome::*;
     let counted = [Failed, Inconclusive, Passed, NotTested].map(|outcome| {
-        let count = stages.iter().filter(|own| own.outcome == outcome).count();
+        let count = stages
+            .iter()
+            .filter(|stage| stage.outcome == outcome)
+            .count();
         (count > 0).then(|| format!("{count} {}", words(outcome)))
     });
     Vec::from_iter(counted.into_iter().flatten()).join(", ")
@@ -126,11 +135,11 @@ fn tally(stages: &[Judgement]) -> String {
 
 fn suspects(record: &Record) -> Table {
     let rows = record.suspects.iter();
-    let rows = rows.map(|own| {
+    let rows = rows.map(|suspect| {
         [
-            own.part(),
-            own.reason.clone(),
-            own.reproduce.clone().unwrap_or_default(),
+            suspect.part(),
+            suspect.reason.clone(),
+            suspect.reproduce.clone().unwrap_or_default(),
         ]
     });
     Table::new(["Suspect", "Why", "To see it again"], rows)
@@ -138,16 +147,16 @@ fn suspects(record: &Record) -> Table {
 
 fn findings(record: &Record) -> Table {
     let mut findings = Vec::from_iter(&record.findings);
-    findings.sort_by_key(|own| std::cmp::Reverse(own.severity as u8));
-    let rows = findings.into_iter().map(|own| {
+    findings.sort_by_key(|finding| std::cmp::Reverse(finding.severity as u8));
+    let rows = findings.into_iter().map(|finding| {
         let [host, evidence] =
-            [&own.host, &own.evidence].map(|text| text.clone().unwrap_or_default());
+            [&finding.host, &finding.evidence].map(|text| text.clone().unwrap_or_default());
         [
-            words(own.severity),
+            words(finding.severity),
             host,
-            own.message.clone(),
+            finding.message.clone(),
             evidence,
-            own.remedy.clone(),
+            finding.remedy.clone(),
         ]
     });
     Table::new(
@@ -160,14 +169,16 @@ fn findings(record: &Record) -> Table {
 fn headlines(record: &Record) -> Table {
     let benchmarks = record.benchmarks.iter().zip(record.labels());
     let rows = benchmarks
-        .filter(|(own, _)| own.waived.is_none())
+        .filter(|(benchmark, _)| benchmark.waived.is_none())
         .map(|(benchmark, label)| {
             let (rate, latency) = (
                 figures::rate(benchmark, None),
                 figures::latency(benchmark, None),
             );
             let [[rate, rate_at], [latency, latency_at]] = [rate, latency].map(|figure| {
-                figure.map_or_else(Default::default, |own| [number(own.value), own.place])
+                figure.map_or_else(Default::default, |reading| {
+                    [number(reading.value), reading.place]
+                })
             });
             let ranks = Some(benchmark.group_size).filter(|&ranks| ranks > 0);
             [
@@ -236,28 +247,28 @@ fn rows(benchmark: &Benchmark) -> Table {
     Table::of_cells(headings, rows)
 }
 
-/// What a reader needs to know the run by.
+/// The facts that identify a run.
 fn about(record: &Record) -> Table {
     let versions = &record.versions;
     let tool = record
         .benchmarks
         .iter()
-        .find_map(|own| own.imported.as_ref());
+        .find_map(|benchmark| benchmark.imported.as_ref());
     let hosts =
         std::collections::HashSet::<_>::from_iter(record.ranks.iter().map(|rank| &rank.host));
     let waived = record
         .benchmarks
         .iter()
-        .filter(|own| own.waived.is_some())
+        .filter(|benchmark| benchmark.waived.is_some())
         .count();
     let facts = [
         (
             "Read from",
-            tool.map(|own| {
+            tool.map(|imported| {
                 format!(
                     "{} {}",
-                    own.tool,
-                    own.version.as_deref().unwrap_or_default()
+                    imported.tool,
+                    imported.version.as_deref().unwrap_or_default()
                 )
             }),
         ),
@@ -287,7 +298,7 @@ fn about(record: &Record) -> Table {
     ];
     let known = facts
         .into_iter()
-        .filter_map(|(name, value)| Some([name.into(), value.filter(|own| !own.is_empty())?]));
+        .filter_map(|(name, value)| Some([name.into(), value.filter(|text| !text.is_empty())?]));
     Table::new(["About", "This run"], known)
 }
 

@@ -6,7 +6,7 @@ use crate::record::{Judgement, Record, Severity, Status};
 use crate::verdict::compare::Comparison;
 use crate::verdict::figures::{number, size};
 
-/// A longer cell pushes the rest of its own line only.
+/// A longer cell does not widen its column. It only shifts the rest of its line.
 const MAX_WIDTH: usize = 48;
 
 pub fn listing(record: &Record) -> String {
@@ -18,20 +18,26 @@ pub fn listing(record: &Record) -> String {
         });
         text += &(columns(&rows(benchmark), true) + "\n");
     }
-    text + &troubles(record) + &format!("Result: {}\n", words(record.status))
+    text + &problems(record) + &format!("Result: {}\n", words(record.status))
 }
 
 /// The stages, the suspects, what to do, and the result.
 pub fn verdict(record: &Record) -> String {
     columns(&stages(&record.stages), false)
-        + &troubles(record)
+        + &problems(record)
         + &result(record.status, &record.stages)
 }
 
 pub fn comparison(comparison: &Comparison) -> String {
     let known = |value: &Option<String>| value.clone().unwrap_or("-".into());
     let differences = comparison.differences.iter();
-    let differences = differences.map(|own| [own.what.clone(), known(&own.old), known(&own.new)]);
+    let differences = differences.map(|difference| {
+        [
+            difference.what.clone(),
+            known(&difference.old),
+            known(&difference.new),
+        ]
+    });
     let changes = comparison.rows.iter().map(|row| {
         [
             row.benchmark.clone(),
@@ -72,12 +78,12 @@ fn result(status: Status, stages: &[Judgement]) -> String {
     format!("Result: {} ({})\n", words(status), tally(stages))
 }
 
-fn troubles(record: &Record) -> String {
+fn problems(record: &Record) -> String {
     let mut lines = Vec::new();
     for finding in record
         .findings
         .iter()
-        .filter(|own| own.severity != Severity::Info)
+        .filter(|finding| finding.severity != Severity::Info)
     {
         let host = finding
             .host
@@ -94,7 +100,7 @@ fn troubles(record: &Record) -> String {
             finding
                 .evidence
                 .iter()
-                .map(|own| format!("  evidence: {own}")),
+                .map(|evidence| format!("  evidence: {evidence}")),
         );
         lines.push(format!("  remedy: {}", finding.remedy));
     }
@@ -104,14 +110,14 @@ fn troubles(record: &Record) -> String {
             suspect
                 .reproduce
                 .iter()
-                .map(|own| format!("  to see it again: {own}")),
+                .map(|command| format!("  to see it again: {command}")),
         );
     }
     lines.iter().map(|line| one_line(line)).collect()
 }
 
 fn columns(table: &Table, has_headings: bool) -> String {
-    let headings = Vec::from_iter(table.headings.iter().map(|&own| own.to_owned()));
+    let headings = Vec::from_iter(table.headings.iter().map(|&heading| heading.to_owned()));
     let is_headed = has_headings && !table.rows.is_empty();
     let lines = || {
         is_headed

@@ -60,7 +60,7 @@ impl Request {
                 }
                 deliver(&record, outputs, report::text::listing, console)?;
                 Ok(exit_code_of(verdict::status_of_judgements(&[
-                    check::soundness(&record),
+                    check::validity(&record),
                 ])))
             }
             Task::Check(path, rules, outputs) => {

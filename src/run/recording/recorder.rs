@@ -182,7 +182,7 @@ impl Recorder {
             .then(|| benchmark.rows.iter_mut().find(|old| old.is_same_case(&row)))
             .flatten()
         {
-            Some(old) => old.absorb(row),
+            Some(old) => old.merge_cycle(row),
             None => benchmark.rows.push(row),
         }
         Ok(line)

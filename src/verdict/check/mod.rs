@@ -1,11 +1,11 @@
-//! Holding a result against an operator's rules.
+//! Checks a result against an operator's rules.
 
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeSet, HashSet};
 
-use super::expected::{self, Ruling, TOLERANCE};
+use super::expected::{self, RateJudgement, TOLERANCE};
 use super::figures::{self, number, size};
 use super::platforms::Platform;
 use super::status_of_judgements;
@@ -15,7 +15,7 @@ use crate::record::{
     Transport, Wire, spelling,
 };
 
-/// The stages list every failure, and the remedies repeat.
+/// A few findings are enough: the stages list every failure, and the remedies would repeat.
 const MAX_FINDINGS: usize = 3;
 
 #[derive(Clone, Debug, Default)]
@@ -28,7 +28,7 @@ pub struct Rules {
     pub oversubscription: Option<f64>,
 }
 
-/// It holds for every benchmark that it matches.
+/// A limit applies to every benchmark that it matches.
 #[derive(Clone, Debug)]
 pub struct Limit {
     pub bound: Bound,
@@ -59,7 +59,7 @@ pub fn apply(record: &mut Record, rules: &Rules) {
     let is_suite = !record.stages.is_empty();
     // A suite has judged its rates already.
     let is_by_default = rules.names_nothing() && !(is_suite && rules.is_empty());
-    let mut judgements = vec![soundness(record)];
+    let mut judgements = vec![validity(record)];
     annotate(record, rules);
     let tolerance = rules.tolerance.unwrap_or(TOLERANCE);
     if let Some(platform) = rules.platform {
@@ -71,17 +71,21 @@ pub fn apply(record: &mut Record, rules: &Rules) {
     for limit in &rules.limits {
         judgements.extend(limit.judge(record, &labels, rules.tolerance.unwrap_or(0.0)));
     }
-    judgements.extend(rules.transport.map(|wire| over(&record.transport, wire)));
+    judgements.extend(
+        rules
+            .transport
+            .map(|wire| judge_transport(&record.transport, wire)),
+    );
     conclude(record, judgements);
 }
 
-/// The same for a report. There, having no rule asks for no verdict on the rates, so that those
-/// which cannot be judged are only listed.
+/// Like `apply`, for a report. If no rule was given, a rate that cannot be judged is listed as not
+/// tested, and does not make the result inconclusive.
 pub fn review(record: &mut Record, rules: &Rules) {
     if !rules.names_nothing() || rules.oversubscription.is_some() || !record.stages.is_empty() {
         return apply(record, rules);
     }
-    let mut judgements = vec![soundness(record)];
+    let mut judgements = vec![validity(record)];
     annotate(record, rules);
     for mut judgement in against_expected(record, rules.tolerance.unwrap_or(TOLERANCE)) {
         if judgement.outcome == Inconclusive {
@@ -92,9 +96,13 @@ pub fn review(record: &mut Record, rules: &Rules) {
     conclude(record, judgements);
 }
 
-/// What a run expected of itself stands, unless the rules say otherwise.
+/// Keep the expected rates that the run saved, unless the rules give a platform or an
+/// oversubscription.
 fn annotate(record: &mut Record, rules: &Rules) {
-    let is_annotated = record.benchmarks.iter().any(|own| own.expected.is_some());
+    let is_annotated = record
+        .benchmarks
+        .iter()
+        .any(|benchmark| benchmark.expected.is_some());
     if !is_annotated || rules.platform.is_some() || rules.oversubscription.is_some() {
         let oversubscription = rules.oversubscription.unwrap_or(1.0);
         expected::annotate(record, oversubscription, rules.platform);
@@ -103,40 +111,63 @@ fn annotate(record: &mut Record, rules: &Rules) {
 
 /// A Record that was checked before keeps those judgements, and gains only what is new.
 fn conclude(record: &mut Record, mut judgements: Vec<Judgement>) {
-    let key = |own: &Judgement| (own.name.clone(), own.outcome, own.detail.clone());
+    let key = |judgement: &Judgement| {
+        (
+            judgement.name.clone(),
+            judgement.outcome,
+            judgement.detail.clone(),
+        )
+    };
     let old = BTreeSet::from_iter(record.stages.iter().map(key));
-    judgements.retain(|own| !old.contains(&key(own)));
+    judgements.retain(|judgement| !old.contains(&key(judgement)));
     record.stages.extend(judgements);
     record.status = status_of_judgements(&record.stages);
 }
 
-/// Whether the run itself can be trusted. Its rows and findings outweigh its status.
-pub fn soundness(record: &Record) -> Judgement {
-    let rows = || record.benchmarks.iter().flat_map(|own| &own.rows);
-    let summaries = || record.benchmarks.iter().flat_map(|own| &own.summary);
+/// Whether the run itself can be trusted. Wrong data or an error fails it, whatever its saved
+/// status says.
+pub fn validity(record: &Record) -> Judgement {
+    let rows = || {
+        record
+            .benchmarks
+            .iter()
+            .flat_map(|benchmark| &benchmark.rows)
+    };
+    let summaries = || {
+        record
+            .benchmarks
+            .iter()
+            .flat_map(|benchmark| &benchmark.summary)
+    };
     let is_wrong = rows().any(|row| row.wrong.unwrap_or(0) > 0 || row.failed_checks > 0)
         || summaries().any(|summary| summary.failed_checks > 0);
-    let said = |is_it: &dyn Fn(&Finding) -> bool| {
+    let first_message = |matches: &dyn Fn(&Finding) -> bool| {
         let mut findings = record.findings.iter();
-        let found = findings.find(|finding| is_it(finding));
+        let found = findings.find(|finding| matches(finding));
         found.map(|finding| finding.message.clone())
     };
     let stage = |outcome| {
-        let stage = record.stages.iter().find(|own| own.outcome == outcome)?;
+        let stage = record
+            .stages
+            .iter()
+            .find(|stage| stage.outcome == outcome)?;
         Some(format!("{}: {}", stage.name, stage.detail))
     };
-    let error = said(&|finding| finding.severity == Severity::Error).or(stage(Failed));
+    let error = first_message(&|finding| finding.severity == Severity::Error).or(stage(Failed));
     let suspect = record.suspects.first();
-    let suspect = suspect.map(|own| format!("{} is suspect: {}", own.part(), own.reason));
-    let doubt = said(&|finding| finding.code == Code::Unjudged)
+    let suspect =
+        suspect.map(|suspect| format!("{} is suspect: {}", suspect.part(), suspect.reason));
+    let uncertainty = first_message(&|finding| finding.code == Code::Unjudged)
         .or(suspect)
         .or(stage(Inconclusive));
-    let (outcome, detail): (Outcome, String) = match (record.status, error, doubt) {
+    let (outcome, detail): (Outcome, String) = match (record.status, error, uncertainty) {
         _ if is_wrong => (Failed, "data was wrong".into()),
         (_, Some(error), _) => (Failed, error),
-        (Status::Failed, _, doubt) => (Failed, doubt.unwrap_or("its status is failed".into())),
+        (Status::Failed, _, uncertainty) => {
+            (Failed, uncertainty.unwrap_or("its status is failed".into()))
+        }
         (Status::Aborted | Status::Running, ..) => (Inconclusive, "it did not finish".into()),
-        (_, _, Some(doubt)) => (Inconclusive, doubt),
+        (_, _, Some(uncertainty)) => (Inconclusive, uncertainty),
         (Status::Inconclusive, ..) => (Inconclusive, "its status is inconclusive".into()),
         _ if rows().any(|row| row.wrong.is_some()) => {
             (Passed, "it finished, and no data was wrong".into())
@@ -148,15 +179,22 @@ pub fn soundness(record: &Record) -> Judgement {
 
 /// A failure also gets a finding, which says what to do about it.
 fn against_expected(record: &mut Record, tolerance: f64) -> Vec<Judgement> {
-    let rulings = expected::judge(record, tolerance);
-    let is_failed = |ruling: &&Ruling| ruling.judgement.outcome == Failed;
-    for ruling in rulings.iter().filter(is_failed).take(MAX_FINDINGS) {
-        let message = format!("{} did not reach its expected rate", ruling.judgement.name);
-        let finding = ruling.finding(record).map(|own| Finding { message, ..own });
-        let is_new = |own: &Finding| record.findings.iter().all(|old| old.message != own.message);
+    let rate_judgements = expected::judge(record, tolerance);
+    let is_failed = |rated: &&RateJudgement| rated.judgement.outcome == Failed;
+    for rated in rate_judgements.iter().filter(is_failed).take(MAX_FINDINGS) {
+        let message = format!("{} did not reach its expected rate", rated.judgement.name);
+        let finding = rated
+            .finding(record)
+            .map(|finding| Finding { message, ..finding });
+        let is_new = |finding: &Finding| {
+            record
+                .findings
+                .iter()
+                .all(|old| old.message != finding.message)
+        };
         record.findings.extend(finding.filter(is_new));
     }
-    let mut judgements = Vec::from_iter(rulings.into_iter().map(|ruling| ruling.judgement));
+    let mut judgements = Vec::from_iter(rate_judgements.into_iter().map(|rated| rated.judgement));
     if judgements.is_empty() {
         let detail = "only collectives have one, and the result has none; --min-busbw sets a floor";
         judgements.push(Inconclusive.of("expected rate", detail));
@@ -166,15 +204,20 @@ fn against_expected(record: &mut Record, tolerance: f64) -> Vec<Judgement> {
 
 fn against_platform(record: &mut Record, platform: &Platform, rules: &Rules) -> Vec<Judgement> {
     let name = format!("platform {}", platform.name);
-    let collectives = || record.benchmarks.iter().filter(|own| own.is_collective());
+    let collectives = || {
+        record
+            .benchmarks
+            .iter()
+            .filter(|benchmark| benchmark.is_collective())
+    };
     let mut ranks = record.ranks.iter();
-    if collectives().any(|own| own.backend != Backend::Nccl) {
+    if collectives().any(|benchmark| benchmark.backend != Backend::Nccl) {
         return vec![Failed.of(name, "these are figures of host memory, not of its GPUs")];
     } else if record.sysroot.is_some() {
         return vec![Inconclusive.of(name, "under BUSBW_SYSROOT, the machine was not its own")];
     } else if let Some(rank) = ranks.find(|rank| !platform.has_gpu(&rank.device)) {
-        let (own, found) = (&platform.gpu, &rank.device);
-        let detail = format!("it has {own} GPUs, and {} has '{found}'", rank.host);
+        let (wanted, found) = (&platform.gpu, &rank.device);
+        let detail = format!("it has {wanted} GPUs, and {} has '{found}'", rank.host);
         return vec![Inconclusive.of(name, detail)];
     }
     let mut judgements = against_expected(record, rules.tolerance.unwrap_or(TOLERANCE));
@@ -203,10 +246,12 @@ fn against_published(
     if members.len() != hosts * platform.gpus || expected::is_network_only(record, benchmark) {
         return None;
     }
-    let alike = platform.figures.iter().filter(|own| {
-        own.collective == benchmark.name && own.hosts == Some(hosts) && own.bytes() <= figure.bytes
+    let alike = platform.figures.iter().filter(|published| {
+        published.collective == benchmark.name
+            && published.hosts == Some(hosts)
+            && published.bytes() <= figure.bytes
     });
-    let published = alike.max_by_key(|own| own.bytes())?;
+    let published = alike.max_by_key(|published| published.bytes())?;
     let usual = if published.is_pass_mark {
         0.0
     } else {
@@ -284,7 +329,7 @@ impl Limit {
 }
 
 /// Only connections that were seen count, not what was selected.
-fn over(transport: &Transport, wanted: Wire) -> Judgement {
+fn judge_transport(transport: &Transport, wanted: Wire) -> Judgement {
     use Wire::*;
     let (outcome, detail) = match (transport.observed, wanted) {
         (None, _) => (Inconclusive, "the wire was not observed".into()),

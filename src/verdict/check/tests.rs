@@ -47,31 +47,40 @@ fn limits_are_exact_unless_a_tolerance_is_given() {
 }
 
 #[test]
-fn no_figure_makes_up_for_an_unsound_run() {
+fn no_figure_makes_up_for_an_invalid_run() {
     type Fault = fn(&mut Record);
     let faults: [(Fault, Status); 9] = [
         (
-            |own| own.benchmarks[0].rows[0].wrong = Some(1),
+            |record| record.benchmarks[0].rows[0].wrong = Some(1),
             Status::Failed,
         ),
         (
-            |own| own.benchmarks[0].summary.as_mut().unwrap().failed_checks = 1,
+            |record| record.benchmarks[0].summary.as_mut().unwrap().failed_checks = 1,
             Status::Failed,
         ),
         (
-            |own| own.findings.push(Finding::new(Code::WrongData, "", "")),
+            |record| record.findings.push(Finding::new(Code::WrongData, "", "")),
             Status::Failed,
         ),
-        (|own| own.status = Status::Failed, Status::Failed),
-        (|own| own.stages.push(Failed.of("scan", "")), Status::Failed),
+        (|record| record.status = Status::Failed, Status::Failed),
         (
-            |own| own.stages.push(Inconclusive.of("scan", "")),
+            |record| record.stages.push(Failed.of("scan", "")),
+            Status::Failed,
+        ),
+        (
+            |record| record.stages.push(Inconclusive.of("scan", "")),
             Status::Inconclusive,
         ),
-        (|own| own.status = Status::Running, Status::Inconclusive),
-        (|own| own.status = Status::Aborted, Status::Inconclusive),
         (
-            |own| own.suspects.push(Suspect::default()),
+            |record| record.status = Status::Running,
+            Status::Inconclusive,
+        ),
+        (
+            |record| record.status = Status::Aborted,
+            Status::Inconclusive,
+        ),
+        (
+            |record| record.suspects.push(Suspect::default()),
             Status::Inconclusive,
         ),
     ];
@@ -91,9 +100,9 @@ fn no_figure_makes_up_for_an_unsound_run() {
 #[test]
 fn a_rule_that_matches_no_row_does_not_pass() {
     let changes: [fn(&mut Limit); 3] = [
-        |own| own.benchmark = Some("allreduce".into()),
-        |own| own.scope = Some(ScopeKind::Rail),
-        |own| own.bytes = Some(1 << 30),
+        |limit| limit.benchmark = Some("allreduce".into()),
+        |limit| limit.scope = Some(ScopeKind::Rail),
+        |limit| limit.bytes = Some(1 << 30),
     ];
     for change in changes {
         let mut rules = limit(Bound::MinBusbw(1.0));
@@ -121,24 +130,27 @@ fn a_platform_takes_only_its_own_gpus_on_a_real_machine() {
         change(&mut record);
         status(record, &platform(name))
     };
-    assert_eq!(of("p5", |own| own.transport.links.clear()), Status::Passed);
+    assert_eq!(
+        of("p5", |record| record.transport.links.clear()),
+        Status::Passed
+    );
     assert_eq!(of("p5en", |_| {}), Status::Inconclusive);
     assert_eq!(
-        of("p5", |own| own.benchmarks[0].backend = Backend::Mpi),
+        of("p5", |record| record.benchmarks[0].backend = Backend::Mpi),
         Status::Failed
     );
     assert_eq!(
-        of("p5", |own| own.sysroot = Some("tree".into())),
+        of("p5", |record| record.sysroot = Some("tree".into())),
         Status::Inconclusive
     );
     // Enough for the links, but 487 is published for this size, and nothing for a smaller one.
     assert_eq!(
-        of("p5", |own| own.benchmarks[0].rows =
+        of("p5", |record| record.benchmarks[0].rows =
             size(16 << 30, 400.0).into()),
         Status::Failed
     );
     assert_eq!(
-        of("p5", |own| own.benchmarks[0].rows =
+        of("p5", |record| record.benchmarks[0].rows =
             size(4 << 30, 400.0).into()),
         Status::Passed
     );

@@ -21,17 +21,20 @@ type Facts = BTreeMap<String, String>;
 
 pub fn of_records(old: &Record, new: &Record) -> Vec<Difference> {
     let mut differences = between(&record_facts(old), &record_facts(new));
-    // Whether NCCL tells of NVLS depends on its release and the flags.
-    differences
-        .retain(|own| own.what != "transport nvls" || (own.old.is_some() && own.new.is_some()));
+    // Whether NCCL reports NVLS depends on its release and the flags.
+    differences.retain(|difference| {
+        difference.what != "transport nvls"
+            || (difference.old.is_some() && difference.new.is_some())
+    });
     differences
 }
 
-/// A log states only some settings, and its silence on the rest is no difference.
+/// A log states only some settings, so one that it lacks is not reported as a difference.
 pub fn of_benchmarks(old: &Benchmark, new: &Benchmark) -> Vec<Difference> {
     let is_log = old.imported.is_some() || new.imported.is_some();
     let mut differences = between(&benchmark_facts(old), &benchmark_facts(new));
-    differences.retain(|own| !is_log || (own.old.is_some() && own.new.is_some()));
+    differences
+        .retain(|difference| !is_log || (difference.old.is_some() && difference.new.is_some()));
     differences
 }
 
@@ -42,7 +45,9 @@ fn between(old: &Facts, new: &Facts) -> Vec<Difference> {
         old: old.get(name).cloned(),
         new: new.get(name).cloned(),
     });
-    differences.filter(|own| own.old != own.new).collect()
+    differences
+        .filter(|difference| difference.old != difference.new)
+        .collect()
 }
 
 fn record_facts(record: &Record) -> Facts {
@@ -70,13 +75,17 @@ fn benchmark_facts(benchmark: &Benchmark) -> Facts {
     let mut all = facts(json!({
         "backend": benchmark.backend,
         "ranks": benchmark.group_size,
-        "tool": imported.map_or("busbw", |own| &own.tool),
-        "tool version": imported.map(|own| &own.version),
+        "tool": imported.map_or("busbw", |imported| &imported.tool),
+        "tool version": imported.map(|imported| &imported.version),
     }));
     all.extend(facts(
         benchmark.family.compared_settings(imported.is_some()),
     ));
-    all.extend(imported.iter().flat_map(|own| own.settings.clone()));
+    all.extend(
+        imported
+            .iter()
+            .flat_map(|imported| imported.settings.clone()),
+    );
     all
 }
 

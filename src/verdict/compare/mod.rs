@@ -15,13 +15,13 @@ use super::{check, status_of_judgements};
 use crate::measure::stats::median;
 use crate::record::{BUSBW, Backend, Judgement, Outcome, Record, Status, TIME};
 
-/// A smaller change is no regression, however sure it is.
+/// A smaller change is never a regression, even if it is statistically significant.
 pub const TOLERANCE: f64 = 0.05;
 const STANDARD_ERRORS: f64 = 3.0;
 /// Below this size, a time is mostly latency, which shifts between runs more than within one.
 const SMALL_BYTES: usize = 1 << 20;
 const SMALL_NOISE: f64 = 0.2;
-/// Rates are printed with two decimals, so below this the times say more.
+/// Logs print rates with two decimals, so below this rate the times are compared instead.
 const LEAST_RATE: f64 = 1.0;
 /// A fall of this much at the largest size does not pass, even where noise could explain it.
 const ALARMING_FALL: f64 = 0.25;
@@ -46,7 +46,7 @@ pub struct Change {
     pub new: f64,
     /// In speed: -0.5 is half as fast.
     pub change: f64,
-    /// The largest fall that counts as none.
+    /// The largest fall that is treated as noise.
     pub noise: f64,
     pub verdict: Trend,
     /// Its noise comes from repeats, not from its neighbours.
@@ -64,23 +64,24 @@ pub enum Trend {
 
 pub fn compare(old: &Record, new: &Record, tolerance: f64) -> Comparison {
     let (old_pools, new_pools) = (samples::pools(old), samples::pools(new));
-    let by_label = HashMap::<_, _>::from_iter(new_pools.iter().map(|own| (&own.label, own)));
-    let (before, after) = (check::soundness(old), check::soundness(new));
-    // A bad old run says nothing against the new one, but is nothing to measure it by.
+    let by_label = HashMap::<_, _>::from_iter(new_pools.iter().map(|pool| (&pool.label, pool)));
+    let (before, after) = (check::validity(old), check::validity(new));
+    // A failed old run does not fail the new one. It is no valid baseline, so the comparison is
+    // inconclusive.
     let baseline = before.outcome.max(Outcome::Inconclusive);
     let mut stages = vec![
         baseline.of("old run", before.detail),
         after.outcome.of("new run", after.detail),
     ];
     let mut differences = differences::of_records(old, new);
-    let (mut rows, mut said) = (Vec::new(), BTreeSet::new());
+    let (mut rows, mut listed) = (Vec::new(), BTreeSet::new());
     for pool in &old_pools {
         let Some(later) = by_label.get(&pool.label) else {
             stages.push(Outcome::Inconclusive.of(&pool.label, "only the old run has it"));
             continue;
         };
-        let own = differences::of_benchmarks(pool.benchmark, later.benchmark).into_iter();
-        differences.extend(own.filter(|own| said.insert(format!("{own:?}"))));
+        let found = differences::of_benchmarks(pool.benchmark, later.benchmark).into_iter();
+        differences.extend(found.filter(|difference| listed.insert(format!("{difference:?}"))));
         let changes = changes(pool, later, tolerance);
         stages.push(judge(pool, later, &changes, tolerance));
         rows.extend(changes);
@@ -88,8 +89,8 @@ pub fn compare(old: &Record, new: &Record, tolerance: f64) -> Comparison {
     let old_labels = BTreeSet::from_iter(old_pools.iter().map(|pool| &pool.label));
     let added = new_pools
         .iter()
-        .filter(|own| !old_labels.contains(&own.label));
-    stages.extend(added.map(|own| Outcome::NotTested.of(&own.label, "only the new run has it")));
+        .filter(|pool| !old_labels.contains(&pool.label));
+    stages.extend(added.map(|pool| Outcome::NotTested.of(&pool.label, "only the new run has it")));
     if rows.is_empty() {
         stages.push(Outcome::Inconclusive.of("rows", "the runs have none in common"));
     }
@@ -128,7 +129,8 @@ fn change(label: &str, key: &Key, old: &Samples, new: &Samples, tolerance: f64) 
     };
     let errors = [old.error(values[0]), new.error(values[1])];
     // Where only one run shows its noise, the other is taken to have the same.
-    let [a, b] = [errors[0].or(errors[1]), errors[1].or(errors[0])].map(|own| own.unwrap_or(0.0));
+    let [a, b] =
+        [errors[0].or(errors[1]), errors[1].or(errors[0])].map(|error| error.unwrap_or(0.0));
     let is_repeated = values.iter().all(|values| values.len() >= 3);
     let is_small = key.bytes.is_some_and(|bytes| bytes < SMALL_BYTES) && !is_repeated;
     let assumed = if is_small { SMALL_NOISE } else { 0.0 };
@@ -176,18 +178,18 @@ fn widen_by_placements(sweep: &mut [Change]) {
 /// Among dozens of single measurements one is often off, so such a row needs a neighbour that
 /// agrees, unless it is at the largest size.
 fn decide(sweep: &mut [Change]) {
-    let lean = |row: &Change| match (1.0 + row.change, 1.0 - row.noise) {
+    let trend = |row: &Change| match (1.0 + row.change, 1.0 - row.noise) {
         (ratio, least) if ratio < least => Trend::Worse,
         (ratio, least) if ratio * least > 1.0 => Trend::Better,
         _ => Trend::Unclear,
     };
-    let leans = Vec::from_iter(sweep.iter().map(lean));
+    let trends = Vec::from_iter(sweep.iter().map(trend));
     let largest = sweep.last().and_then(|row| row.bytes);
     for (at, row) in sweep.iter_mut().enumerate() {
-        let near = &leans[at.saturating_sub(2)..leans.len().min(at + 3)];
-        let is_backed = near.iter().filter(|&&own| own == leans[at]).count() > 1;
-        if row.is_sampled || row.bytes == largest || is_backed {
-            row.verdict = leans[at];
+        let near = &trends[at.saturating_sub(2)..trends.len().min(at + 3)];
+        let has_agreeing_neighbour = near.iter().filter(|&&other| other == trends[at]).count() > 1;
+        if row.is_sampled || row.bytes == largest || has_agreeing_neighbour {
+            row.verdict = trends[at];
         }
     }
 }
@@ -206,14 +208,14 @@ fn judge(old: &Pool, new: &Pool, changes: &[Change], tolerance: f64) -> Judgemen
     let on_host = |pool: &Pool| pool.benchmark.backend == Backend::Mpi;
     let flags = old.benchmark.description().repeat_flags;
     let advice = format!("; a large fall is within the noise: repeat both with {flags}");
-    let (outcome, doubt) = match largest {
+    let (outcome, remark) = match largest {
         _ if worse > 0 => (Outcome::Failed, ""),
         None => (Outcome::Inconclusive, ""),
-        // Other sizes may be asked for, but a cell or a port that has gone is a loss.
+        // A run may use other sizes, but a missing cell or port may be missing hardware.
         Some(None) if lost > 0 => (Outcome::Inconclusive, ""),
         _ if on_host(old) != on_host(new) => (Outcome::Inconclusive, "; only one run used MPI"),
         _ if changes.iter().any(is_alarming) => (Outcome::Inconclusive, &advice[..]),
         _ => (Outcome::Passed, ""),
     };
-    outcome.of(&old.label, detail + doubt)
+    outcome.of(&old.label, detail + remark)
 }

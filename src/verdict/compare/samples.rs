@@ -21,13 +21,13 @@ pub struct Samples {
     /// An independent figure has a key to itself, with no rates and no times.
     pub independent_figure: Option<&'static Figure>,
     pub independent: Vec<f64>,
-    /// The relative standard error that a row states of itself.
-    own_error: Option<f64>,
+    /// The relative standard error, from the statistics that the row itself has.
+    stated_error: Option<f64>,
 }
 
 pub struct Pool<'a> {
     pub label: String,
-    /// The first of that label.
+    /// The first benchmark that has this label.
     pub benchmark: &'a Benchmark,
     pub samples: BTreeMap<Key, Samples>,
 }
@@ -35,11 +35,14 @@ pub struct Pool<'a> {
 pub fn pools(record: &Record) -> Vec<Pool<'_>> {
     let (mut pools, mut places) = (Vec::new(), HashMap::new());
     // One host can be compared with another of a different name.
-    let rows = record.benchmarks.iter().flat_map(|own| &own.rows);
+    let rows = record
+        .benchmarks
+        .iter()
+        .flat_map(|benchmark| &benchmark.rows);
     let mut hosts = rows.filter_map(|row| row.host.as_ref());
     let has_hosts = hosts
         .next()
-        .is_some_and(|first| hosts.any(|own| own != first));
+        .is_some_and(|first| hosts.any(|host| host != first));
     for (benchmark, label) in record.benchmarks.iter().zip(record.labels()) {
         let at = *places.entry(label.clone()).or_insert_with(|| {
             pools.push(Pool {
@@ -100,7 +103,7 @@ impl Pool<'_> {
                     samples.times.extend(time_us.filter(|&us| us > 0.0));
                 }
             }
-            samples.own_error = own_error(row);
+            samples.stated_error = stated_error(row);
         }
         for (case, rate) in ports {
             let key = Key {
@@ -113,20 +116,20 @@ impl Pool<'_> {
     }
 }
 
-fn own_error(row: &Row) -> Option<f64> {
+fn stated_error(row: &Row) -> Option<f64> {
     let cycles = row.collective().and_then(|details| details.cycles);
     let (deviation, count) = match (&row.spread, &row.per_iteration, cycles) {
         // The range of a normal sample is some four deviations.
-        (.., Some(own)) => {
-            let range = own.worst_time_us - own.best_time_us;
-            (range / 4.0 / row.time_us?, own.count as usize)
+        (.., Some(cycles)) => {
+            let range = cycles.worst_time_us - cycles.best_time_us;
+            (range / 4.0 / row.time_us?, cycles.count as usize)
         }
-        (Some(own), ..) => {
-            let count = Some(own.samples.len()).filter(|&count| count > 0);
+        (Some(spread), ..) => {
+            let count = Some(spread.samples.len()).filter(|&count| count > 0);
             let centre = row.busbw_gb_s.or(row.time_us)?;
-            (own.stdev / centre, count.unwrap_or(row.iterations))
+            (spread.stdev / centre, count.unwrap_or(row.iterations))
         }
-        (_, Some(own), _) => (own.stdev_us / own.mean_us, row.iterations),
+        (_, Some(stats), _) => (stats.stdev_us / stats.mean_us, row.iterations),
         _ => return None,
     };
     Some(deviation / (count as f64 - 1.0).sqrt()).filter(|error| error.is_finite())
@@ -136,7 +139,7 @@ impl Samples {
     /// The relative standard error of the median of its rates or its times, if anything shows it.
     pub fn error(&self, values: &[f64]) -> Option<f64> {
         if values.len() < 2 {
-            return self.own_error;
+            return self.stated_error;
         }
         let deviation = stats::spread(values.into()).stdev / stats::mean(values);
         Some(deviation / (values.len() as f64 - 1.0).sqrt()).filter(|error| error.is_finite())

@@ -70,20 +70,23 @@ fn what_cannot_be_compared_does_not_pass() {
     type Fault = fn(&mut Record);
     let faults: [(Fault, Status); 5] = [
         (
-            |own| own.benchmarks[0].rows[0].wrong = Some(3),
+            |record| record.benchmarks[0].rows[0].wrong = Some(3),
             Status::Failed,
         ),
-        (|own| own.status = Status::Running, Status::Inconclusive),
         (
-            |own| own.benchmarks[0].name = "reduce".into(),
+            |record| record.status = Status::Running,
             Status::Inconclusive,
         ),
         (
-            |own| own.benchmarks[0].rows = size(12345, 1.0).into(),
+            |record| record.benchmarks[0].name = "reduce".into(),
             Status::Inconclusive,
         ),
         (
-            |own| own.benchmarks[0].backend = Backend::Mpi,
+            |record| record.benchmarks[0].rows = size(12345, 1.0).into(),
+            Status::Inconclusive,
+        ),
+        (
+            |record| record.benchmarks[0].backend = Backend::Mpi,
             Status::Inconclusive,
         ),
     ];
@@ -119,9 +122,9 @@ fn each_node_is_held_against_itself() {
     let failed = comparison
         .stages
         .iter()
-        .filter(|own| own.outcome == Outcome::Failed);
+        .filter(|stage| stage.outcome == Outcome::Failed);
     assert_eq!(
-        Vec::from_iter(failed.map(|own| &own.name)),
+        Vec::from_iter(failed.map(|stage| &stage.name)),
         ["all_reduce in node1"]
     );
 }
@@ -133,9 +136,11 @@ fn differences_name_versions_variables_and_the_wire() {
     new.environment.insert("NCCL_ALGO".into(), "Ring".into());
     new.transport.observed = Some(crate::record::Wire::Socket);
     let differences = against_steady(&new).differences.into_iter();
-    let said = Vec::from_iter(differences.map(|own| format!("{}={}", own.what, own.new.unwrap())));
+    let listed = Vec::from_iter(
+        differences.map(|difference| format!("{}={}", difference.what, difference.new.unwrap())),
+    );
     assert_eq!(
-        said,
+        listed,
         [
             "transport observed=socket",
             "variable NCCL_ALGO=Ring",

@@ -1,25 +1,25 @@
 //! What a collective should reach over the links that a Record shows, and whether it did.
 
-mod layout;
 #[cfg(test)]
 mod tests;
+mod topology;
 
-use self::layout::{Fleet, Layout};
-pub use self::layout::{is_network_only, is_ring_forced};
+use self::topology::{ClusterLinks, RankTopology};
+pub use self::topology::{is_network_only, is_ring_forced};
 use super::figures::{self, number, size};
 use super::platforms::Platform;
 use crate::record::{
     Benchmark, Code, Expected, Finding, Ideal, Judgement, Outcome, Record, ScopeKind,
 };
 
-/// How far a result may fall below that of sound hardware.
+/// How far a result may fall below that of healthy hardware.
 pub const TOLERANCE: f64 = 0.1;
 
 /// The lower ends of what is published for rings: 75 to 82% of NVLink, and 90 to 95% of the NICs.
 const NVLINK_SHARE: f64 = 0.75;
 const RING_SHARE: f64 = 0.9;
-/// Published trees over two hosts reach 83 to 90% of what the NICs allow. An all-to-all, whose
-/// flows collide in the switches, is held to the same.
+/// Published trees over two hosts reach 83 to 90% of what the NICs allow. The same share is
+/// required of an all-to-all, whose flows collide in the switches.
 const LOOSE_SHARE: f64 = 0.8;
 /// For rounding in logs and in advertised rates.
 const CEILING_SLACK: f64 = 1.05;
@@ -28,22 +28,23 @@ const LEAST_SECONDS: f64 = 2e-3;
 const LEAST_SECONDS_PER_RANK: f64 = 40e-6;
 
 #[derive(Clone, Debug)]
-pub struct Ruling {
+pub struct RateJudgement {
     /// An index of the Record's benchmarks.
     pub benchmark: usize,
-    /// Under the benchmark's label.
+    /// Its name is the benchmark's label.
     pub judgement: Judgement,
 }
 
 /// Give every collective its `expected`. A platform's links replace those in the Record. With an
 /// `oversubscription` of 2, the network carries half of what the NICs could send.
 pub fn annotate(record: &mut Record, oversubscription: f64, platform: Option<&'static Platform>) {
-    let (fleet, is_ring) = (Fleet::new(record, platform), is_ring_forced(record));
+    let (cluster_links, is_ring) = (ClusterLinks::new(record, platform), is_ring_forced(record));
     let expect = |benchmark: &Benchmark| {
-        let derived = fleet
-            .layout(benchmark)
-            .and_then(|layout| derive(&benchmark.name, &layout, oversubscription, is_ring));
-        let (ideal, basis) = derived.map_or_else(|why| (None, why), |(own, why)| (Some(own), why));
+        let derived = cluster_links
+            .topology(benchmark)
+            .and_then(|topology| derive(&benchmark.name, &topology, oversubscription, is_ring));
+        let (ideal, basis) =
+            derived.map_or_else(|why| (None, why), |(ideal, why)| (Some(ideal), why));
         let measured = figures::rate(benchmark, None).zip(ideal);
         Expected {
             share: measured.map(|(figure, ideal)| figure.value / ideal.busbw_gb_s),
@@ -52,7 +53,9 @@ pub fn annotate(record: &mut Record, oversubscription: f64, platform: Option<&'s
         }
     };
     let benchmarks = record.benchmarks.iter();
-    let all = Vec::from_iter(benchmarks.map(|own| own.is_collective().then(|| expect(own))));
+    let all = Vec::from_iter(
+        benchmarks.map(|benchmark| benchmark.is_collective().then(|| expect(benchmark))),
+    );
     for (benchmark, expected) in record.benchmarks.iter_mut().zip(all) {
         benchmark.expected = expected;
     }
@@ -60,14 +63,14 @@ pub fn annotate(record: &mut Record, oversubscription: f64, platform: Option<&'s
 
 fn derive(
     name: &str,
-    layout: &Layout,
+    topology: &RankTopology,
     oversubscription: f64,
     is_ring: bool,
 ) -> Result<(Ideal, String), String> {
-    let (n, k) = (layout.ranks as f64, layout.domains.len() as f64);
-    let is_networked = layout.domains.len() > 1;
+    let (n, k) = (topology.ranks as f64, topology.domains.len() as f64);
+    let is_networked = topology.domains.len() > 1;
     let narrowest = |limit: &dyn Fn(f64, f64) -> f64| {
-        let domains = layout.domains.iter();
+        let domains = topology.domains.iter();
         let limits = domains.map(|&(ranks, gb_s)| limit(ranks as f64, gb_s));
         limits.fold(f64::INFINITY, f64::min)
     };
@@ -75,13 +78,13 @@ fn derive(
     // The busbw at which each kind of link is full.
     let (nvlink, line_rate, network_share) = match name {
         "all_reduce" | "all_gather" | "reduce_scatter" | "broadcast" | "reduce" => (
-            layout.nvlink_gb_s,
+            topology.nvlink_gb_s,
             narrowest(&|_, gb_s| nics(gb_s)),
             RING_SHARE,
         ),
         "alltoall" => (
-            narrowest(&|own, _| layout.nvlink_gb_s * (n - 1.0) / (own - 1.0)),
-            narrowest(&|own, gb_s| nics(gb_s) * (n - 1.0) / (own * (n - own))),
+            narrowest(&|local, _| topology.nvlink_gb_s * (n - 1.0) / (local - 1.0)),
+            narrowest(&|local, gb_s| nics(gb_s) * (n - 1.0) / (local * (n - local))),
             LOOSE_SHARE,
         ),
         _ => return Err(format!("no ideal rate is known for {name}")),
@@ -96,7 +99,7 @@ fn derive(
     } else {
         1.0
     };
-    // The switches add, so that each GPU sends its data only once.
+    // With NVLS the switches do the reduction, so each GPU sends its data only once.
     let nvls_gain = if name == "all_reduce" {
         2.0 * (n - 1.0) / (n + 1.0)
     } else {
@@ -105,7 +108,7 @@ fn derive(
     let healthy = |network| (NVLINK_SHARE * nvlink).min(network);
     let healthy_gb_s = healthy(network_share * network);
     let tree = healthy(LOOSE_SHARE * tree_gain * network);
-    let may_hide = name == "all_reduce" && layout.domains.len() == 2 && !is_ring;
+    let may_hide = name == "all_reduce" && topology.domains.len() == 2 && !is_ring;
     let seconds = LEAST_SECONDS.max(n * LEAST_SECONDS_PER_RANK);
     let ideal = Ideal {
         busbw_gb_s,
@@ -114,9 +117,9 @@ fn derive(
         healthy_tree_gb_s: (may_hide && tree > healthy_gb_s).then_some(tree),
         least_bytes: (busbw_gb_s * 1e9 * seconds) as usize,
     };
-    let mut basis = match layout.nics.filter(|_| network < nvlink) {
+    let mut basis = match topology.nics.filter(|_| network < nvlink) {
         Some(nics) => format!("{} x {} Gb/s a host", nics.count, nics.gbit_s),
-        None => format!("NVLink at {} GB/s", layout.nvlink_gb_s),
+        None => format!("NVLink at {} GB/s", topology.nvlink_gb_s),
     };
     if network < nvlink && oversubscription > 1.0 {
         basis += &format!(", oversubscribed {oversubscription} to 1");
@@ -128,20 +131,20 @@ fn derive(
     Ok((ideal, basis))
 }
 
-/// A ruling for each benchmark that has its `expected`.
-pub fn judge(record: &Record, tolerance: f64) -> Vec<Ruling> {
+/// A judgement for each benchmark that has its `expected`.
+pub fn judge(record: &Record, tolerance: f64) -> Vec<RateJudgement> {
     let labelled = record.benchmarks.iter().zip(record.labels()).enumerate();
-    let ruling = |(at, (benchmark, label)): (usize, (&Benchmark, String))| {
-        let (outcome, detail) = weigh(benchmark, benchmark.expected.as_ref()?, tolerance);
-        Some(Ruling {
+    let rated = |(at, (benchmark, label)): (usize, (&Benchmark, String))| {
+        let (outcome, detail) = judge_rate(benchmark, benchmark.expected.as_ref()?, tolerance);
+        Some(RateJudgement {
             benchmark: at,
             judgement: outcome.of(label, detail),
         })
     };
-    labelled.filter_map(ruling).collect()
+    labelled.filter_map(rated).collect()
 }
 
-fn weigh(benchmark: &Benchmark, expected: &Expected, tolerance: f64) -> (Outcome, String) {
+fn judge_rate(benchmark: &Benchmark, expected: &Expected, tolerance: f64) -> (Outcome, String) {
     let is_wrong = |row: &crate::record::Row| row.wrong.unwrap_or(0).max(row.failed_checks) > 0;
     if benchmark.rows.iter().any(is_wrong) {
         return (Outcome::Failed, "its data was wrong".into());
@@ -178,7 +181,7 @@ fn weigh(benchmark: &Benchmark, expected: &Expected, tolerance: f64) -> (Outcome
     (outcome, detail)
 }
 
-impl Ruling {
+impl RateJudgement {
     /// None if it passed. A node's failure names its host.
     pub fn finding(&self, record: &Record) -> Option<Finding> {
         let Judgement { name, detail, .. } = &self.judgement;

@@ -50,28 +50,29 @@ fn the_ideal_is_the_narrowest_link_of_the_shape() {
     assert_eq!(ideal(with(job(), node)), Some(450.0));
     let rail = || scoped(ScopeKind::Rail, vec![1, 9, 17, 25], false);
     assert_eq!(ideal(with(job(), rail())), Some(50.0));
-    let by_split = |own: &mut Record| {
-        own.ranks
+    let by_split = |record: &mut Record| {
+        record
+            .ranks
             .iter_mut()
             .for_each(|rank| rank.group = rank.rank % 8);
-        own.benchmarks[0].group_size = 4;
+        record.benchmarks[0].group_size = 4;
     };
     assert_eq!(ideal(with(job(), by_split)), Some(50.0));
     // Two GPUs share a NIC: one alone has all of it.
     assert_eq!(ideal(with(with(job(), rail()), nics(4, 100.0))), Some(6.25));
     assert_eq!(ideal(with(cluster(4, 1, 1.0), nics(4, 100.0))), Some(12.5));
     // Each host sends half its ranks' data over 400 GB/s: 400 x 15 / (8 x 8).
-    let all_to_all = |own: &mut Record| own.benchmarks[0].name = "alltoall".into();
+    let all_to_all = |record: &mut Record| record.benchmarks[0].name = "alltoall".into();
     assert_eq!(ideal(with(cluster(2, 8, 1.0), all_to_all)), Some(93.75));
 }
 
 #[test]
 fn multi_node_nvlink_is_one_domain_unless_it_was_switched_off() {
     let rack = || {
-        with(cluster(4, 8, 1.0), |own| {
-            let links = own.transport.links.iter_mut();
+        with(cluster(4, 8, 1.0), |record| {
+            let links = record.transport.links.iter_mut();
             links.for_each(|links| links.clique = Some("a".into()));
-            own.transport.mnnvl = Some(false);
+            record.transport.mnnvl = Some(false);
         })
     };
     assert_eq!(ideal(rack()), Some(450.0));
@@ -110,11 +111,11 @@ fn a_dead_slow_or_missing_nic_lowers_nothing_but_oversubscription_does() {
 fn the_slowest_row_of_the_largest_size_decides() {
     assert_eq!(outcome(cluster(4, 8, 365.0)), Passed);
     assert_eq!(outcome(cluster(4, 8, 300.0)), Failed);
-    let one_slow = |own: &mut Record| own.benchmarks[0].rows[3].busbw_gb_s = Some(200.0);
+    let one_slow = |record: &mut Record| record.benchmarks[0].rows[3].busbw_gb_s = Some(200.0);
     assert_eq!(outcome(with(cluster(4, 8, 365.0), one_slow)), Failed);
-    let wrong = |own: &mut Record| own.benchmarks[0].rows[0].wrong = Some(1);
+    let wrong = |record: &mut Record| record.benchmarks[0].rows[0].wrong = Some(1);
     assert_eq!(outcome(with(cluster(4, 8, 365.0), wrong)), Failed);
-    let small = |own: &mut Record| own.benchmarks[0].rows = size(64 << 20, 150.0).into();
+    let small = |record: &mut Record| record.benchmarks[0].rows = size(64 << 20, 150.0).into();
     assert_eq!(outcome(with(cluster(4, 8, 1.0), small)), Inconclusive);
 }
 
@@ -125,18 +126,19 @@ fn trees_and_nvls_may_exceed_the_line_rate_but_cannot_hide_a_slow_network() {
     let two = |rate| with(cluster(2, 8, rate), nics(4, 100.0));
     let outcomes = [120.0, 78.0, 46.0, 30.0].map(|rate| outcome(two(rate)));
     assert_eq!(outcomes, [Inconclusive, Passed, Inconclusive, Failed]);
-    let ring = |own: &mut Record| drop(own.environment.insert("NCCL_ALGO".into(), "Ring".into()));
+    let ring =
+        |record: &mut Record| drop(record.environment.insert("NCCL_ALGO".into(), "Ring".into()));
     assert_eq!(outcome(with(two(46.0), ring)), Passed);
 }
 
 #[test]
 fn without_a_basis_nothing_passes() {
     let changes: [fn(&mut Record); 5] = [
-        |own| own.benchmarks[0].backend = Backend::Mpi,
-        |own| own.benchmarks[0].name = "gather".into(),
-        |own| own.transport.links.clear(),
-        |own| own.ranks[0].device = "NVIDIA H200 NVL".into(),
-        |own| own.ranks.truncate(8),
+        |record| record.benchmarks[0].backend = Backend::Mpi,
+        |record| record.benchmarks[0].name = "gather".into(),
+        |record| record.transport.links.clear(),
+        |record| record.ranks[0].device = "NVIDIA H200 NVL".into(),
+        |record| record.ranks.truncate(8),
     ];
     for (at, change) in changes.into_iter().enumerate() {
         assert_eq!(
@@ -154,9 +156,9 @@ fn a_slow_node_is_named() {
         scoped(ScopeKind::Node, (16..24).collect(), false),
     );
     annotate(&mut record, 1.0, None);
-    let ruling = &judge(&record, TOLERANCE)[0];
-    assert_eq!(ruling.judgement.name, "all_reduce in node2");
-    assert_eq!(ruling.finding(&record).unwrap().host.unwrap(), "node2");
+    let rated = &judge(&record, TOLERANCE)[0];
+    assert_eq!(rated.judgement.name, "all_reduce in node2");
+    assert_eq!(rated.finding(&record).unwrap().host.unwrap(), "node2");
     assert_eq!(
         record.benchmarks[0].expected.as_ref().unwrap().share,
         Some(0.2)
@@ -170,7 +172,7 @@ fn every_published_figure_passes_on_its_platform_and_half_of_it_does_not() {
         for (figure, hosts) in platform
             .figures
             .iter()
-            .filter_map(|own| Some((own, own.hosts?)))
+            .filter_map(|published| Some((published, published.hosts?)))
         {
             let outcome_at = |share: f64| {
                 let mut record = cluster(hosts, platform.gpus, 1.0);
@@ -196,17 +198,17 @@ proptest! {
     ) {
         let at = |rate| {
             let record = with(cluster(hosts, ranks, rate), nics(ports, 200.0));
-            with(record, |own| own.benchmarks[0].name = name.into())
+            with(record, |record| record.benchmarks[0].name = name.into())
         };
         let mut record = at(1.0);
         annotate(&mut record, 1.0, None);
-        let Some(own) = record.benchmarks[0].expected.as_ref().unwrap().ideal else {
+        let Some(ideal) = record.benchmarks[0].expected.as_ref().unwrap().ideal else {
             prop_assert_eq!(hosts * ranks, 1);
             return Ok(());
         };
-        prop_assert!(own.healthy_gb_s < own.busbw_gb_s && own.busbw_gb_s <= own.ceiling_gb_s * 1.000001);
-        let fast = fast * own.ceiling_gb_s;
+        prop_assert!(ideal.healthy_gb_s < ideal.busbw_gb_s && ideal.busbw_gb_s <= ideal.ceiling_gb_s * 1.000001);
+        let fast = fast * ideal.ceiling_gb_s;
         prop_assert!(outcome(at(slow * fast)) <= outcome(at(fast)));
-        prop_assert_eq!(outcome(at(own.ceiling_gb_s)), Passed);
+        prop_assert_eq!(outcome(at(ideal.ceiling_gb_s)), Passed);
     }
 }

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::machine::hostlist;
 use crate::measure::stats::median;
 use crate::record::{Buffers, Code, Endpoint, Event, Finding, Suspect};
-use crate::verdict::culprit::{Case, Inquiry, Outcome, Part, Switch};
+use crate::verdict::fault_location::{Part, RetestResult, RetestedPart, ScanDiagnosis, Switch};
 
 /// A sound port reaches 90 to 97% of its link's rate.
 const LINK_SHARE: f64 = 0.75;
@@ -18,10 +18,10 @@ const LEAST_IN_FLIGHT: usize = 4 << 20;
 /// With fewer, being slow with nearly every peer can be chance.
 const MANY_NODES: usize = 9;
 
-pub fn all(inquiry: &Inquiry, switches: &[Switch], reporter: &Reporter) {
+pub fn all(diagnosis: &ScanDiagnosis, switches: &[Switch], reporter: &Reporter) {
     let layout = reporter.layout;
     let mut cleared = Vec::new();
-    for case in &inquiry.cases {
+    for case in &diagnosis.retested {
         let (name, code) = (name(case, switches, layout), code(case));
         let shortfall = |rate: f64, usual: f64| match rate {
             0.0 => "carries nothing, or wrong data".into(),
@@ -40,8 +40,8 @@ pub fn all(inquiry: &Inquiry, switches: &[Switch], reporter: &Reporter) {
             };
             reporter.finding(code, message, remedy);
         };
-        match case.outcome {
-            Outcome::Slow(rate, usual) if rate > 0.0 && is_cpu_copy(reporter) => {
+        match case.result {
+            RetestResult::Slow(rate, usual) if rate > 0.0 && is_cpu_copy(reporter) => {
                 let message = format!(
                     "{name} {}, but within one host's memory that depends on where the ranks run, so it is not blamed",
                     shortfall(rate, usual)
@@ -50,7 +50,7 @@ pub fn all(inquiry: &Inquiry, switches: &[Switch], reporter: &Reporter) {
                     "Bind each rank to a core of its own, or measure the memory with memcpy_perf.";
                 unblamed(rate, usual, message, remedy);
             }
-            Outcome::Slow(rate, usual) => {
+            RetestResult::Slow(rate, usual) => {
                 let doubt = if layout.nodes.len() == 2 {
                     "; with two hosts, the scan cannot tell which end is at fault"
                 } else {
@@ -68,7 +68,7 @@ pub fn all(inquiry: &Inquiry, switches: &[Switch], reporter: &Reporter) {
                 }));
                 (reporter.send)(Event::Suspect(suspect));
             }
-            Outcome::Unclear(rate, usual) => {
+            RetestResult::Unclear(rate, usual) => {
                 let message = format!(
                     "{name} looks slow, but its retests were too noisy, or had no sound pair beside them, so it is not blamed"
                 );
@@ -76,12 +76,11 @@ pub fn all(inquiry: &Inquiry, switches: &[Switch], reporter: &Reporter) {
                     "Scan again when the fabric is quiet, with a longer --duration or more hosts.";
                 unblamed(rate, usual, message, remedy);
             }
-            Outcome::Sound => {
+            RetestResult::Healthy => {
                 let is_only_case = !cleared.contains(&&case.part)
-                    && !inquiry
-                        .cases
-                        .iter()
-                        .any(|other| other.part == case.part && other.outcome != Outcome::Sound);
+                    && !diagnosis.retested.iter().any(|other| {
+                        other.part == case.part && other.result != RetestResult::Healthy
+                    });
                 let had_many_peers = layout
                     .nodes
                     .len()
@@ -95,8 +94,8 @@ pub fn all(inquiry: &Inquiry, switches: &[Switch], reporter: &Reporter) {
             }
         }
     }
-    if inquiry.left_over > 0 {
-        let message = format!("{} more slow flows were not retested", inquiry.left_over);
+    if diagnosis.left_over > 0 {
+        let message = format!("{} more slow flows were not retested", diagnosis.left_over);
         reporter.finding(
             Code::NotRetested,
             message,
@@ -179,7 +178,7 @@ fn is_cpu_copy(reporter: &Reporter) -> bool {
     layout.nodes_are_ranks && method.buffers == Buffers::Host && !method.has_ports()
 }
 
-fn code(case: &Case) -> Code {
+fn code(case: &RetestedPart) -> Code {
     match case.part {
         Part::Rail => Code::SlowRail,
         Part::Switch(..) => Code::SlowSwitch,
@@ -190,7 +189,7 @@ fn code(case: &Case) -> Code {
 }
 
 /// Of the case's rails at a node, unless the case is about all of several.
-fn devices(case: &Case, node: Option<usize>, layout: &Layout) -> Option<String> {
+fn devices(case: &RetestedPart, node: Option<usize>, layout: &Layout) -> Option<String> {
     let device = |&rail: &usize| {
         let port = layout
             .ports
@@ -214,7 +213,7 @@ fn switch_name(a: usize, b: Option<usize>, switches: &[Switch]) -> String {
     .join(" or ")
 }
 
-fn name(case: &Case, switches: &[Switch], layout: &Layout) -> String {
+fn name(case: &RetestedPart, switches: &[Switch], layout: &Layout) -> String {
     let end = |node| {
         let host = format!(
             "{} {}",
@@ -244,7 +243,7 @@ fn name(case: &Case, switches: &[Switch], layout: &Layout) -> String {
     }
 }
 
-fn suspect(case: &Case, switches: &[Switch], layout: &Layout) -> Suspect {
+fn suspect(case: &RetestedPart, switches: &[Switch], layout: &Layout) -> Suspect {
     let end = |node: usize| Endpoint {
         host: layout.nodes[node].clone(),
         device: devices(case, Some(node), layout)
@@ -277,14 +276,20 @@ fn suspect(case: &Case, switches: &[Switch], layout: &Layout) -> Suspect {
 }
 
 /// A scan of a few hosts. It keeps all their NICs: the sound ones are the measure.
-fn reproduce(case: &Case, reporter: &Reporter) -> String {
+fn reproduce(case: &RetestedPart, reporter: &Reporter) -> String {
     let (plan, layout) = (reporter.plan, reporter.layout);
-    let hosts = BTreeSet::from_iter(case.witnesses.iter().map(|&node| &*layout.nodes[node]));
+    let hosts = BTreeSet::from_iter(
+        case.nodes_to_reproduce
+            .iter()
+            .map(|&node| &*layout.nodes[node]),
+    );
     let ranks = BTreeSet::from_iter(
         layout
             .ports
             .iter()
-            .filter(|port| layout.nodes_are_ranks || Some(&port.node) == case.witnesses.first())
+            .filter(|port| {
+                layout.nodes_are_ranks || Some(&port.node) == case.nodes_to_reproduce.first()
+            })
             .map(|port| port.rank),
     )
     .len();

@@ -14,7 +14,7 @@ use super::protocol::Measurement;
 use super::report::Reporter;
 use crate::error::Result;
 use crate::record::{Code, Event, Stage};
-use crate::verdict::culprit::{self, Grid, Path, SLOW, Switch};
+use crate::verdict::fault_location::{self, Grid, Path, SLOW, Switch};
 
 /// Up to this many flows all have rows. Beyond, only outliers and retests do, up to the second limit.
 const SMALL_SCAN: usize = 2048;
@@ -59,13 +59,13 @@ pub fn run(measure: &mut Measure, switches: &[Switch], reporter: &Reporter) -> R
     reporter.start("p2p_scan");
 
     let (grid, done) = scanner.play(count)?;
-    let inquiry = culprit::investigate(&grid, switches, &mut |paths, stage| {
+    let diagnosis = fault_location::locate(&grid, switches, &mut |paths, stage| {
         scanner.probe(paths, stage)
     })?;
-    send(summary::event(&grid, done, inquiry.usual_gb_s, layout));
-    scanner.outliers(&grid, inquiry.usual_gb_s.unwrap_or(0.0));
-    blame::all(&inquiry, switches, reporter);
-    if let Some((usual, path)) = inquiry.usual_gb_s.zip(inquiry.typical) {
+    send(summary::event(&grid, done, diagnosis.usual_gb_s, layout));
+    scanner.outliers(&grid, diagnosis.usual_gb_s.unwrap_or(0.0));
+    blame::all(&diagnosis, switches, reporter);
+    if let Some((usual, path)) = diagnosis.usual_gb_s.zip(diagnosis.typical) {
         blame::against_link(usual, reporter, || {
             Ok(scanner.probe(&[path], Stage::Control)?[0])
         })?;

@@ -4,7 +4,7 @@ use super::round_robin::rounds;
 use crate::bench::p2p::layout::Layout;
 use crate::measure::stats::median;
 use crate::record::{Event, NodeRates, PairPort, PairTotals, PortRates, Scan};
-use crate::verdict::culprit::{Grid, Path};
+use crate::verdict::fault_location::{Grid, Path};
 
 const MAX_CELLS: usize = 128;
 

@@ -1,4 +1,4 @@
-//! How a benchmark's ranks lie over hosts and NVLink domains, and what links they have.
+//! How a benchmark's ranks are spread over hosts and NVLink domains, and what links they have.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -9,8 +9,8 @@ use crate::verdict::platforms::{self, Platform};
 const SWITCHED_GPUS: usize = 8;
 const MESHED_GPUS: usize = 4;
 
-/// What is the same for all of a Record's benchmarks.
-pub struct Fleet<'a> {
+/// The cluster's links, which are the same for all of a Record's benchmarks.
+pub struct ClusterLinks<'a> {
     record: &'a Record,
     platform: Option<&'static Platform>,
     cliques: HashMap<String, String>,
@@ -19,7 +19,7 @@ pub struct Fleet<'a> {
     nics: Option<Nics>,
 }
 
-/// Those of a sound host.
+/// The NICs of a healthy host.
 #[derive(Clone, Copy, Debug)]
 pub struct Nics {
     pub count: usize,
@@ -27,7 +27,7 @@ pub struct Nics {
 }
 
 #[derive(Clone, Debug)]
-pub struct Layout {
+pub struct RankTopology {
     pub ranks: usize,
     /// For each NVLink domain, its ranks and the GB/s of their NICs.
     pub domains: Vec<(usize, f64)>,
@@ -36,25 +36,25 @@ pub struct Layout {
     pub nics: Option<Nics>,
 }
 
-impl<'a> Fleet<'a> {
+impl<'a> ClusterLinks<'a> {
     pub fn new(record: &'a Record, platform: Option<&'static Platform>) -> Self {
         let links = match record.hosts.is_empty() {
             true => record.transport.links.clone(),
             false => record.hosts.iter().map(Host::links).collect(),
         };
-        let mut products = links.iter().filter_map(|own| own.product.as_deref());
+        let mut products = links.iter().filter_map(|host| host.product.as_deref());
         let known = platform.or_else(|| products.find_map(platforms::of_product));
         let advertised = known.map(|platform| Nics {
             count: platform.nics,
             gbit_s: platform.nic_gbit_s,
         });
-        // The best host sets the standard, so that a NIC that is slow or gone lowers nothing.
-        let seen = links.iter().filter_map(|own| {
-            let gbit_s = own
+        // Use the best host, so that a slow or missing NIC does not lower the expected rate.
+        let seen = links.iter().filter_map(|host| {
+            let gbit_s = host
                 .port_gbit_s
-                .filter(|&rate| rate > 0.0 && own.ports > 0)?;
+                .filter(|&rate| rate > 0.0 && host.ports > 0)?;
             Some(Nics {
-                count: own.ports,
+                count: host.ports,
                 gbit_s,
             })
         });
@@ -62,8 +62,8 @@ impl<'a> Fleet<'a> {
         for rank in &record.ranks {
             *ranks_at.entry(rank.host.as_str()).or_default() += 1;
         }
-        let clique = |own: &Links| Some((own.host.clone(), own.clique.clone()?));
-        let most_gpus = links.iter().map(|own| own.gpus).max().unwrap_or(0);
+        let clique = |host: &Links| Some((host.host.clone(), host.clique.clone()?));
+        let most_gpus = links.iter().map(|host| host.gpus).max().unwrap_or(0);
         Self {
             record,
             platform,
@@ -75,7 +75,7 @@ impl<'a> Fleet<'a> {
     }
 
     /// The error says why no rate can be expected.
-    pub fn layout(&self, benchmark: &Benchmark) -> Result<Layout, String> {
+    pub fn topology(&self, benchmark: &Benchmark) -> Result<RankTopology, String> {
         let members = self.record.members(benchmark);
         if benchmark.backend != Backend::Nccl {
             return Err("host memory has no ideal rate".into());
@@ -103,7 +103,7 @@ impl<'a> Fleet<'a> {
         if domains.len() > 1 && self.nics.is_none() {
             return Err("the result has no NIC rates, and no --platform was named".into());
         }
-        Ok(Layout {
+        Ok(RankTopology {
             ranks: members.len(),
             nvlink_gb_s: self.nvlink_gb_s(&members, &domains)?,
             domains,
@@ -120,7 +120,8 @@ impl<'a> Fleet<'a> {
         (each * active).min(nics.gb_s()) * ranks as f64 / active
     }
 
-    /// By the hardware where that is known, so that NCCL's falling back to NICs lowers nothing.
+    /// The NVLink domain comes from the hardware where that is known. If NCCL falls back to NICs,
+    /// the expected rate then stays the same.
     fn domain<'b>(&'b self, host: &'b str, hosts: usize) -> Result<&'b str, String> {
         let record = self.record;
         if hosts == 1 || variable(record, "NCCL_MNNVL_ENABLE") == Some("0") {
@@ -132,7 +133,7 @@ impl<'a> Fleet<'a> {
         let is_split = record
             .findings
             .iter()
-            .any(|own| own.code == Code::SplitClique);
+            .any(|finding| finding.code == Code::SplitClique);
         match rack {
             None if record.transport.mnnvl != Some(true) => Ok(host),
             _ if is_split || rack.is_some_and(|rack| hosts > rack) => {

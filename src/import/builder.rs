@@ -1,4 +1,4 @@
-//! The Record that a log's runs go into, with all that was amiss in them.
+//! Builds one Record from the runs of a log, with a finding for each problem in them.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -16,9 +16,9 @@ use crate::transport::log::ParsedLog;
 use crate::verdict::wire::{self, JobFacts};
 use crate::verdict::{self};
 
-/// Rows, ranks and runs together.
+/// The limit on rows, ranks and runs together. It bounds the memory that a log can take.
 const MAX_ITEMS: usize = 2_000_000;
-/// Of one code.
+/// The limit for each code.
 const MAX_FINDINGS: usize = 20;
 const MAX_EVIDENCE_CHARS: usize = 400;
 
@@ -43,15 +43,15 @@ const FAILURES: [&str; 16] = [
 ];
 
 #[derive(Default)]
-pub struct Harvest {
+pub struct RecordBuilder {
     pub record: Record,
-    /// The one being read.
+    /// The number of the line that is being read.
     pub line: u64,
-    /// What the readers hold, as it counts towards the limit.
+    /// How many rows, ranks and runs the readers hold, for `MAX_ITEMS`.
     pub items: usize,
-    /// As the user named it.
+    /// The value of `--collective`.
     pub collective: Option<String>,
-    /// The latest that a command line in the log named.
+    /// The collective of the latest command line that the log showed.
     pub command: Option<&'static str>,
     library: ParsedLog,
     /// Where each distinct list of ranks starts in the Record's.
@@ -60,7 +60,7 @@ pub struct Harvest {
     is_cut_short: bool,
 }
 
-impl Harvest {
+impl RecordBuilder {
     pub fn check_size(&self) -> Result<()> {
         match self.items {
             ..=MAX_ITEMS => Ok(()),
@@ -76,7 +76,7 @@ impl Harvest {
         }
     }
 
-    /// Whether the line tells of a failure.
+    /// If the line reports a failure, add a finding and return true.
     pub fn add_failure(&mut self, line: &str) -> bool {
         // Only a leftmost search is vectorised.
         static MARKS: LazyLock<AhoCorasick> = LazyLock::new(|| {
@@ -105,7 +105,7 @@ impl Harvest {
     }
 
     /// Scripts often print the command that they are about to run.
-    pub fn note_command(&mut self, body: &str) {
+    pub fn remember_command(&mut self, body: &str) {
         static ENDING: LazyLock<Finder> = LazyLock::new(|| Finder::new("_perf"));
         if let Some(at) = ENDING.find(body.as_bytes()) {
             let program = body[..at].rsplit([' ', '/', '"', '\'']).next();
@@ -121,7 +121,7 @@ impl Harvest {
         self.add(finding.with_evidence(text.map(excerpt)));
     }
 
-    pub fn unread(&mut self, text: &str) {
+    pub fn unreadable_line(&mut self, text: &str) {
         let message = format!("line {} has figures that cannot be read", self.line);
         self.damaged(message, Some(text));
     }
@@ -162,9 +162,9 @@ impl Harvest {
         let key = Vec::from_iter(ranks.iter().map(identity));
         let first = *self.placements.entry(key).or_insert_with(|| {
             let first = all.len();
-            all.extend(ranks.iter().zip(first..).map(|(own, rank)| Rank {
+            all.extend(ranks.iter().zip(first..).map(|(original, rank)| Rank {
                 rank,
-                ..own.clone()
+                ..original.clone()
             }));
             first
         });
@@ -184,26 +184,33 @@ impl Harvest {
         let has_failed = verdict::status_of_findings(&self.record.findings) == Status::Failed;
         if self.record.benchmarks.is_empty() && !has_failed {
             let mut findings = self.record.findings.iter();
-            let cause = match (self.line, findings.find(|own| own.code == Code::Unjudged)) {
+            let cause = match (
+                self.line,
+                findings.find(|finding| finding.code == Code::Unjudged),
+            ) {
                 (0, _) => "it is empty".into(),
-                (_, Some(own)) => format!("no result was found in it: {}", own.message),
+                (_, Some(finding)) => format!("no result was found in it: {}", finding.message),
                 _ => "no result was found in it".into(),
             };
             return Err(unreadable(cause, FORMATS));
         }
         self.describe_transport();
         let mut record = self.record;
-        let line = |own: &Benchmark| own.imported.as_ref().map(|imported| imported.line);
+        let line =
+            |benchmark: &Benchmark| benchmark.imported.as_ref().map(|imported| imported.line);
         record.benchmarks.sort_by_cached_key(line);
         if self.placements.len() <= 1 {
             record
                 .benchmarks
                 .iter_mut()
-                .for_each(|own| own.scope = None);
+                .for_each(|benchmark| benchmark.scope = None);
         }
         record.schema = SCHEMA;
         let has = |code| self.counts.contains_key(&SavedCode::Known(code));
-        let has_rows = record.benchmarks.iter().any(|own| !own.rows.is_empty());
+        let has_rows = record
+            .benchmarks
+            .iter()
+            .any(|benchmark| !benchmark.rows.is_empty());
         record.status = match verdict::status_of_findings(&record.findings) {
             _ if self.is_cut_short || record.benchmarks.is_empty() => Status::Aborted,
             Status::Passed if has(Code::Unjudged) || !has_rows => Status::Inconclusive,
@@ -224,7 +231,7 @@ impl Harvest {
                 .iter()
                 .any(|benchmark| benchmark.expert().is_some()),
         );
-        // A run that finished has got past whatever the log called fatal.
+        // If the run finished, the errors in NCCL's log were not fatal.
         if !self.is_cut_short {
             troubles.iter_mut().for_each(Finding::soften);
         }

@@ -3,7 +3,7 @@
 use crate::measure::stats::median;
 
 /// Below this share of the usual rate, a flow is slow. It lies 3.4 standard deviations of 5% from
-/// both a sound part and one at 70%.
+/// both a healthy part and one at 70%.
 pub const SLOW: f64 = 0.83;
 
 /// One direction between the same rail's ports of two nodes.
@@ -70,7 +70,7 @@ impl Grid {
             .collect()
     }
 
-    /// The median of a rail's sound flows. The plain median will not do: with one slow host of
+    /// The median of a rail's healthy flows. The plain median will not do: with one slow host of
     /// three, most flows are slow.
     pub fn usual(&self, rail: usize) -> Option<f64> {
         let at_best = (0..self.nodes)

@@ -1,37 +1,39 @@
-//! Choosing the flows of a retest: sound peers for the suspect, and sound pairs to hold it against.
+//! Choosing the flows of a retest: healthy peers for the suspect, and healthy pairs to compare it
+//! with.
 
 use super::retest::{self, CLEARED, TRIES};
-use super::{Case, Inquest, Outcome, Part, Path, SLOW, quantile};
+use super::{FaultLocator, Part, Path, RetestResult, RetestedPart, SLOW, quantile};
 use crate::error::Result;
 use crate::measure::stats::median;
 use crate::record::Stage;
 
-/// Sound flows that are kept for each rail.
+/// How many healthy flows are kept for each rail, as controls.
 const CONTROLS: usize = 64;
-/// Shared cores alone can make a factor of three.
+/// A peer counts as healthy if it is this many times as fast. Shared cores alone can cause a factor
+/// of three.
 const FAR_BETTER: f64 = 5.0;
 /// Below this share of what a port does with others, a path has a fault of its own.
-const OWN_FAULT: f64 = 0.5;
+const PATH_FAULT_SHARE: f64 = 0.5;
 /// Tries with other peers, for a node that has been retested with only one.
 const CROSS_CHECKS: usize = 4;
 
-impl Inquest<'_, '_> {
+impl FaultLocator<'_, '_> {
     pub(super) fn find_controls(&mut self) {
-        let sample = |rail: usize, shuns_weak: bool| {
+        let sample = |rail: usize, avoids_weak: bool| {
             let is_weak = |path: Path| {
-                shuns_weak
+                avoids_weak
                     && [path.from, path.to]
                         .iter()
                         .any(|&node| self.weak[rail][node].is_some())
             };
-            let sound = || {
+            let healthy = || {
                 self.grid
                     .flows(rail)
                     .filter(|&(path, rate)| !self.is_slow(rail, rate) && !is_weak(path))
             };
             Vec::from_iter(
-                sound()
-                    .step_by(sound().count() / CONTROLS + 1)
+                healthy()
+                    .step_by(healthy().count() / CONTROLS + 1)
                     .map(|(path, _)| path),
             )
         };
@@ -48,7 +50,7 @@ impl Inquest<'_, '_> {
     /// part. A slow flow has two ends, so the peer must have done far better with others, and the
     /// path not far worse than the node's others. Without such a peer there is no try, and the flows
     /// are left to be judged as paths.
-    pub(super) fn with_sound_peers(
+    pub(super) fn with_healthy_peers(
         &self,
         part: &[usize],
         ports: impl Fn(usize) -> (usize, Vec<(usize, bool)>),
@@ -64,19 +66,19 @@ impl Inquest<'_, '_> {
                     0.75,
                 )
             };
-            let own = at_best(node, is_outward)?;
-            let enough = (SLOW * self.usual[rail]).min(FAR_BETTER * own);
-            let is_sound = |&peer: &usize| {
+            let node_rate = at_best(node, is_outward)?;
+            let enough = (SLOW * self.usual[rail]).min(FAR_BETTER * node_rate);
+            let is_healthy = |&peer: &usize| {
                 is_outside[peer]
                     && !self.blamed[rail][peer]
                     && at_best(peer, !is_outward).is_some_and(|rate| rate > enough)
                     && grid
                         .get(Path::between(rail, node, peer, is_outward))
-                        .is_none_or(|rate| rate >= OWN_FAULT * own)
+                        .is_none_or(|rate| rate >= PATH_FAULT_SHARE * node_rate)
             };
             let peer = (0..grid.nodes)
                 .map(|step| (node + attempt * (grid.nodes / TRIES + 1) + step) % grid.nodes)
-                .find(is_sound)?;
+                .find(is_healthy)?;
             Some(
                 ports
                     .iter()
@@ -93,7 +95,7 @@ impl Inquest<'_, '_> {
     }
 
     /// With one peer, a slow node and a slow path look the same. Even a peer that seemed weak can
-    /// show that the node is sound.
+    /// show that the node is healthy.
     fn reaches_with_others(&mut self, node: usize, tried: &[Path], rate: f64) -> Result<bool> {
         let with = |peer: usize| {
             let turned = |path: &Path| Path::between(path.rail, node, peer, path.from == node);
@@ -103,7 +105,8 @@ impl Inquest<'_, '_> {
         };
         let others = Vec::from_iter((0..self.grid.nodes).filter_map(with).take(CROSS_CHECKS));
         for paths in others.iter().cycle().take(CROSS_CHECKS) {
-            if median((self.probe)(paths, Stage::Retest)?).is_some_and(|own| own >= rate) {
+            if median((self.probe)(paths, Stage::Retest)?).is_some_and(|measured| measured >= rate)
+            {
                 return Ok(true);
             }
         }
@@ -111,21 +114,24 @@ impl Inquest<'_, '_> {
     }
 
     /// Retest a part with these paths in turn. Returns whether it is to blame.
-    pub(super) fn open(
+    pub(super) fn retest_part(
         &mut self,
         part: Part,
         rails: Vec<usize>,
         is_whole: bool,
         tries: Vec<Vec<Path>>,
     ) -> Result<bool> {
-        let has_own = !self.controls[rails[0]].is_empty() && part != Part::Rail;
+        let has_rail_controls = !self.controls[rails[0]].is_empty() && part != Part::Rail;
         let best_rail = (0..self.grid.rails)
             .filter(|&rail| !self.controls[rail].is_empty())
             .max_by(|&a, &b| self.usual[a].total_cmp(&self.usual[b]));
-        let Some(controls) = (if has_own { Some(rails[0]) } else { best_rail })
-            .filter(|_| !tries.is_empty())
-            .map(|rail| &self.controls[rail])
-        else {
+        let Some(controls) = (if has_rail_controls {
+            Some(rails[0])
+        } else {
+            best_rail
+        })
+        .filter(|_| !tries.is_empty())
+        .map(|rail| &self.controls[rail]) else {
             return Ok(false);
         };
         let trial = |attempt: usize| {
@@ -137,7 +143,7 @@ impl Inquest<'_, '_> {
                 .filter(|path| self.has_ports(path));
             [
                 tries[attempt % tries.len()].clone(),
-                if has_own {
+                if has_rail_controls {
                     beside.collect()
                 } else {
                     vec![control]
@@ -145,26 +151,26 @@ impl Inquest<'_, '_> {
             ]
         };
         let trials = Vec::from_iter((0..TRIES).map(trial));
-        let witnesses = trials[0]
+        let nodes_to_reproduce = trials[0]
             .iter()
             .flatten()
             .flat_map(|path| [path.from, path.to])
             .collect();
-        let mut outcome = retest::retest(self.probe, |attempt| trials[attempt].clone())?;
-        if let (&Part::Node(node), Outcome::Slow(rate, usual)) = (&part, outcome)
+        let mut result = retest::retest(self.probe, |attempt| trials[attempt].clone())?;
+        if let (&Part::Node(node), RetestResult::Slow(rate, usual)) = (&part, result)
             && rate > 0.0
             && tries.iter().all(|paths| *paths == tries[0])
             && self.reaches_with_others(node, &tries[0], CLEARED * usual)?
         {
-            outcome = Outcome::Sound;
+            result = RetestResult::Healthy;
         }
-        self.cases.push(Case {
+        self.retested.push(RetestedPart {
             part,
             rails,
             is_whole,
-            outcome,
-            witnesses,
+            result,
+            nodes_to_reproduce,
         });
-        Ok(matches!(outcome, Outcome::Slow(..)))
+        Ok(matches!(result, RetestResult::Slow(..)))
     }
 }

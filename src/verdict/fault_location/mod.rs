@@ -1,7 +1,8 @@
-//! From a scan's rates to the parts that are at fault.
+//! Locates faulty parts from the rates of a scan.
 //!
 //! The largest explanation is tried first: a rail, a switch, a host, a NIC, and last a single path.
-//! Nothing is blamed before a retest has confirmed it, and only what is blamed explains a flow.
+//! A part is blamed only after a retest has confirmed it. Slow flows through a blamed part need no
+//! other explanation.
 
 mod grid;
 mod retest;
@@ -10,16 +11,17 @@ mod trials;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use self::grid::{Grid, Path, SLOW, quantile};
-pub use self::retest::{Outcome, Probe};
+pub use self::retest::{Probe, RetestResult};
 use crate::error::Result;
 use crate::record::Stage;
 
-/// Slow paths that are measured again, in batches; at most so many of one node; and then alone.
+/// Limits on the slow paths that are measured again: in batches, for each node, and then one at a
+/// time.
 const MAX_PATHS: usize = 8192;
 const MAX_PATHS_OF_NODE: usize = 32;
 const MAX_PATHS_ALONE: usize = 256;
-/// Of a switch's nodes.
-const SHARED: f64 = 0.9;
+/// A switch is suspected if this share of its nodes is weak.
+const SWITCH_WEAK_SHARE: f64 = 0.9;
 
 #[derive(Clone, Debug)]
 pub struct Switch {
@@ -38,33 +40,33 @@ pub enum Part {
 
 /// A part that was slow in the scan, and what its retest showed.
 #[derive(Clone, Debug)]
-pub struct Case {
+pub struct RetestedPart {
     pub part: Part,
     pub rails: Vec<usize>,
-    /// Those are all the rails that it has.
+    /// Whether `rails` has all of the part's rails.
     pub is_whole: bool,
-    pub outcome: Outcome,
-    /// Enough nodes to show it again: its own, and sound ones.
-    pub witnesses: BTreeSet<usize>,
+    pub result: RetestResult,
+    /// Enough nodes to reproduce the fault: some of the part's nodes, and healthy ones.
+    pub nodes_to_reproduce: BTreeSet<usize>,
 }
 
 #[derive(Debug, Default)]
-pub struct Inquiry {
+pub struct ScanDiagnosis {
     pub usual_gb_s: Option<f64>,
-    pub cases: Vec<Case>,
+    pub retested: Vec<RetestedPart>,
     /// Slow paths that there was no time to retest.
     pub left_over: usize,
     /// A flow at the usual rate.
     pub typical: Option<Path>,
 }
 
-/// A port that is slow in this direction: whether that is outward.
+/// `None` for a healthy port. For a slow one, whether it is slow in sending.
 type Weakness = Option<bool>;
 
-struct Inquest<'a, 'b> {
+struct FaultLocator<'a, 'b> {
     grid: &'a Grid,
     probe: &'a mut Probe<'b>,
-    /// By rail: the rate that its flows are held against.
+    /// For each rail, the rate that its flows are compared with.
     usual: Vec<f64>,
     /// By rail, then node.
     has_port: Vec<Vec<bool>>,
@@ -72,16 +74,17 @@ struct Inquest<'a, 'b> {
     blamed: Vec<Vec<bool>>,
     /// By rail.
     controls: Vec<Vec<Path>>,
-    /// Switches that are blamed for what crosses them: whether each node is below, and the rails.
-    borders: Vec<(Vec<bool>, Vec<usize>)>,
-    cases: Vec<Case>,
+    /// Switches that are blamed for the flows that leave or enter them: whether each node is below,
+    /// and the rails.
+    slow_uplinks: Vec<(Vec<bool>, Vec<usize>)>,
+    retested: Vec<RetestedPart>,
 }
 
-/// `switches` has a switch after those below it.
-pub fn investigate(grid: &Grid, switches: &[Switch], probe: &mut Probe) -> Result<Inquiry> {
-    let own = Vec::from_iter((0..grid.rails).map(|rail| grid.usual(rail)));
-    let Some(fleet) = quantile(own.iter().flatten().copied().collect(), 0.5) else {
-        return Ok(Inquiry::default());
+/// In `switches`, each switch must come after the switches below it.
+pub fn locate(grid: &Grid, switches: &[Switch], probe: &mut Probe) -> Result<ScanDiagnosis> {
+    let rail_rates = Vec::from_iter((0..grid.rails).map(|rail| grid.usual(rail)));
+    let Some(typical_rate) = quantile(rail_rates.iter().flatten().copied().collect(), 0.5) else {
+        return Ok(ScanDiagnosis::default());
     };
     let each_port = |answer: &dyn Fn(usize, usize) -> bool| {
         Vec::from_iter(
@@ -89,10 +92,10 @@ pub fn investigate(grid: &Grid, switches: &[Switch], probe: &mut Probe) -> Resul
                 .map(|rail| Vec::from_iter((0..grid.nodes).map(|node| answer(rail, node)))),
         )
     };
-    let mut inquest = Inquest {
+    let mut locator = FaultLocator {
         grid,
         probe,
-        usual: vec![fleet; grid.rails],
+        usual: vec![typical_rate; grid.rails],
         has_port: each_port(&|rail, node| {
             (0..grid.nodes).any(|to| {
                 grid.get(Path {
@@ -106,33 +109,34 @@ pub fn investigate(grid: &Grid, switches: &[Switch], probe: &mut Probe) -> Resul
         weak: vec![vec![None; grid.nodes]; grid.rails],
         blamed: each_port(&|_, _| false),
         controls: Vec::new(),
-        borders: Vec::new(),
-        cases: Vec::new(),
+        slow_uplinks: Vec::new(),
+        retested: Vec::new(),
     };
-    inquest.find_controls();
+    locator.find_controls();
     // Between two nodes, a slow port and a slow path look the same.
     if grid.nodes > 2 {
-        inquest.rails(&own)?;
-        inquest.find_weak_ports();
-        inquest.find_controls();
+        locator.rails(&rail_rates)?;
+        locator.find_weak_ports();
+        locator.find_controls();
         let switches = distinct(switches, grid.nodes);
-        inquest.weak_switches(&switches)?;
-        inquest.nodes()?;
-        inquest.crossings(&switches)?;
+        locator.weak_switches(&switches)?;
+        locator.nodes()?;
+        locator.crossings(&switches)?;
     }
-    let left_over = inquest.paths()?;
+    let left_over = locator.paths()?;
     let typical = (0..grid.rails)
-        .filter(|&rail| inquest.usual[rail] == fleet)
-        .find_map(|rail| inquest.controls[rail].first().copied());
-    Ok(Inquiry {
-        usual_gb_s: Some(fleet),
-        cases: inquest.cases,
+        .filter(|&rail| locator.usual[rail] == typical_rate)
+        .find_map(|rail| locator.controls[rail].first().copied());
+    Ok(ScanDiagnosis {
+        usual_gb_s: Some(typical_rate),
+        retested: locator.retested,
         left_over,
         typical,
     })
 }
 
-/// The largest first. Of switches over the same nodes the lowest is kept, and none over one or all.
+/// The switches to test, the largest first. If several have the same nodes, only the lowest is
+/// kept. A switch over one node or over all nodes cannot be told apart, and is left out.
 fn distinct(switches: &[Switch], nodes: usize) -> Vec<(usize, &[usize])> {
     let mut seen = BTreeSet::new();
     let all = switches.iter().map(|switch| &switch.nodes[..]).enumerate();
@@ -143,7 +147,7 @@ fn distinct(switches: &[Switch], nodes: usize) -> Vec<(usize, &[usize])> {
     kept
 }
 
-impl Inquest<'_, '_> {
+impl FaultLocator<'_, '_> {
     fn is_slow(&self, rail: usize, rate: f64) -> bool {
         rate < SLOW * self.usual[rail]
     }
@@ -173,8 +177,8 @@ impl Inquest<'_, '_> {
         }
     }
 
-    fn rails(&mut self, own: &[Option<f64>]) -> Result<()> {
-        for (rail, &usual) in own.iter().enumerate() {
+    fn rails(&mut self, rail_rates: &[Option<f64>]) -> Result<()> {
+        for (rail, &usual) in rail_rates.iter().enumerate() {
             let flows = Vec::from_iter(
                 self.grid
                     .flows(rail)
@@ -188,7 +192,7 @@ impl Inquest<'_, '_> {
                 .iter()
                 .step_by(flows.len() / retest::TRIES + 1)
                 .map(|&path| vec![path]);
-            if self.open(Part::Rail, vec![rail], false, tries.collect())? {
+            if self.retest_part(Part::Rail, vec![rail], false, tries.collect())? {
                 self.blamed[rail].fill(true);
             }
             self.usual[rail] = usual.unwrap_or(0.0);
@@ -215,7 +219,7 @@ impl Inquest<'_, '_> {
                     .iter()
                     .filter_map(|&node| Some((node, weakness(rail, node)?))),
             );
-            if weak.len() > 1 && weak.len() as f64 >= SHARED * members.len() as f64 {
+            if weak.len() > 1 && weak.len() as f64 >= SWITCH_WEAK_SHARE * members.len() as f64 {
                 rails.push(rail);
                 first = if first.is_empty() { weak } else { first };
             }
@@ -224,7 +228,7 @@ impl Inquest<'_, '_> {
     }
 
     /// The nodes take turns, so that a switch is not blamed for one of them.
-    fn open_switch(
+    fn retest_switch(
         &mut self,
         part: Part,
         below: &[usize],
@@ -232,18 +236,18 @@ impl Inquest<'_, '_> {
         weak: &[(usize, bool)],
     ) -> Result<bool> {
         let is_whole = rails.len() == self.grid.rails;
-        let tries = self.with_sound_peers(below, |attempt| {
+        let tries = self.with_healthy_peers(below, |attempt| {
             let (node, is_outward) = weak[attempt * (weak.len() / retest::TRIES + 1) % weak.len()];
             (node, rails.iter().map(|&rail| (rail, is_outward)).collect())
         });
-        self.open(part, rails.to_vec(), is_whole, tries)
+        self.retest_part(part, rails.to_vec(), is_whole, tries)
     }
 
     fn weak_switches(&mut self, switches: &[(usize, &[usize])]) -> Result<()> {
         for &(index, below) in switches {
             let (rails, weak) = self.shared(below, |rail, node| self.weak[rail][node]);
             if !rails.is_empty()
-                && self.open_switch(Part::Switch(index, None), below, &rails, &weak)?
+                && self.retest_switch(Part::Switch(index, None), below, &rails, &weak)?
             {
                 rails.iter().for_each(|&rail| {
                     below
@@ -283,8 +287,8 @@ impl Inquest<'_, '_> {
                 if rails.iter().any(|&rail| self.blamed[rail][node]) {
                     continue;
                 }
-                let tries = self.with_sound_peers(&[node], |_| (node, group.to_vec()));
-                if self.open(
+                let tries = self.with_healthy_peers(&[node], |_| (node, group.to_vec()));
+                if self.retest_part(
                     Part::Node(node),
                     rails.clone(),
                     group.len() == ports.len(),
@@ -323,12 +327,12 @@ impl Inquest<'_, '_> {
                 .iter()
                 .find(|(_, other)| is_the_rest(other))
                 .map(|&(other, _)| other);
-            let is_tried = |case: &Case| matches!(case.part, Part::Switch(tried, _) if tried == index || Some(tried) == other);
-            if rails.is_empty() || self.cases.iter().any(is_tried) {
+            let is_tried = |retested: &RetestedPart| matches!(retested.part, Part::Switch(tried, _) if tried == index || Some(tried) == other);
+            if rails.is_empty() || self.retested.iter().any(is_tried) {
                 continue;
             }
-            if self.open_switch(Part::Switch(index, other), below, &rails, &weak)? {
-                self.borders.push((is_below, rails));
+            if self.retest_switch(Part::Switch(index, other), below, &rails, &weak)? {
+                self.slow_uplinks.push((is_below, rails));
             }
         }
         Ok(())
@@ -338,7 +342,7 @@ impl Inquest<'_, '_> {
         let crosses = |(is_below, rails): &(Vec<bool>, Vec<usize>)| {
             is_below[from] != is_below[to] && rails.contains(&rail)
         };
-        self.blamed[rail][from] || self.blamed[rail][to] || self.borders.iter().any(crosses)
+        self.blamed[rail][from] || self.blamed[rail][to] || self.slow_uplinks.iter().any(crosses)
     }
 
     /// Returns how many were left out.
@@ -397,7 +401,7 @@ impl Inquest<'_, '_> {
                 .count();
             let paths = Vec::from_iter(rails.into_values().map(|(path, _)| path));
             for group in paths.chunks(if paths.len() == common { common } else { 1 }) {
-                self.open(
+                self.retest_part(
                     Part::Path(a, b),
                     group.iter().map(|path| path.rail).collect(),
                     group.len() == common,
