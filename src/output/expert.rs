@@ -3,8 +3,8 @@
 
 use super::{View, one_line};
 use crate::record::{
-    Benchmark, DataType, Exchange, ExpertPath, Phase, Record, Row, Variant, operation_name,
-    spelling,
+    Benchmark, DataType, Exchange, ExpertPath, ExpertRow, Phase, Record, Row, Variant,
+    operation_name, spelling,
 };
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -28,7 +28,7 @@ impl Table {
 
     /// The columns that differ between a rate's table and a latency's.
     fn figures(&self, row: &Row) -> [(&'static str, Option<f64>); 3] {
-        let stats = row.per_iteration.as_ref();
+        let (stats, details) = (row.per_iteration.as_ref(), row.expert());
         match self.style.percentiles {
             true => [
                 ("p50 us", stats.map(|s| s.p50_us)),
@@ -36,9 +36,12 @@ impl Table {
                 ("p99 us", stats.map(|s| s.p99_us)),
             ],
             false => [
-                ("SO GB/s", row.scale_out_gb_s),
-                ("SU GB/s", row.scale_up_gb_s),
-                ("net GB/s", row.network_gb_s),
+                (
+                    "SO GB/s",
+                    details.and_then(|details| details.scale_out_gb_s),
+                ),
+                ("SU GB/s", details.and_then(|details| details.scale_up_gb_s)),
+                ("net GB/s", details.and_then(|details| details.network_gb_s)),
             ],
         }
     }
@@ -47,8 +50,7 @@ impl Table {
 impl View for Table {
     fn started(&mut self, record: &Record, benchmark: &Benchmark) -> String {
         let Some((expert, run)) = benchmark
-            .expert
-            .as_ref()
+            .expert()
             .and_then(|expert| Some((expert, expert.run.as_ref()?)))
         else {
             return String::new();
@@ -97,7 +99,12 @@ impl View for Table {
     }
 
     fn row(&mut self, benchmark: &Benchmark, row: &Row) -> String {
-        let Some((phase, exchange)) = row.phase.zip(row.exchange.as_ref()) else {
+        let Some(&ExpertRow {
+            phase,
+            exchange: Some(ref exchange),
+            ..
+        }) = row.expert()
+        else {
             return String::new();
         };
         let shown = |value: Option<f64>| value.map_or("N/A".into(), |value| format!("{value:.2}"));
@@ -106,11 +113,11 @@ impl View for Table {
             .ranks
             .iter()
             .find(|rank| Some(rank.rank) == row.slowest_rank);
-        let place = slowest.map_or(String::new(), |own| {
+        let place = slowest.map_or(String::new(), |measured| {
             format!(
                 "rank {} ({})",
-                own.rank,
-                self.hosts.get(own.rank).map_or("", String::as_str)
+                measured.rank,
+                self.hosts.get(measured.rank).map_or("", String::as_str)
             )
         });
         let mut text = one_line(&format!(
@@ -123,7 +130,7 @@ impl View for Table {
             },
             shown(row.time_us),
             row.bytes,
-            shown(slowest.map(|own| own.tail_us)),
+            shown(slowest.map(|measured| measured.tail_us)),
             row.wrong.map_or("N/A".into(), |wrong| wrong.to_string()),
         ));
         if self.style.per_rank {
@@ -150,10 +157,10 @@ fn rank_lines(phase: Phase, exchange: &Exchange, ranks: usize) -> impl Iterator<
         (Phase::Combine, _) => ('@', "reduce"),
     };
     let name = operation_name(phase, exchange.variant);
-    exchange.ranks.iter().map(move |own| {
+    exchange.ranks.iter().map(move |measured| {
         format!(
             "   {mark} EP: {:3}/{ranks} | {name}: {:.0} GB/s (SO), {:.0} GB/s (SU), {:.3} us, {} bytes | {tail}: {:.0} GB/s, {:.3} us\n",
-            own.rank, own.scale_out_gb_s, own.scale_up_gb_s, own.time_us, own.scale_up_bytes, own.tail_gb_s, own.tail_us,
+            measured.rank, measured.scale_out_gb_s, measured.scale_up_gb_s, measured.time_us, measured.scale_up_bytes, measured.tail_gb_s, measured.tail_us,
         )
     })
 }

@@ -6,11 +6,14 @@ mod html;
 mod junit;
 mod markdown;
 mod metrics;
+#[cfg(test)]
+mod tests;
 pub mod text;
 
+use std::collections::BTreeMap;
 use std::io;
 
-use crate::record::{Benchmark, Judgement, Outcome, Record, Status, spelling};
+use crate::record::{Benchmark, Figure, Judgement, Outcome, Record, Status, spelling};
 use crate::verdict::figures::{self, number, size};
 
 /// A result that has been judged.
@@ -63,19 +66,21 @@ impl Table {
         headings: [&'static str; N],
         rows: impl IntoIterator<Item = [String; N]>,
     ) -> Self {
-        let rows = Vec::from_iter(rows);
-        let is_used: [bool; N] =
-            std::array::from_fn(|at| rows.iter().any(|row| !row[at].is_empty()));
-        fn used<T, const N: usize>(cells: [T; N], is_used: [bool; N]) -> Vec<T> {
-            let cells = cells.into_iter().zip(is_used);
-            cells
-                .filter_map(|(cell, is_used)| is_used.then_some(cell))
-                .collect()
+        Self::of_cells(headings.into(), rows.into_iter().map(Vec::from).collect())
+    }
+
+    /// The same, for columns that are not known in advance. Each row has a cell for each heading.
+    fn of_cells(mut headings: Vec<&'static str>, mut rows: Vec<Vec<String>>) -> Self {
+        let is_used = |at: usize| rows.iter().any(|row| !row[at].is_empty());
+        let is_used = Vec::from_iter((0..headings.len()).map(is_used));
+        fn keep_used<T>(cells: &mut Vec<T>, is_used: &[bool]) {
+            let mut is_used = is_used.iter();
+            cells.retain(|_| is_used.next() == Some(&true));
+            cells.shrink_to_fit();
         }
-        Self {
-            headings: used(headings, is_used),
-            rows: rows.into_iter().map(|row| used(row, is_used)).collect(),
-        }
+        keep_used(&mut headings, &is_used);
+        rows.iter_mut().for_each(|row| keep_used(row, &is_used));
+        Self { headings, rows }
     }
 }
 
@@ -93,7 +98,7 @@ fn percent(share: Option<f64>) -> String {
         .unwrap_or_default()
 }
 
-/// The worst of the runs'.
+/// The worst status of any run.
 fn status(runs: &[Run]) -> Status {
     let any = |status| runs.iter().any(|run| run.record.status == status);
     let mut statuses = [Status::Failed, Status::Inconclusive].into_iter();
@@ -106,14 +111,23 @@ fn status(runs: &[Run]) -> Status {
 fn stages(stages: &[Judgement]) -> Table {
     let mut stages = Vec::from_iter(stages);
     stages.sort_by_key(|stage| stage.outcome);
-    let cells = |own: &Judgement| [words(own.outcome), own.name.clone(), own.detail.clone()];
+    let cells = |stage: &Judgement| {
+        [
+            words(stage.outcome),
+            stage.name.clone(),
+            stage.detail.clone(),
+        ]
+    };
     Table::new(["Outcome", "What", "Why"], stages.into_iter().map(cells))
 }
 
 fn tally(stages: &[Judgement]) -> String {
     use Outcome::*;
     let counted = [Failed, Inconclusive, Passed, NotTested].map(|outcome| {
-        let count = stages.iter().filter(|own| own.outcome == outcome).count();
+        let count = stages
+            .iter()
+            .filter(|stage| stage.outcome == outcome)
+            .count();
         (count > 0).then(|| format!("{count} {}", words(outcome)))
     });
     Vec::from_iter(counted.into_iter().flatten()).join(", ")
@@ -121,11 +135,11 @@ fn tally(stages: &[Judgement]) -> String {
 
 fn suspects(record: &Record) -> Table {
     let rows = record.suspects.iter();
-    let rows = rows.map(|own| {
+    let rows = rows.map(|suspect| {
         [
-            own.part(),
-            own.reason.clone(),
-            own.reproduce.clone().unwrap_or_default(),
+            suspect.part(),
+            suspect.reason.clone(),
+            suspect.reproduce.clone().unwrap_or_default(),
         ]
     });
     Table::new(["Suspect", "Why", "To see it again"], rows)
@@ -133,16 +147,16 @@ fn suspects(record: &Record) -> Table {
 
 fn findings(record: &Record) -> Table {
     let mut findings = Vec::from_iter(&record.findings);
-    findings.sort_by_key(|own| std::cmp::Reverse(own.severity as u8));
-    let rows = findings.into_iter().map(|own| {
+    findings.sort_by_key(|finding| std::cmp::Reverse(finding.severity as u8));
+    let rows = findings.into_iter().map(|finding| {
         let [host, evidence] =
-            [&own.host, &own.evidence].map(|text| text.clone().unwrap_or_default());
+            [&finding.host, &finding.evidence].map(|text| text.clone().unwrap_or_default());
         [
-            words(own.severity),
+            words(finding.severity),
             host,
-            own.message.clone(),
+            finding.message.clone(),
             evidence,
-            own.remedy.clone(),
+            finding.remedy.clone(),
         ]
     });
     Table::new(
@@ -155,14 +169,16 @@ fn findings(record: &Record) -> Table {
 fn headlines(record: &Record) -> Table {
     let benchmarks = record.benchmarks.iter().zip(record.labels());
     let rows = benchmarks
-        .filter(|(own, _)| own.waived.is_none())
+        .filter(|(benchmark, _)| benchmark.waived.is_none())
         .map(|(benchmark, label)| {
             let (rate, latency) = (
                 figures::rate(benchmark, None),
                 figures::latency(benchmark, None),
             );
             let [[rate, rate_at], [latency, latency_at]] = [rate, latency].map(|figure| {
-                figure.map_or_else(Default::default, |own| [number(own.value), own.place])
+                figure.map_or_else(Default::default, |reading| {
+                    [number(reading.value), reading.place]
+                })
             });
             let ranks = Some(benchmark.group_size).filter(|&ranks| ranks > 0);
             [
@@ -192,76 +208,67 @@ fn headlines(record: &Record) -> Table {
 }
 
 fn rows(benchmark: &Benchmark) -> Table {
-    let (is_collective, ideal) = (benchmark.is_collective(), figures::ideal(benchmark));
+    let description = benchmark.description();
+    let figures = description.figures.iter();
+    let figures = Vec::from_iter(figures.map(|figure| (figure, (figure.ideal)(benchmark))));
+    let mut headings = vec!["Size", "Host", "Case", "Placement"];
+    for (figure, ideal) in &figures {
+        headings.push(figure.heading);
+        headings.extend(ideal.map(|_| "Of ideal"));
+    }
+    headings.push("Wrong");
     let rows = benchmark.rows.iter().map(|row| {
-        let placement = if row.in_place {
-            "in place"
-        } else {
-            "out of place"
+        let has_size = row.bytes > 0 || benchmark.is_collective();
+        let placement = match (description.has_placements, row.in_place) {
+            (false, _) => "",
+            (true, true) => "in place",
+            (true, false) => "out of place",
         };
-        let rate = row.busbw_gb_s.filter(|_| !figures::is_latency(benchmark));
-        [
-            Some(row.bytes)
-                .filter(|&bytes| bytes > 0 || is_collective)
-                .map(size)
-                .unwrap_or_default(),
-            row.host.clone().unwrap_or_default(),
-            figures::case(benchmark, row),
-            if is_collective {
-                placement.into()
+        let mut cells = Vec::with_capacity(headings.len());
+        cells.extend([
+            if has_size {
+                size(row.bytes)
             } else {
                 String::new()
             },
-            or_blank(row.time_us),
-            or_blank(row.algbw_gb_s.filter(|_| is_collective)),
-            or_blank(rate),
-            percent(rate.zip(ideal).map(|(rate, ideal)| rate / ideal)),
-            or_blank(row.scale_out_gb_s),
-            or_blank(row.scale_up_gb_s),
-            or_blank(row.network_gb_s),
-            row.wrong.map(|wrong| wrong.to_string()).unwrap_or_default(),
-        ]
+            row.host.clone().unwrap_or_default(),
+            figures::case(benchmark, row),
+            placement.into(),
+        ]);
+        for (figure, ideal) in &figures {
+            let value = (figure.read)(row);
+            cells.push(or_blank(value));
+            cells.extend(ideal.map(|ideal| percent(value.map(|value| value / ideal))));
+        }
+        cells.push(row.wrong.map(|wrong| wrong.to_string()).unwrap_or_default());
+        cells
     });
-    let rate = if is_collective { "busbw GB/s" } else { "GB/s" };
-    let headings = [
-        "Size",
-        "Host",
-        "Case",
-        "Placement",
-        "Time us",
-        "algbw GB/s",
-        rate,
-        "Of ideal",
-        "Scale-out GB/s",
-        "Scale-up GB/s",
-        "Network GB/s",
-        "Wrong",
-    ];
-    Table::new(headings, rows)
+    let rows = rows.collect();
+    Table::of_cells(headings, rows)
 }
 
-/// What a reader needs to know the run by.
+/// The facts that identify a run.
 fn about(record: &Record) -> Table {
     let versions = &record.versions;
     let tool = record
         .benchmarks
         .iter()
-        .find_map(|own| own.imported.as_ref());
+        .find_map(|benchmark| benchmark.imported.as_ref());
     let hosts =
         std::collections::HashSet::<_>::from_iter(record.ranks.iter().map(|rank| &rank.host));
     let waived = record
         .benchmarks
         .iter()
-        .filter(|own| own.waived.is_some())
+        .filter(|benchmark| benchmark.waived.is_some())
         .count();
     let facts = [
         (
             "Read from",
-            tool.map(|own| {
+            tool.map(|imported| {
                 format!(
                     "{} {}",
-                    own.tool,
-                    own.version.as_deref().unwrap_or_default()
+                    imported.tool,
+                    imported.version.as_deref().unwrap_or_default()
                 )
             }),
         ),
@@ -291,36 +298,18 @@ fn about(record: &Record) -> Table {
     ];
     let known = facts
         .into_iter()
-        .filter_map(|(name, value)| Some([name.into(), value.filter(|own| !own.is_empty())?]));
+        .filter_map(|(name, value)| Some([name.into(), value.filter(|text| !text.is_empty())?]));
     Table::new(["About", "This run"], known)
 }
 
-/// For each size that moves data, in order, the lowest busbw and the longest time.
-fn by_size(benchmark: &Benchmark) -> Vec<(usize, Option<f64>, Option<f64>)> {
-    let mut sizes = std::collections::BTreeMap::<usize, (Option<f64>, Option<f64>)>::new();
-    let (has_rate, has_time) = (
-        !figures::is_latency(benchmark),
-        figures::has_latency(benchmark),
-    );
-    let rows = benchmark
-        .rows
-        .iter()
-        .filter(|_| figures::has_sizes(benchmark));
-    for row in rows.filter(|row| row.bytes > 0) {
-        let (rate, time) = sizes.entry(row.bytes).or_default();
-        *rate = rate
-            .iter()
-            .copied()
-            .chain(figures::row_rate(row).filter(|_| has_rate))
-            .reduce(f64::min);
-        *time = time
-            .iter()
-            .copied()
-            .chain(row.time_us.filter(|_| has_time))
-            .reduce(f64::max);
+/// For each size that moves data, in order, the figure's worst value.
+fn by_size(benchmark: &Benchmark, figure: &Figure) -> BTreeMap<usize, Option<f64>> {
+    let mut sizes = BTreeMap::<usize, Option<f64>>::new();
+    let has_sizes = benchmark.description().has_sizes;
+    for row in figures::judged_rows(benchmark).filter(|row| has_sizes && row.bytes > 0) {
+        let worst = sizes.entry(row.bytes).or_default();
+        let values = worst.iter().copied().chain(figure.judged_value(row));
+        *worst = values.reduce(|a, b| figure.better.worse_of(a, b));
     }
     sizes
-        .into_iter()
-        .map(|(bytes, (rate, time))| (bytes, rate, time))
-        .collect()
 }

@@ -13,15 +13,15 @@ pub use self::differences::Difference;
 use self::samples::{Key, Pool, Samples};
 use super::{check, status_of_judgements};
 use crate::measure::stats::median;
-use crate::record::{Backend, Judgement, Outcome, Record, Status};
+use crate::record::{BUSBW, Backend, Judgement, Outcome, Record, Status, TIME};
 
-/// A smaller change is no regression, however sure it is.
+/// A smaller change is never a regression, even if it is statistically significant.
 pub const TOLERANCE: f64 = 0.05;
 const STANDARD_ERRORS: f64 = 3.0;
 /// Below this size, a time is mostly latency, which shifts between runs more than within one.
 const SMALL_BYTES: usize = 1 << 20;
 const SMALL_NOISE: f64 = 0.2;
-/// Rates are printed with two decimals, so below this the times say more.
+/// Logs print rates with two decimals, so below this rate the times are compared instead.
 const LEAST_RATE: f64 = 1.0;
 /// A fall of this much at the largest size does not pass, even where noise could explain it.
 const ALARMING_FALL: f64 = 0.25;
@@ -40,13 +40,13 @@ pub struct Change {
     pub case: String,
     pub bytes: Option<usize>,
     pub in_place: bool,
-    /// `GB/s` or `us`.
+    /// Such as `GB/s` or `us`.
     pub unit: &'static str,
     pub old: f64,
     pub new: f64,
     /// In speed: -0.5 is half as fast.
     pub change: f64,
-    /// The largest fall that counts as none.
+    /// The largest fall that is treated as noise.
     pub noise: f64,
     pub verdict: Trend,
     /// Its noise comes from repeats, not from its neighbours.
@@ -64,23 +64,24 @@ pub enum Trend {
 
 pub fn compare(old: &Record, new: &Record, tolerance: f64) -> Comparison {
     let (old_pools, new_pools) = (samples::pools(old), samples::pools(new));
-    let by_label = HashMap::<_, _>::from_iter(new_pools.iter().map(|own| (&own.label, own)));
-    let (before, after) = (check::soundness(old), check::soundness(new));
-    // A bad old run says nothing against the new one, but is nothing to measure it by.
+    let by_label = HashMap::<_, _>::from_iter(new_pools.iter().map(|pool| (&pool.label, pool)));
+    let (before, after) = (check::validity(old), check::validity(new));
+    // A failed old run does not fail the new one. It is no valid baseline, so the comparison is
+    // inconclusive.
     let baseline = before.outcome.max(Outcome::Inconclusive);
     let mut stages = vec![
         baseline.of("old run", before.detail),
         after.outcome.of("new run", after.detail),
     ];
     let mut differences = differences::of_records(old, new);
-    let (mut rows, mut said) = (Vec::new(), BTreeSet::new());
+    let (mut rows, mut listed) = (Vec::new(), BTreeSet::new());
     for pool in &old_pools {
         let Some(later) = by_label.get(&pool.label) else {
             stages.push(Outcome::Inconclusive.of(&pool.label, "only the old run has it"));
             continue;
         };
-        let own = differences::of_benchmarks(pool.benchmark, later.benchmark).into_iter();
-        differences.extend(own.filter(|own| said.insert(format!("{own:?}"))));
+        let found = differences::of_benchmarks(pool.benchmark, later.benchmark).into_iter();
+        differences.extend(found.filter(|difference| listed.insert(format!("{difference:?}"))));
         let changes = changes(pool, later, tolerance);
         stages.push(judge(pool, later, &changes, tolerance));
         rows.extend(changes);
@@ -88,8 +89,8 @@ pub fn compare(old: &Record, new: &Record, tolerance: f64) -> Comparison {
     let old_labels = BTreeSet::from_iter(old_pools.iter().map(|pool| &pool.label));
     let added = new_pools
         .iter()
-        .filter(|own| !old_labels.contains(&own.label));
-    stages.extend(added.map(|own| Outcome::NotTested.of(&own.label, "only the new run has it")));
+        .filter(|pool| !old_labels.contains(&pool.label));
+    stages.extend(added.map(|pool| Outcome::NotTested.of(&pool.label, "only the new run has it")));
     if rows.is_empty() {
         stages.push(Outcome::Inconclusive.of("rows", "the runs have none in common"));
     }
@@ -102,11 +103,7 @@ pub fn compare(old: &Record, new: &Record, tolerance: f64) -> Comparison {
 }
 
 fn changes(old: &Pool, new: &Pool, tolerance: f64) -> Vec<Change> {
-    // The time to connect shifts between runs as a small message's does, however many rounds agree.
-    let tolerance = match old.benchmark.comm_ops {
-        Some(_) => tolerance.max(SMALL_NOISE),
-        None => tolerance,
-    };
+    let tolerance = tolerance.max(old.benchmark.description().least_noise);
     let pair = |(key, before)| change(&old.label, key, before, new.samples.get(key)?, tolerance);
     let mut changes = Vec::from_iter(old.samples.iter().filter_map(pair));
     for sweep in changes.chunk_by_mut(|a, b| a.case == b.case) {
@@ -121,14 +118,19 @@ fn change(label: &str, key: &Key, old: &Samples, new: &Samples, tolerance: f64) 
     let times = medians(&old.times, &new.times);
     let rates = medians(&old.rates, &new.rates)
         .filter(|&(old, new)| old > 0.0 && (old.min(new) >= LEAST_RATE || times.is_none()));
-    let (unit, (before, after), ratio, values) = match (rates, times) {
-        (Some(own), _) => ("GB/s", own, own.1 / own.0, [&old.rates, &new.rates]),
-        (_, Some(own)) => ("us", own, own.0 / own.1, [&old.times, &new.times]),
+    let independent = old
+        .independent_figure
+        .zip(medians(&old.independent, &new.independent));
+    let (figure, (before, after), values) = match (rates, times, independent) {
+        (Some(medians), ..) => (&BUSBW, medians, [&old.rates, &new.rates]),
+        (_, Some(medians), _) => (&TIME, medians, [&old.times, &new.times]),
+        (.., Some((figure, medians))) => (figure, medians, [&old.independent, &new.independent]),
         _ => return None,
     };
     let errors = [old.error(values[0]), new.error(values[1])];
     // Where only one run shows its noise, the other is taken to have the same.
-    let [a, b] = [errors[0].or(errors[1]), errors[1].or(errors[0])].map(|own| own.unwrap_or(0.0));
+    let [a, b] =
+        [errors[0].or(errors[1]), errors[1].or(errors[0])].map(|error| error.unwrap_or(0.0));
     let is_repeated = values.iter().all(|values| values.len() >= 3);
     let is_small = key.bytes.is_some_and(|bytes| bytes < SMALL_BYTES) && !is_repeated;
     let assumed = if is_small { SMALL_NOISE } else { 0.0 };
@@ -137,10 +139,10 @@ fn change(label: &str, key: &Key, old: &Samples, new: &Samples, tolerance: f64) 
         case: key.case.clone(),
         bytes: key.bytes,
         in_place: key.in_place,
-        unit,
+        unit: figure.unit.symbol,
         old: before,
         new: after,
-        change: ratio - 1.0,
+        change: figure.better.gain(before, after) - 1.0,
         noise: fall_within(a.hypot(b)).max(tolerance).max(assumed),
         verdict: Trend::Unclear,
         is_sampled: errors.iter().all(Option::is_some),
@@ -176,18 +178,18 @@ fn widen_by_placements(sweep: &mut [Change]) {
 /// Among dozens of single measurements one is often off, so such a row needs a neighbour that
 /// agrees, unless it is at the largest size.
 fn decide(sweep: &mut [Change]) {
-    let lean = |row: &Change| match (1.0 + row.change, 1.0 - row.noise) {
+    let trend = |row: &Change| match (1.0 + row.change, 1.0 - row.noise) {
         (ratio, least) if ratio < least => Trend::Worse,
         (ratio, least) if ratio * least > 1.0 => Trend::Better,
         _ => Trend::Unclear,
     };
-    let leans = Vec::from_iter(sweep.iter().map(lean));
+    let trends = Vec::from_iter(sweep.iter().map(trend));
     let largest = sweep.last().and_then(|row| row.bytes);
     for (at, row) in sweep.iter_mut().enumerate() {
-        let near = &leans[at.saturating_sub(2)..leans.len().min(at + 3)];
-        let is_backed = near.iter().filter(|&&own| own == leans[at]).count() > 1;
-        if row.is_sampled || row.bytes == largest || is_backed {
-            row.verdict = leans[at];
+        let near = &trends[at.saturating_sub(2)..trends.len().min(at + 3)];
+        let has_agreeing_neighbour = near.iter().filter(|&&other| other == trends[at]).count() > 1;
+        if row.is_sampled || row.bytes == largest || has_agreeing_neighbour {
+            row.verdict = trends[at];
         }
     }
 }
@@ -204,20 +206,16 @@ fn judge(old: &Pool, new: &Pool, changes: &[Change], tolerance: f64) -> Judgemen
     let is_alarming =
         |row: &Change| Some(row.bytes) == largest && row.change < -ALARMING_FALL.max(tolerance);
     let on_host = |pool: &Pool| pool.benchmark.backend == Backend::Mpi;
-    let (outcome, doubt) = match largest {
+    let flags = old.benchmark.description().repeat_flags;
+    let advice = format!("; a large fall is within the noise: repeat both with {flags}");
+    let (outcome, remark) = match largest {
         _ if worse > 0 => (Outcome::Failed, ""),
         None => (Outcome::Inconclusive, ""),
-        // Other sizes may be asked for, but a cell or a port that has gone is a loss.
+        // A run may use other sizes, but a missing cell or port may be missing hardware.
         Some(None) if lost > 0 => (Outcome::Inconclusive, ""),
         _ if on_host(old) != on_host(new) => (Outcome::Inconclusive, "; only one run used MPI"),
-        _ if changes.iter().any(is_alarming) => (
-            Outcome::Inconclusive,
-            match old.benchmark.comm_ops {
-                Some(_) => "; a large fall is within the noise: repeat both with -i 10",
-                None => "; a large fall is within the noise: repeat both with -N 5",
-            },
-        ),
+        _ if changes.iter().any(is_alarming) => (Outcome::Inconclusive, &advice[..]),
         _ => (Outcome::Passed, ""),
     };
-    outcome.of(&old.label, detail + doubt)
+    outcome.of(&old.label, detail + remark)
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use crate::measure::stats;
-use crate::record::{Benchmark, Record, Row};
+use crate::record::{Benchmark, Figure, Record, Role, Row};
 use crate::verdict::figures;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,13 +18,16 @@ pub struct Key {
 pub struct Samples {
     pub rates: Vec<f64>,
     pub times: Vec<f64>,
-    /// The relative standard error that a row states of itself.
-    own_error: Option<f64>,
+    /// An independent figure has a key to itself, with no rates and no times.
+    pub independent_figure: Option<&'static Figure>,
+    pub independent: Vec<f64>,
+    /// The relative standard error, from the statistics that the row itself has.
+    stated_error: Option<f64>,
 }
 
 pub struct Pool<'a> {
     pub label: String,
-    /// The first of that label.
+    /// The first benchmark that has this label.
     pub benchmark: &'a Benchmark,
     pub samples: BTreeMap<Key, Samples>,
 }
@@ -32,11 +35,14 @@ pub struct Pool<'a> {
 pub fn pools(record: &Record) -> Vec<Pool<'_>> {
     let (mut pools, mut places) = (Vec::new(), HashMap::new());
     // One host can be compared with another of a different name.
-    let rows = record.benchmarks.iter().flat_map(|own| &own.rows);
+    let rows = record
+        .benchmarks
+        .iter()
+        .flat_map(|benchmark| &benchmark.rows);
     let mut hosts = rows.filter_map(|row| row.host.as_ref());
     let has_hosts = hosts
         .next()
-        .is_some_and(|first| hosts.any(|own| own != first));
+        .is_some_and(|first| hosts.any(|host| host != first));
     for (benchmark, label) in record.benchmarks.iter().zip(record.labels()) {
         let at = *places.entry(label.clone()).or_insert_with(|| {
             pools.push(Pool {
@@ -55,7 +61,11 @@ pub fn pools(record: &Record) -> Vec<Pool<'_>> {
 impl Pool<'_> {
     fn add(&mut self, benchmark: &Benchmark, has_hosts: bool) {
         let ports = figures::port_rates(benchmark);
-        let has_sizes = figures::has_sizes(benchmark);
+        let description = benchmark.description();
+        let (has_sizes, rate) = (description.has_sizes, description.figure(Role::Rate));
+        let time = description
+            .figure(Role::Latency)
+            .or(description.figure(Role::Interval));
         // A scan's rows are its outliers, which differ from run to run.
         let rows = figures::judged_rows(benchmark).filter(|_| ports.is_empty());
         for row in rows.filter(|row| row.bytes > 0 || !has_sizes) {
@@ -68,15 +78,32 @@ impl Pool<'_> {
                 bytes: has_sizes.then_some(row.bytes),
                 in_place: row.in_place,
             };
-            let rate = figures::row_rate(row).filter(|_| !figures::is_latency(benchmark));
-            let samples = self.samples.entry(key).or_default();
-            samples.rates.extend(rate);
-            match row.call.and(row.spread.as_ref()) {
-                // One round that met a hiccup would spoil their mean.
-                Some(rounds) => samples.times.extend(&rounds.samples),
-                None => samples.times.extend(row.time_us.filter(|&time| time > 0.0)),
+            for figure in description.figures_with(Role::Independent) {
+                let Some(value) = figure.judged_value(row) else {
+                    continue;
+                };
+                let case = format!("{} {}", key.case, figure.key)
+                    .trim_start()
+                    .to_owned();
+                let samples = self.samples.entry(Key { case, ..key }).or_default();
+                samples.independent_figure = Some(figure);
+                samples.independent.push(value);
             }
-            samples.own_error = own_error(row);
+            if rate.or(time).is_none() {
+                continue;
+            }
+            let samples = self.samples.entry(key).or_default();
+            samples
+                .rates
+                .extend(rate.and_then(|rate| rate.judged_value(row)));
+            match row.spread.as_ref().filter(|_| description.compares_rounds) {
+                Some(rounds) => samples.times.extend(&rounds.samples),
+                None => {
+                    let time_us = time.and_then(|time| time.judged_value(row));
+                    samples.times.extend(time_us.filter(|&us| us > 0.0));
+                }
+            }
+            samples.stated_error = stated_error(row);
         }
         for (case, rate) in ports {
             let key = Key {
@@ -89,19 +116,20 @@ impl Pool<'_> {
     }
 }
 
-fn own_error(row: &Row) -> Option<f64> {
-    let (deviation, count) = match (&row.spread, &row.per_iteration, row.cycles) {
+fn stated_error(row: &Row) -> Option<f64> {
+    let cycles = row.collective().and_then(|details| details.cycles);
+    let (deviation, count) = match (&row.spread, &row.per_iteration, cycles) {
         // The range of a normal sample is some four deviations.
-        (.., Some(own)) => {
-            let range = own.worst_time_us - own.best_time_us;
-            (range / 4.0 / row.time_us?, own.count as usize)
+        (.., Some(cycles)) => {
+            let range = cycles.worst_time_us - cycles.best_time_us;
+            (range / 4.0 / row.time_us?, cycles.count as usize)
         }
-        (Some(own), ..) => {
-            let count = Some(own.samples.len()).filter(|&count| count > 0);
+        (Some(spread), ..) => {
+            let count = Some(spread.samples.len()).filter(|&count| count > 0);
             let centre = row.busbw_gb_s.or(row.time_us)?;
-            (own.stdev / centre, count.unwrap_or(row.iterations))
+            (spread.stdev / centre, count.unwrap_or(row.iterations))
         }
-        (_, Some(own), _) => (own.stdev_us / own.mean_us, row.iterations),
+        (_, Some(stats), _) => (stats.stdev_us / stats.mean_us, row.iterations),
         _ => return None,
     };
     Some(deviation / (count as f64 - 1.0).sqrt()).filter(|error| error.is_finite())
@@ -111,7 +139,7 @@ impl Samples {
     /// The relative standard error of the median of its rates or its times, if anything shows it.
     pub fn error(&self, values: &[f64]) -> Option<f64> {
         if values.len() < 2 {
-            return self.own_error;
+            return self.stated_error;
         }
         let deviation = stats::spread(values.into()).stdev / stats::mean(values);
         Some(deviation / (values.len() as f64 - 1.0).sqrt()).filter(|error| error.is_finite())
