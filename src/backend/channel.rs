@@ -8,7 +8,7 @@ use crate::record::Queueing;
 /// A channel's send buffer (the outbox) and receive buffer (the inbox). A message goes from the
 /// start of the sender's outbox to the start of the receiver's inbox.
 #[derive(Clone, Copy, Debug)]
-pub struct Boxes<'a> {
+pub struct ChannelBuffers<'a> {
     /// The address of the outbox. The inbox comes directly after it.
     pub address: u64,
     /// The size of each of the two buffers.
@@ -23,15 +23,15 @@ pub enum Work {
     Send,
     Write,
     /// An RDMA write with immediate data, which gives the peer a completion.
-    Knock,
+    WriteWithImm,
     /// An RDMA read from the peer's outbox.
     Read,
     /// An empty control message. It is never counted as data.
-    Note,
+    Control,
 }
 
 /// The completions on a channel so far. A control message is counted only by its receiver, in
-/// `notes`.
+/// `control_messages`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
     /// The number of writes and reads whose data has arrived, plus the sends whose outbox can be
@@ -40,7 +40,7 @@ pub struct Counts {
     /// The number of messages that have arrived. They may arrive in any order.
     pub arrived: usize,
     pub arrived_bytes: usize,
-    pub notes: usize,
+    pub control_messages: usize,
 }
 
 /// `post` and `expect` return false when their queue is full. Call `poll`, and then try again.
@@ -54,7 +54,7 @@ pub trait Channel {
     /// all of them.
     fn post(&mut self, work: Work, bytes: usize, following: usize) -> Result<bool>;
 
-    /// Post a receive for the peer's `Send`, `Knock` or `Note`.
+    /// Post a receive for the peer's `Send`, `WriteWithImm` or `Control`.
     fn expect(&mut self, work: Work, bytes: usize) -> Result<bool>;
 
     fn poll(&mut self, counts: &mut Counts) -> Result<()>;
@@ -70,7 +70,7 @@ pub trait Nic {
     /// the channel has work in flight.
     unsafe fn channel(
         &mut self,
-        buffers: Boxes,
+        buffers: ChannelBuffers,
         peer_rank: usize,
         queueing: Queueing,
     ) -> Result<Box<dyn Channel>>;

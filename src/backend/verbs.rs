@@ -18,7 +18,7 @@ use sideway::ibverbs::memory_region::MemoryRegion;
 use sideway::ibverbs::protection_domain::ProtectionDomain;
 use sideway::ibverbs::queue_pair::{BasicQueuePair, QueuePair, QueuePairAttribute, QueuePairState};
 
-use super::channel::{Boxes, Channel, Counts, Nic, Work, decode, encode};
+use super::channel::{Channel, ChannelBuffers, Counts, Nic, Work, decode, encode};
 use crate::error::{Error, ErrorKind, Result};
 use crate::record::Queueing;
 
@@ -155,7 +155,7 @@ impl VerbsNic {
 
     /// # Safety
     /// As for `Nic::channel`.
-    unsafe fn register(&self, buffers: Boxes) -> Result<Arc<MemoryRegion>> {
+    unsafe fn register(&self, buffers: ChannelBuffers) -> Result<Arc<MemoryRegion>> {
         let (access, bytes) = (
             remote_access() | AccessFlags::RelaxedOrdering,
             2 * buffers.bytes,
@@ -189,7 +189,7 @@ fn receive_depth(queueing: Queueing) -> usize {
 impl Nic for VerbsNic {
     unsafe fn channel(
         &mut self,
-        buffers: Boxes,
+        buffers: ChannelBuffers,
         _peer_rank: usize,
         mut queueing: Queueing,
     ) -> Result<Box<dyn Channel>> {
@@ -312,7 +312,7 @@ impl Channel for VerbsChannel {
             inline_bytes,
             signal_every,
         } = self.queueing;
-        let (index, depth) = if work == Work::Note {
+        let (index, depth) = if work == Work::Control {
             (queue_pairs, CONTROL_DEPTH)
         } else {
             (self.next_send, depth)
@@ -322,13 +322,13 @@ impl Channel for VerbsChannel {
             return Ok(false);
         }
         let (opcode, local, remote) = match work {
-            Work::Send | Work::Note => (ibv_wr_opcode::IBV_WR_SEND, self.local.outbox, 0),
+            Work::Send | Work::Control => (ibv_wr_opcode::IBV_WR_SEND, self.local.outbox, 0),
             Work::Write => (
                 ibv_wr_opcode::IBV_WR_RDMA_WRITE,
                 self.local.outbox,
                 self.peer.inbox,
             ),
-            Work::Knock => (
+            Work::WriteWithImm => (
                 ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM,
                 self.local.outbox,
                 self.peer.inbox,
@@ -364,7 +364,7 @@ impl Channel for VerbsChannel {
         check("ibv_post_send", status)?;
         qp.sending += 1;
         qp.unsignalled = if signals { 0 } else { covered };
-        if work != Work::Note {
+        if work != Work::Control {
             self.next_send = if index + 1 == queue_pairs {
                 0
             } else {
@@ -376,7 +376,7 @@ impl Channel for VerbsChannel {
 
     fn expect(&mut self, work: Work, bytes: usize) -> Result<bool> {
         let queue_pairs = self.queueing.queue_pairs;
-        let index = if work == Work::Note {
+        let index = if work == Work::Control {
             queue_pairs
         } else {
             self.next_receive
@@ -401,7 +401,7 @@ impl Channel for VerbsChannel {
             sys::ibv_post_recv(qp.queue_pair.qp().as_ptr(), &mut request, &mut null_mut())
         })?;
         qp.receiving += 1;
-        if work != Work::Note {
+        if work != Work::Control {
             self.next_receive = if index + 1 == queue_pairs {
                 0
             } else {
@@ -437,7 +437,7 @@ impl Channel for VerbsChannel {
                 counts.done += if is_control { 0 } else { (id >> 32) as usize };
             } else if is_control {
                 qp.receiving -= 1;
-                counts.notes += 1;
+                counts.control_messages += 1;
             } else {
                 qp.receiving -= 1;
                 counts.arrived += 1;

@@ -118,32 +118,31 @@ pub fn request(
         cpu_time: flags.report_cputime,
         timestamps: flags.report_timestamps,
     };
-    Ok(Request {
-        view: Box::new(Table::new(style.clone(), sweep.clone())),
-        work: Plan {
-            collective,
-            needs_tuning: sweep.tuning || flags.require.require.contains(&Feature::Nvls),
-            sweep,
-            report_traffic: flows.is_some()
-                && variables.switch("NCCL_TESTS_ALLTOALLV_PRINT_SUMMARY")?,
-            flows,
-            first_gpu: variables.first_gpu()?,
-        },
-        options: Options {
-            backend: flags.backend.backend(),
-            require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
-            transport_request: transport_request(
-                &flags,
-                recipe.is_some_and(|recipe| recipe.has_puts),
-                variables,
-            )?,
-            sysroot: transport::sysroot(None, variables)?,
-            min_busbw_gb_s: variables.min_busbw()?,
-            stall_timeout: flags.stall.stall_timeout,
-            outputs: outputs(style, flags, &mut notices)?,
-            notices,
-        },
-    })
+    let view = Box::new(Table::new(style.clone(), sweep.clone()));
+    let plan = Plan {
+        collective,
+        needs_tuning: sweep.tuning || flags.require.require.contains(&Feature::Nvls),
+        sweep,
+        report_traffic: flows.is_some()
+            && variables.switch("NCCL_TESTS_ALLTOALLV_PRINT_SUMMARY")?,
+        flows,
+        first_gpu: variables.first_gpu()?,
+    };
+    let options = Options {
+        backend: flags.backend.backend(),
+        require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
+        transport_request: transport_request(
+            &flags,
+            recipe.is_some_and(|recipe| recipe.has_puts),
+            variables,
+        )?,
+        sysroot: transport::sysroot(None, variables)?,
+        min_busbw_gb_s: variables.min_busbw()?,
+        stall_timeout: flags.stall.stall_timeout,
+        outputs: outputs(style, flags, &mut notices)?,
+        notices,
+    };
+    Ok(Request::new(plan, options).with_view(view))
 }
 
 fn transport_request(

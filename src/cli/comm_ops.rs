@@ -127,29 +127,28 @@ impl Flags {
             flush_interval: self.flush_interval,
             check: self.check && self.work_iterations > 0,
         };
-        Ok(Request {
-            view: Box::new(Table {
-                all_timers: self.all_timers,
-                verbose: self.verbose,
-            }),
-            work: Plan {
-                settings,
-                first_gpu: variables.first_gpu()?,
+        let view = Box::new(Table {
+            all_timers: self.all_timers,
+            verbose: self.verbose,
+        });
+        let plan = Plan {
+            settings,
+            first_gpu: variables.first_gpu()?,
+        };
+        let options = Options {
+            backend: Some(Backend::Nccl),
+            require_gpu: true,
+            transport_request: TransportRequest {
+                required: self.require.require,
+                ..self.transport.transport_request(variables)?
             },
-            options: Options {
-                backend: Some(Backend::Nccl),
-                require_gpu: true,
-                transport_request: TransportRequest {
-                    required: self.require.require,
-                    ..self.transport.transport_request(variables)?
-                },
-                sysroot: transport::sysroot(None, variables)?,
-                min_busbw_gb_s: None,
-                stall_timeout: self.stall.stall_timeout,
-                outputs: self.output.outputs()?,
-                notices: Vec::new(),
-            },
-        })
+            sysroot: transport::sysroot(None, variables)?,
+            min_busbw_gb_s: None,
+            stall_timeout: self.stall.stall_timeout,
+            outputs: self.output.outputs()?,
+            notices: Vec::new(),
+        };
+        Ok(Request::new(plan, options).with_view(view))
     }
 }
 

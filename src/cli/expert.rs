@@ -221,20 +221,19 @@ impl Flags {
             per_rank: self.per_rank,
             percentiles: self.preset == Some(Preset::Decode),
         };
-        Ok(Request {
-            view: Box::new(Table::new(style)),
-            work: self.plan(&transport_request)?,
-            options: Options {
-                backend: self.backend.backend(),
-                require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
-                transport_request,
-                sysroot: transport::sysroot(None, variables)?,
-                min_busbw_gb_s: None,
-                stall_timeout: self.stall.stall_timeout,
-                notices: self.ignored.notices()?,
-                outputs: self.output.outputs()?,
-            },
-        })
+        let view = Box::new(Table::new(style));
+        let plan = self.plan(&transport_request)?;
+        let options = Options {
+            backend: self.backend.backend(),
+            require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
+            transport_request,
+            sysroot: transport::sysroot(None, variables)?,
+            min_busbw_gb_s: None,
+            stall_timeout: self.stall.stall_timeout,
+            notices: self.ignored.notices()?,
+            outputs: self.output.outputs()?,
+        };
+        Ok(Request::new(plan, options).with_view(view))
     }
 
     fn plan(&self, transport_request: &TransportRequest) -> Result<Plan> {

@@ -247,27 +247,26 @@ impl Flags {
             (_, prefixes) if !prefixes.is_empty() => Selection::Prefixes(prefixes),
             _ => Selection::Default,
         };
-        Ok(Request {
-            view: style.view(),
-            work: Plan {
-                settings,
-                selection,
-                pair,
-                as_nvbandwidth: is_nvbandwidth(program),
-                is_launched: launch.is_some(),
-                patience: self.stall.stall_timeout,
-            },
-            options: Options {
-                backend: None,
-                require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
-                transport_request,
-                sysroot: transport::sysroot(None, variables)?,
-                min_busbw_gb_s: None,
-                stall_timeout: self.stall.stall_timeout,
-                outputs,
-                notices: Vec::new(),
-            },
-        })
+        let view = style.view();
+        let plan = Plan {
+            settings,
+            selection,
+            pair,
+            as_nvbandwidth: is_nvbandwidth(program),
+            is_launched: launch.is_some(),
+            patience: self.stall.stall_timeout,
+        };
+        let options = Options {
+            backend: None,
+            require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
+            transport_request,
+            sysroot: transport::sysroot(None, variables)?,
+            min_busbw_gb_s: None,
+            stall_timeout: self.stall.stall_timeout,
+            outputs,
+            notices: Vec::new(),
+        };
+        Ok(Request::new(plan, options).with_view(view))
     }
 
     fn pair(&self, ranks: usize) -> Result<Option<[String; 2]>> {

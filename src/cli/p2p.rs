@@ -193,24 +193,22 @@ impl Flags {
                 && variables.text("OMPI_COMM_WORLD_SIZE").is_none(),
             command: command(std::env::args_os().map(|word| word.to_string_lossy().into())),
         };
-        Ok(Request {
-            view: Box::new(Table),
-            work: plan,
-            options: Options {
-                backend: match (self.backend, self.buffers) {
-                    (Some(Backend::Mpi), _) => Some(Backend::Mpi),
-                    (Some(Backend::Nccl), _) | (_, Some(Buffers::Gpu)) => Some(Backend::Nccl),
-                    (_, buffers) => buffers.map(|_| Backend::Cpu),
-                },
-                require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
-                transport_request,
-                sysroot: transport::sysroot(None, variables)?,
-                min_busbw_gb_s: None,
-                stall_timeout: self.stall.stall_timeout,
-                outputs: self.output.outputs()?,
-                notices: Vec::new(),
+        let view = Box::new(Table);
+        let options = Options {
+            backend: match (self.backend, self.buffers) {
+                (Some(Backend::Mpi), _) => Some(Backend::Mpi),
+                (Some(Backend::Nccl), _) | (_, Some(Buffers::Gpu)) => Some(Backend::Nccl),
+                (_, buffers) => buffers.map(|_| Backend::Cpu),
             },
-        })
+            require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
+            transport_request,
+            sysroot: transport::sysroot(None, variables)?,
+            min_busbw_gb_s: None,
+            stall_timeout: self.stall.stall_timeout,
+            outputs: self.output.outputs()?,
+            notices: Vec::new(),
+        };
+        Ok(Request::new(plan, options).with_view(view))
     }
 
     fn check(&self, transport_request: &TransportRequest) -> Result<()> {

@@ -122,20 +122,18 @@ impl Flags {
             patience: self.stall.stall_timeout,
             skipped: self.skip,
         };
-        Ok(Request {
-            view: Box::new(Verdict),
-            work: plan,
-            options: Options {
-                backend: self.backend.backend(),
-                require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
-                transport_request,
-                sysroot: transport::sysroot(None, variables)?,
-                min_busbw_gb_s: None,
-                stall_timeout: self.stall.stall_timeout,
-                outputs: self.output.outputs()?,
-                notices: Vec::new(),
-            },
-        })
+        let view = Box::new(Verdict);
+        let options = Options {
+            backend: self.backend.backend(),
+            require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
+            transport_request,
+            sysroot: transport::sysroot(None, variables)?,
+            min_busbw_gb_s: None,
+            stall_timeout: self.stall.stall_timeout,
+            outputs: self.output.outputs()?,
+            notices: Vec::new(),
+        };
+        Ok(Request::new(plan, options).with_view(view))
     }
 
     /// Build the plan from a `p2p_perf` command line, so that each suspect comes with a command

@@ -39,7 +39,7 @@ impl Launch {
     /// frees the fence twice, and Open MPI's mpirun hangs or crashes. mpirun gives the other ranks
     /// one second after the first exit. Other launchers get no delay: they kill the other ranks at
     /// once, and may report that instead of our exit code.
-    pub fn turn_to_leave(self) -> Duration {
+    pub fn exit_delay(self) -> Duration {
         match self.variable {
             OPEN_MPI => Duration::from_millis(50) * (self.rank % 16) as u32,
             _ => Duration::ZERO,

@@ -234,7 +234,7 @@ impl Job {
     /// Often all of them have the same error. To avoid repeating it, each rank signals the next
     /// one, and a rank that gets a signal waits for the job to be aborted. So `report` runs once
     /// for each range of consecutive failing ranks.
-    pub fn abandon(&self, code: u8, report: impl FnOnce()) -> ! {
+    pub fn report_and_abort(&self, code: u8, report: impl FnOnce()) -> ! {
         // The lock is never released, so only one of several failing threads reports and calls MPI.
         let _first = self.failing.lock();
         let (rank, size) = (self.rank(), self.size());

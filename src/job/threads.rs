@@ -49,12 +49,13 @@ impl<'a> ThreadGroup<'a> {
 
 impl Member<'_> {
     pub fn barrier(self) -> Result<()> {
-        self.meet(|| self.group.processes.barrier()).map(drop)
+        self.run_on_leader(|| self.group.processes.barrier())
+            .map(drop)
     }
 
     pub fn max(self, value: f64) -> Result<f64> {
         self.offer(&value)?;
-        self.meet(|| {
+        self.run_on_leader(|| {
             let local = self.values()?.into_iter().fold(f64::MIN, f64::max);
             *lock(&self.group.result) = self.group.processes.max(local)?;
             Ok(())
@@ -66,7 +67,7 @@ impl Member<'_> {
     /// `None`.
     pub fn gather<T: Serialize + DeserializeOwned>(self, value: &T) -> Result<Option<Vec<Vec<T>>>> {
         self.offer(value)?;
-        let all = self.meet(|| {
+        let all = self.run_on_leader(|| {
             self.group
                 .processes
                 .gather_bytes(encode(&self.values::<T>()?)?)
@@ -91,7 +92,7 @@ impl Member<'_> {
 
     /// Wait for all threads, and then run `act` on member 0. No thread continues until it has
     /// finished.
-    pub fn meet<T>(self, act: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
+    pub fn run_on_leader<T>(self, act: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
         if self.group.values.len() == 1 {
             return act().map(Some);
         }

@@ -18,13 +18,13 @@ const LONG_RUN_S: f64 = 10e-3;
 const STALL: f64 = 1.5;
 
 #[derive(Debug)]
-pub struct Pace {
+pub struct IterationSearch {
     iterations: usize,
     previous_s: f64,
     runs: usize,
 }
 
-impl Pace {
+impl IterationSearch {
     /// `estimate_s` is the time of a single iteration. The statistics leave out `skipped`
     /// iterations, so the minimum count is raised by that many.
     pub fn new(estimate_s: f64, skipped: usize) -> Self {
@@ -71,7 +71,7 @@ mod tests {
 
     /// The iteration count of each run, given each run's time per iteration.
     fn runs(estimate_s: f64, times_s: impl IntoIterator<Item = f64>) -> Vec<usize> {
-        let mut pace = Pace::new(estimate_s, 0);
+        let mut pace = IterationSearch::new(estimate_s, 0);
         let mut counts = Vec::new();
         for time_s in times_s {
             counts.push(pace.iterations());

@@ -70,7 +70,7 @@ impl Drop for Call {
 
 /// Run work that shows no progress until all of it is done, such as a GPU's queue. The watchdog
 /// allows extra time for it. `expected` is how long the work should take.
-pub fn unseen<T>(expected: Duration, run: impl FnOnce() -> T) -> T {
+pub fn with_allowance<T>(expected: Duration, run: impl FnOnce() -> T) -> T {
     // Allow three times as long, because an estimate from one operation is rough.
     let allowance = expected.saturating_mul(3);
     let add = |work: &mut Work| work.allowance = work.allowance.saturating_add(allowance);

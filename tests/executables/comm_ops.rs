@@ -3,10 +3,10 @@
 use regex::Regex;
 use serde_json::Value;
 
-use crate::harness::{Outcome, RELEASES, Run, codes, number, record, rows};
+use crate::harness::{RELEASES, Run, RunOutput, codes, number, record, rows};
 
 /// For each summary line: its size, the last word of its label, and its count of collectives.
-fn summaries(outcome: &Outcome) -> Vec<String> {
+fn summaries(outcome: &RunOutput) -> Vec<String> {
     let line = Regex::new(
         r"^SUMMARY: Comm size +(\d+), .* (\S+): Max +\d+\.\d{3} ms, Avg +\d+\.\d{3} ms, Stddev +\d+\.\d{3} ms, Collectives +(\d+)$",
     )
@@ -25,7 +25,7 @@ fn row<'a>(record: &'a Value, timer: &str, ranks: u64) -> &'a Value {
 }
 
 /// The sizes of the communicators that NCCL says this call made, an entry for each rank.
-fn created(outcome: &Outcome, call: &str) -> Vec<u32> {
+fn created(outcome: &RunOutput, call: &str) -> Vec<u32> {
     let line = Regex::new(&format!(
         r"{call} comm \S+ rank \d+ nranks (\d+) .*COMPLETE"
     ))

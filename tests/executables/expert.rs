@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use serde_json::{Value, json};
 
 use crate::fixtures;
-use crate::harness::{Outcome, RELEASES, Run, assert_close, codes, number, rows};
+use crate::harness::{RELEASES, Run, RunOutput, assert_close, codes, number, rows};
 use crate::launchers::in_rig;
 use crate::proof::on_hosts;
 use crate::trees::Tree;
@@ -47,7 +47,7 @@ pub fn gpu_nodes(nodes: usize, each: usize, command: &str) -> Run {
 
 /// Asserts that every operation was timed and correct, on this path and in these groups.
 #[track_caller]
-fn passes(run: Run, path: &str, groups: [usize; 2]) -> (Value, Outcome) {
+fn passes(run: Run, path: &str, groups: [usize; 2]) -> (Value, RunOutput) {
     let outcome = run.exits(0);
     let record = outcome.record("r.json");
     let expert = &record["benchmarks"][0]["expert"];

@@ -174,12 +174,12 @@ impl Run {
         Running { run: self, child }
     }
 
-    pub fn exits(self, code: i32) -> Outcome {
+    pub fn exits(self, code: i32) -> RunOutput {
         self.start().exits(code)
     }
 
     /// Asserts that the run succeeds, checks its data, and finds no wrong values.
-    pub fn passes(self) -> Outcome {
+    pub fn passes(self) -> RunOutput {
         let outcome = self.exits(0);
         assert!(
             outcome.stdout.contains("# Out of bounds values : 0 OK\n"),
@@ -209,7 +209,7 @@ impl Running {
     }
 
     /// Death by a signal counts as 128 plus the signal, as in a shell.
-    pub fn exits(mut self, code: i32) -> Outcome {
+    pub fn exits(mut self, code: i32) -> RunOutput {
         use std::os::unix::process::ExitStatusExt;
         let status = eventually(|| self.child.try_wait().unwrap());
         let status = status.unwrap_or_else(|| {
@@ -220,7 +220,7 @@ impl Running {
             self.child.wait().unwrap()
         });
         let read = |name| fs::read_to_string(self.path(name)).unwrap();
-        let outcome = Outcome {
+        let outcome = RunOutput {
             stdout: read("stdout"),
             stderr: read("stderr"),
             run: self.run,
@@ -247,19 +247,19 @@ pub fn eventually<T>(mut happened: impl FnMut() -> Option<T>) -> Option<T> {
     None
 }
 
-pub struct Outcome {
+pub struct RunOutput {
     pub stdout: String,
     pub stderr: String,
     run: Run,
 }
 
-impl std::fmt::Display for Outcome {
+impl std::fmt::Display for RunOutput {
     fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(out, "{}\n{}\n{}", self.run.line, self.stdout, self.stderr)
     }
 }
 
-impl Outcome {
+impl RunOutput {
     pub fn path(&self, name: &str) -> PathBuf {
         self.run.folder.path().join(name)
     }

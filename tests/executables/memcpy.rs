@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Outcome, Run, codes, number};
+use crate::harness::{Run, RunOutput, codes, number};
 
 pub fn copies(gpus: usize, processes: usize, arguments: &str) -> Run {
     let line = format!("memcpy -b 1 -i 1 --loopCount 2 --save r.json {arguments}");
@@ -19,7 +19,7 @@ pub fn case<'a>(record: &'a Value, name: &str) -> &'a Value {
 
 /// Each sample's transfers, as `ISSUER:FROM>TO` with `*2` for twice the size, and their engine.
 /// Every one must have been queued six times, four to warm up, while its stream was held.
-fn transfers(outcome: &Outcome, engine: &str) -> String {
+fn transfers(outcome: &RunOutput, engine: &str) -> String {
     let mut counts = BTreeMap::new();
     for line in outcome
         .file("trace")

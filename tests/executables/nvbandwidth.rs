@@ -3,10 +3,10 @@
 use regex::Regex;
 use serde_json::Value;
 
-use crate::harness::{Outcome, Run, assert_close, codes, executables, number};
+use crate::harness::{Run, RunOutput, assert_close, codes, executables, number};
 use crate::memcpy::{case, copies};
 
-fn ran(outcome: &Outcome) -> Vec<u64> {
+fn ran(outcome: &RunOutput) -> Vec<u64> {
     let record = outcome.record("r.json");
     let cases = record["benchmarks"].as_array().unwrap().iter();
     cases

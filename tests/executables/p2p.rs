@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Outcome, Run, assert_close, codes, number, rows};
+use crate::harness::{Run, RunOutput, assert_close, codes, number, rows};
 use crate::trees::Tree;
 
 const SIZES: &str = "-b 3 -e 300K -f 320 -n 70 --save r.json";
@@ -203,7 +203,7 @@ fn nothing_is_allocated_for_a_message() {
     }
 }
 
-fn flows(outcome: &Outcome, benchmark: usize) -> String {
+fn flows(outcome: &RunOutput, benchmark: usize) -> String {
     let record = outcome.record("r.json");
     let rows = record["benchmarks"][benchmark]["rows"]
         .as_array()

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Outcome, RELEASES, Run, codes};
+use crate::harness::{RELEASES, Run, RunOutput, codes};
 use crate::trees::Tree;
 
 /// The start of a command that sees this host's tree, with real plugins where the tree has any.
@@ -39,7 +39,7 @@ pub fn all_reduce(tree: &Tree, flags: &str) -> Option<Run> {
     on_hosts(&[tree, tree], &command)
 }
 
-pub fn seen(outcome: &Outcome) -> (Value, String) {
+pub fn seen(outcome: &RunOutput) -> (Value, String) {
     let record = outcome.record("r.json");
     let found = ["selected", "observed", "proven", "gpudirect", "mnnvl"]
         .map(|key| &record["transport"][key]);

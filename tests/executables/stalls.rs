@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::harness::{BACKENDS, Outcome, Run, Running, codes, eventually, record, rows};
+use crate::harness::{BACKENDS, Run, RunOutput, Running, codes, eventually, record, rows};
 use crate::launchers::in_rig;
 
 /// Long enough for a busy machine to start MPI.
@@ -31,7 +31,7 @@ fn signal(pid: i32, signal: i32) {
 
 /// Returns the Record.
 #[track_caller]
-fn ended_cleanly(outcome: &Outcome, pids: &[i32], part: &str) -> Value {
+fn ended_cleanly(outcome: &RunOutput, pids: &[i32], part: &str) -> Value {
     let is_gone = |pid: &i32| {
         let stat = fs::read_to_string(format!("/proc/{pid}/stat"));
         stat.ok().is_none_or(|stat| stat.contains(") Z "))
@@ -47,7 +47,7 @@ fn ended_cleanly(outcome: &Outcome, pids: &[i32], part: &str) -> Value {
     record
 }
 
-fn stop(run: Run, rank: usize, part: &str, code: i32) -> (Outcome, Value) {
+fn stop(run: Run, rank: usize, part: &str, code: i32) -> (RunOutput, Value) {
     let running = run.env("OMPI_MCA_btl_vader_backing_directory", ".").start();
     let pids = under_way(&running, part);
     signal(pids[rank], libc::SIGSTOP);

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::fixtures;
-use crate::harness::{Outcome, RELEASES, Run, codes, rows};
+use crate::harness::{RELEASES, Run, RunOutput, codes, rows};
 
 /// NVLS needs at least four GPUs. NCCL chooses it by default only with eight or more.
 const ALL_REDUCE: &str = "all_reduce -g 4 -b 1K -e 4M -f 4096 -n 1 -w 0 --save r.json";
@@ -26,7 +26,7 @@ fn choices(record: &Value) -> Value {
 }
 
 /// The last eight columns of each line of the table.
-fn columns(outcome: &Outcome) -> Vec<String> {
+fn columns(outcome: &RunOutput) -> Vec<String> {
     let last_eight = |row: &Vec<&str>| row[row.len() - 8..].join(" ");
     outcome.rows().iter().map(last_eight).collect()
 }

@@ -2,12 +2,12 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{COLLECTIVES, Outcome, Run, number};
+use crate::harness::{COLLECTIVES, Run, RunOutput, number};
 use crate::{ROOT, imported, list, with_log};
 
 /// The import has the saved Record's rows, to the decimals that were printed.
 #[track_caller]
-fn assert_same(log: &str, outcome: &Outcome, keys: &[&str], rounding: f64) {
+fn assert_same(log: &str, outcome: &RunOutput, keys: &[&str], rounding: f64) {
     let (read, saved) = (imported(log, 0), outcome.record("r.json"));
     let rows = |record: &Value| {
         let benchmarks = list(&record["benchmarks"]).iter();

@@ -156,7 +156,7 @@ impl CopyKernels {
     }
 
     /// Make each word point `stride` bytes ahead, wrapping at the end, for a pointer chase.
-    pub fn lay_ring(&self, stream: &Stream, ring: Span, stride: usize) -> Result<()> {
+    pub fn write_pointer_ring(&self, stream: &Stream, ring: Span, stride: usize) -> Result<()> {
         let next = |word: usize| ring.address() + ((8 * word + stride) % ring.bytes()) as u64;
         stream.write(
             bytemuck::cast_slice(&Vec::from_iter((0..ring.bytes() / 8).map(next))),
@@ -167,7 +167,7 @@ impl CopyKernels {
     /// Each multiprocessor in turn makes this many loads, and leaves its last address in `last`.
     ///
     /// # Safety
-    /// `ring` is as `lay_ring` left it, and its address and stride are multiples of 16.
+    /// `ring` is as `write_pointer_ring` left it, and its address and stride are multiples of 16.
     pub unsafe fn chase(
         &self,
         stream: &Stream,
@@ -220,7 +220,7 @@ impl Gate {
         PinnedBuffer::new(context, 8).map(Self)
     }
 
-    pub fn shut(&self) {
+    pub fn reset(&self) {
         self.words().iter().for_each(|word| word.store(0, SeqCst));
     }
 
@@ -229,7 +229,7 @@ impl Gate {
     }
 
     /// Whether a stream timed out before the gate was opened.
-    pub fn gave_up(&self) -> bool {
+    pub fn timed_out(&self) -> bool {
         self.words()[1].load(SeqCst) != 0
     }
 

@@ -200,7 +200,7 @@ impl Context {
 
     /// Enable peer access from this GPU to the other. Without it, copies between them go through
     /// the host.
-    pub fn reach(self, peer: Self) -> Result<()> {
+    pub fn enable_peer_access(self, peer: Self) -> Result<()> {
         self.make_current()?;
         // SAFETY: contexts are never released.
         match unsafe { sys::cuCtxEnablePeerAccess(peer.handle, 0) } {

@@ -147,7 +147,7 @@ impl Peers {
     }
 
     /// The same timeout, for other kernels on this GPU. It must not outlive this struct.
-    pub fn patience(&self) -> WaitLimit {
+    pub fn wait_limit(&self) -> WaitLimit {
         self.team.wait_limit
     }
 

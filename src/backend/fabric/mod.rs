@@ -19,7 +19,7 @@ use std::sync::OnceLock;
 use libfabric_sys::*;
 
 use self::channel::FabricChannel;
-use super::channel::{Boxes, Channel, Nic};
+use super::channel::{Channel, ChannelBuffers, Nic};
 use super::process::load_failure;
 use crate::error::{Error, ErrorKind, Result};
 use crate::record::{Queueing, Verb};
@@ -31,13 +31,13 @@ const OLDEST_VERSION: u32 = 1 << 16 | 11;
 
 /// What a domain must offer.
 #[derive(Clone, Copy, Debug)]
-pub struct Needs<'a> {
+pub struct DomainRequirements<'a> {
     pub provider: &'a str,
     /// An RDMA device or a network interface.
     pub device: Option<&'a str>,
     pub verb: Verb,
     /// Whether each write must give the peer a completion.
-    pub knocks: bool,
+    pub notify_writes: bool,
     pub gpu_memory: bool,
 }
 
@@ -105,7 +105,7 @@ impl Library {
     }
 
     /// The result of `fi_getinfo`: a list, which may be empty. The caller frees it.
-    fn offers(self, needs: Needs) -> Result<*mut fi_info> {
+    fn offers(self, needs: DomainRequirements) -> Result<*mut fi_info> {
         let provider = CString::new(needs.provider).unwrap_or_default();
         let remote = FI_RMA | FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
         let caps = FI_MSG
@@ -138,7 +138,7 @@ impl Library {
                 | FI_MR_ENDPOINT
                 | FI_MR_HMEM) as i32;
             (domain.threading, domain.resource_mgmt) = (FI_THREAD_DOMAIN, FI_RM_ENABLED);
-            domain.cq_data_size = if needs.knocks { 4 } else { 0 };
+            domain.cq_data_size = if needs.notify_writes { 4 } else { 0 };
             let status = self.0.fi_getinfo(
                 self.0.fi_version().min(WANTED_VERSION),
                 null(),
@@ -158,7 +158,7 @@ impl Library {
 }
 
 impl FabricNic {
-    pub fn open(needs: Needs) -> Result<Self> {
+    pub fn open(needs: DomainRequirements) -> Result<Self> {
         let library = Library::load()?;
         let offers = library.offers(needs)?;
         // SAFETY: the list and its strings are whole until it is freed, and the choice is a copy.
@@ -213,7 +213,7 @@ impl FabricNic {
     }
 }
 
-fn no_offer(needs: Needs, domains: &[String]) -> Error {
+fn no_offer(needs: DomainRequirements, domains: &[String]) -> Error {
     let provider = needs.provider;
     match needs.device {
         Some(device) if !domains.is_empty() => ErrorKind::Unsupported.error(
@@ -234,7 +234,7 @@ fn no_offer(needs: Needs, domains: &[String]) -> Error {
 impl Nic for FabricNic {
     unsafe fn channel(
         &mut self,
-        buffers: Boxes,
+        buffers: ChannelBuffers,
         _peer_rank: usize,
         queueing: Queueing,
     ) -> Result<Box<dyn Channel>> {

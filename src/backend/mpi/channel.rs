@@ -7,7 +7,7 @@ use std::ptr::null_mut;
 use mpi::ffi;
 
 use super::{CONTROL_TAG, Comm, int};
-use crate::backend::channel::{Boxes, Channel, Counts, Nic, Work};
+use crate::backend::channel::{Channel, ChannelBuffers, Counts, Nic, Work};
 use crate::error::Result;
 use crate::record::Queueing;
 
@@ -40,7 +40,7 @@ struct MpiChannel {
 impl Nic for MpiNic {
     unsafe fn channel(
         &mut self,
-        buffers: Boxes,
+        buffers: ChannelBuffers,
         peer_rank: usize,
         queueing: Queueing,
     ) -> Result<Box<dyn Channel>> {
@@ -80,7 +80,7 @@ impl Channel for MpiChannel {
         // SAFETY: the bytes lie in the outbox, which outlasts the requests.
         unsafe {
             let (byte, mut request) = (ffi::RSMPI_UINT8_T, ffi::RSMPI_REQUEST_NULL);
-            if work == Work::Note {
+            if work == Work::Control {
                 call!(MPI_Isend(
                     null_mut(),
                     0,
@@ -114,7 +114,7 @@ impl Channel for MpiChannel {
 
     fn expect(&mut self, work: Work, bytes: usize) -> Result<bool> {
         let (requests, tag) = match work {
-            Work::Note => (&mut self.control, CONTROL_TAG),
+            Work::Control => (&mut self.control, CONTROL_TAG),
             _ if self.blocking => {
                 (self.bytes, self.awaited) = (bytes, self.awaited + 1);
                 return Ok(true);
@@ -160,7 +160,7 @@ impl Channel for MpiChannel {
             1
         } else {
             counts.done += finished(&mut self.sends)?;
-            counts.notes += finished(&mut self.control)?;
+            counts.control_messages += finished(&mut self.control)?;
             finished(&mut self.receives)?
         };
         counts.done += std::mem::take(&mut self.sent);

@@ -46,7 +46,7 @@ pub struct Comm {
 }
 
 // SAFETY: only measuring threads call MPI. Where there are several, it is started so that they may
-// do so one at a time, and `ThreadGroup` and `Job::abandon` make them take turns.
+// do so one at a time, and `ThreadGroup` and `Job::report_and_abort` make them take turns.
 unsafe impl Send for Comm {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Comm {}

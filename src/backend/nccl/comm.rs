@@ -32,7 +32,7 @@ pub(super) struct Handles {
     config: ncclConfig_t,
     pub comm: ncclComm_t,
     pub registered: [*mut c_void; 2],
-    pub own_window: ncclWindow_t,
+    pub extra_window: ncclWindow_t,
     pub device: Option<DeviceComm>,
 }
 
@@ -79,7 +79,7 @@ impl Comm {
             },
             comm: null_mut(),
             registered: [null_mut(); 2],
-            own_window: null_mut(),
+            extra_window: null_mut(),
             device: None,
         });
         let id = ncclUniqueId {
@@ -286,10 +286,10 @@ impl Comm {
             if let Some(device) = &self.handles.device {
                 call!(nccl, ncclDevCommDestroy(comm, device.0.as_ptr().cast()))?;
             }
-            if !self.handles.own_window.is_null() {
+            if !self.handles.extra_window.is_null() {
                 call!(
                     nccl,
-                    ncclCommWindowDeregister(comm, self.handles.own_window)
+                    ncclCommWindowDeregister(comm, self.handles.extra_window)
                 )?;
             }
             for handle in self

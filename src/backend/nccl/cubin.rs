@@ -108,7 +108,7 @@ impl Nccl {
             }
             fs::read(work.path().join("gin.cubin"))
         };
-        heartbeat::unseen(COMPILE_TIME, run)
+        heartbeat::with_allowance(COMPILE_TIME, run)
             .map_err(|cause| build_error(format!("{}: {cause}", nvcc.display())))
     }
 

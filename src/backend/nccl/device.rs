@@ -17,7 +17,7 @@ use crate::error::Result;
 
 /// What a communicator offers to kernels.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Abilities {
+pub struct CommProperties {
     /// The size of NCCL's LSA team: consecutive ranks that can load from and store to each other's
     /// memory.
     pub team: Option<usize>,
@@ -41,7 +41,7 @@ pub struct Window {
 unsafe impl Send for Window {}
 
 #[derive(Clone, Copy, Debug)]
-pub struct GinNeeds {
+pub struct GinRequirements {
     pub signals: usize,
     /// NCCL takes this only as a hint.
     pub contexts: usize,
@@ -57,7 +57,7 @@ impl Nccl {
 }
 
 impl Comm {
-    pub fn abilities(&self) -> Result<Abilities> {
+    pub fn properties(&self) -> Result<CommProperties> {
         let (nccl, comm) = (self.nccl, self.handles.comm);
         self.context.make_current()?;
         // SAFETY: the communicator is live.
@@ -65,9 +65,9 @@ impl Comm {
             .map(|team| unsafe { team(comm) }.nRanks as usize);
         let team = team.filter(|&team| team > 0 && self.ranks.is_multiple_of(team));
         if !nccl.has_device_api() {
-            return Ok(Abilities {
+            return Ok(CommProperties {
                 team,
-                ..Abilities::default()
+                ..CommProperties::default()
             });
         }
         // SAFETY: all zeros is a valid value, and NCCL writes only the fields of this version.
@@ -82,7 +82,7 @@ impl Comm {
             properties
         };
         let has = |kind| kind != ncclGinType_t::NCCL_GIN_TYPE_NONE;
-        Ok(Abilities {
+        Ok(CommProperties {
             team,
             has_windows: properties.deviceApiSupport,
             has_multicast: properties.multimemSupport,
@@ -92,11 +92,11 @@ impl Comm {
         })
     }
 
-    /// Call it in a group. The span must be a whole `Allocation`. `own_window` then returns its
+    /// Call it in a group. The span must be a whole `Allocation`. `extra_window` then returns its
     /// window.
-    pub fn register_own(&mut self, span: Span) -> Result<()> {
+    pub fn register_extra_window(&mut self, span: Span) -> Result<()> {
         self.context.make_current()?;
-        let (comm, window) = (self.handles.comm, &raw mut self.handles.own_window);
+        let (comm, window) = (self.handles.comm, &raw mut self.handles.extra_window);
         // A signal must not overtake its put's data on the PCI bus.
         let flags = NCCL_WIN_STRICT_ORDERING as c_int;
         let data = span.address() as *mut c_void;
@@ -109,10 +109,10 @@ impl Comm {
         }
     }
 
-    pub fn own_window(&self) -> Window {
+    pub fn extra_window(&self) -> Window {
         Window {
             nccl: self.nccl,
-            handle: self.handles.own_window,
+            handle: self.handles.extra_window,
         }
     }
 
@@ -125,7 +125,11 @@ impl Comm {
     }
 
     /// Call it in a group, once. Every rank takes part.
-    pub fn open_to_kernels(&mut self, multicast: bool, gin: Option<GinNeeds>) -> Result<()> {
+    pub fn create_device_comm(
+        &mut self,
+        multicast: bool,
+        gin: Option<GinRequirements>,
+    ) -> Result<()> {
         self.context.make_current()?;
         let needs = ncclDevCommRequirements_t {
             // NCCL copies this many bytes, even if its own struct is smaller. It uses defaults for
@@ -176,7 +180,7 @@ impl Window {
         (0..team as c_int).map(member).collect()
     }
 
-    /// The window's multicast address. Call `open_to_kernels` with `multicast` first.
+    /// The window's multicast address. Call `create_device_comm` with `multicast` first.
     pub fn multicast(self) -> Result<u64> {
         let mut pointer = null_mut();
         // SAFETY: as in `members`.

@@ -58,7 +58,7 @@ pub struct Gin {
 }
 
 impl Gin {
-    /// Call `open_to_kernels` first, with the same number of signals.
+    /// Call `create_device_comm` first, with the same number of signals.
     pub fn load(comm: &Comm, cubin: &[u8], signals: usize, stream: &Stream) -> Result<Self> {
         let device = comm
             .handles

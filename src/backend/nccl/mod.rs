@@ -31,7 +31,7 @@ use nccl_sys::{ncclResult_t, ncclUniqueId};
 
 pub use self::buffers::{Allocation, GpuBuffers};
 pub use self::comm::{Comm, Config};
-pub use self::device::{Abilities, GinNeeds, Window};
+pub use self::device::{CommProperties, GinRequirements, Window};
 pub use self::gin::{Gin, Puts};
 pub use self::lifecycle::{CommFactory, PlainComm, UNIQUE_ID_BYTES};
 pub use self::tuning_log::SUBSYSTEMS;

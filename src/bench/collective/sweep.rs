@@ -42,7 +42,7 @@ pub fn run<E: Engine>(
                 let message =
                     format!("{op} of {datatype} is left out: NCCL refuses it for a single rank");
                 let note = Finding::new(Code::LeftOut, message, "Run on two GPUs or more.");
-                member.meet(|| {
+                member.run_on_leader(|| {
                     sink.send(Event::Finding(note.clone()));
                     Ok(())
                 })?;
@@ -180,7 +180,7 @@ impl<E: Engine> Pass<'_, E> {
         }
 
         let (sink, log) = (self.sink, self.timer.log);
-        self.timer.member.meet(|| log.flush())?;
+        self.timer.member.run_on_leader(|| log.flush())?;
         let (iterations, tuning) = (timing.iterations, std::mem::take(&mut timing.tuning));
         let report = ThreadReport::new(timing, mismatches, self.host);
         if let Some(reports) = self.timer.member.gather(&report)? {

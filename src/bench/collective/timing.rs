@@ -6,7 +6,7 @@ use super::engine::{Engine, Operation};
 use crate::bench::NcclLog;
 use crate::error::Result;
 use crate::job::Member;
-use crate::measure::adaptive::Pace;
+use crate::measure::adaptive::IterationSearch;
 use crate::measure::heartbeat;
 use crate::record::{Blocking, Sweep, Tuning};
 
@@ -40,7 +40,7 @@ impl<E: Engine> Timer<'_, E> {
             return Ok(());
         };
         let first = self.first(operation)?;
-        heartbeat::unseen(times(first, rest as f64), || {
+        heartbeat::with_allowance(times(first, rest as f64), || {
             (1..=rest).try_for_each(|number| self.issue(operation, number % operation.slots))?;
             self.engine.wait()
         })
@@ -118,13 +118,13 @@ impl<E: Engine> Timer<'_, E> {
         let repeats = self.sweep.aggregated_iterations as f64 * self.launches();
         let time = |timer: &mut Self, iterations| {
             let expected = times(first, repeats * iterations as f64);
-            heartbeat::unseen(expected, || timer.time(operation, iterations))
+            heartbeat::with_allowance(expected, || timer.time(operation, iterations))
         };
         if let Some(iterations) = iterations {
             return time(self, iterations);
         }
         let estimate = self.member.max(first)?;
-        let mut pace = Pace::new(estimate * repeats, self.sweep.per_iteration_skip);
+        let mut pace = IterationSearch::new(estimate * repeats, self.sweep.per_iteration_skip);
         loop {
             let timing = time(self, pace.iterations())?;
             if pace.accepts(self.member.max(timing.seconds)? * repeats) {

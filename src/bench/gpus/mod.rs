@@ -5,7 +5,7 @@ mod placement;
 use self::placement::Claim;
 use super::{BenchContext, host_rank};
 use crate::backend::cuda::{Device, Driver};
-use crate::backend::nccl::{Abilities, Nccl};
+use crate::backend::nccl::{CommProperties, Nccl};
 use crate::backend::nvml;
 use crate::error::{ErrorKind, Result};
 use crate::record::{GpuVersions, Host, Rank};
@@ -72,7 +72,7 @@ pub fn gin_kernels(nccl: Nccl, device: Device, ctx: BenchContext) -> Result<Vec<
     job.agree(first.map_or_else(build, Ok))
 }
 
-pub fn check_windows(nccl: Nccl, abilities: Abilities) -> Result<()> {
+pub fn check_windows(nccl: Nccl, abilities: CommProperties) -> Result<()> {
     Err(if !nccl.has_device_api() {
         let cause = format!("NCCL {} does not give its windows' addresses", nccl.version);
         ErrorKind::Unsupported.error(cause, "Install NCCL 2.29.2 or later.")

@@ -184,7 +184,7 @@ impl Gpus {
         if cases.iter().any(|case| case.needs_peers()) {
             self.topology
                 .pairs()
-                .try_for_each(|(a, b)| contexts[a].1.reach(contexts[b].1))?;
+                .try_for_each(|(a, b)| contexts[a].1.enable_peer_access(contexts[b].1))?;
         }
         let before = affinity::cpus();
         let approach = |gpu: usize| {

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use memmap2::MmapMut;
 use serde::{Deserialize, Serialize};
 
-use crate::backend::channel::Boxes;
+use crate::backend::channel::ChannelBuffers;
 use crate::backend::cuda::{Context, DeviceBuffer, Driver, PayloadKernels, Span, Stream};
 use crate::backend::host;
 use crate::error::Result;
@@ -85,10 +85,10 @@ impl Memory {
         Ok(Self { kind, bytes })
     }
 
-    pub fn boxes(&mut self) -> Result<Boxes<'_>> {
+    pub fn channel_buffers(&mut self) -> Result<ChannelBuffers<'_>> {
         let bytes = self.bytes;
         Ok(match &mut self.kind {
-            Kind::Host(buffer) => Boxes {
+            Kind::Host(buffer) => ChannelBuffers {
                 address: buffer.as_mut_ptr() as u64,
                 bytes,
                 gpu: None,
@@ -97,7 +97,7 @@ impl Memory {
             Kind::Gpu(buffer, file, gpu) => {
                 // Libraries ask the driver about the pointer.
                 gpu.context.make_current()?;
-                Boxes {
+                ChannelBuffers {
                     address: buffer.span().address(),
                     bytes,
                     gpu: Some(gpu.index),

@@ -137,7 +137,7 @@ impl Engine for QueuedEngine<'_> {
             // only between runs.
             unsafe {
                 nic.as_mut().map_err(|error| error.clone())?.channel(
-                    end.memory.boxes()?,
+                    end.memory.channel_buffers()?,
                     end.peer_rank,
                     self.plan.queueing,
                 )

@@ -128,7 +128,7 @@ impl Stream {
             elapsed: Duration::ZERO,
         };
         for _ in 0..if part.leads && part.has_notes() { 2 } else { 0 } {
-            if !channel.expect(Work::Note, 0)? {
+            if !channel.expect(Work::Control, 0)? {
                 return Err(Error::bug("a new channel has no room for a receive"));
             }
         }
@@ -174,11 +174,12 @@ impl Stream {
         };
         if owes_note(self)
             && (if part.receives() { has_all } else { is_done })
-            && channel.post(Work::Note, 0, 0)?
+            && channel.post(Work::Control, 0, 0)?
         {
             self.notes_sent += 1;
         }
-        let awaits_note = part.leads && part.has_notes() && self.counts.notes <= self.phase;
+        let awaits_note =
+            part.leads && part.has_notes() && self.counts.control_messages <= self.phase;
         if is_done && has_all && !owes_note(self) && !awaits_note {
             let now = Instant::now();
             (self.elapsed, self.started) = (now - self.started, now);
@@ -218,7 +219,7 @@ impl PingPong {
 
     fn work(&self) -> Work {
         if self.part.verb == Verb::Write {
-            Work::Knock
+            Work::WriteWithImm
         } else {
             self.part.work()
         }
@@ -347,7 +348,7 @@ mod tests {
 
         fn expect(&mut self, work: Work, _: usize) -> Result<bool> {
             let receives = &mut self.wire.borrow_mut().receives[self.side];
-            let has_room = work == Work::Note || *receives < 3;
+            let has_room = work == Work::Control || *receives < 3;
             *receives += usize::from(has_room && work == Work::Send);
             Ok(has_room)
         }
@@ -358,7 +359,7 @@ mod tests {
             wire.dice = mix(wire.dice.wrapping_add(1));
             let (flying, pick) = (&mut wire.flying[self.side], wire.dice as usize % 8);
             match flying.get(pick) {
-                Some(Work::Note) => counts.notes += 1,
+                Some(Work::Control) => counts.control_messages += 1,
                 Some(Work::Write) => counts.done += 1,
                 Some(_) if wire.receives[self.side] > 0 => {
                     wire.receives[self.side] -= 1;
@@ -367,7 +368,7 @@ mod tests {
                 }
                 _ => return Ok(()),
             }
-            wire.landed += usize::from(flying.swap_remove(pick) != Work::Note);
+            wire.landed += usize::from(flying.swap_remove(pick) != Work::Control);
             Ok(())
         }
 

@@ -16,7 +16,7 @@ use super::task::Part;
 use crate::backend::affinity;
 use crate::backend::channel::Nic;
 use crate::backend::cuda::Driver;
-use crate::backend::fabric::{FabricNic, Needs};
+use crate::backend::fabric::{DomainRequirements, FabricNic};
 use crate::backend::verbs::{Route, VerbsNic};
 use crate::bench::BenchContext;
 use crate::error::Result;
@@ -306,14 +306,14 @@ fn open_nic(
     match (&method.provider, rdma) {
         (Some(provider), _) => {
             let is_loopback = provider.starts_with("tcp") && ctx.job.is_on_one_machine();
-            let nic = FabricNic::open(Needs {
+            let nic = FabricNic::open(DomainRequirements {
                 provider,
                 device: rdma
                     .map(|rdma| &*rdma.device)
                     .or(port.device.as_deref())
                     .or(is_loopback.then_some("lo")),
                 verb: method.verb,
-                knocks: plan.mode == Mode::Latency && method.verb == Verb::Write,
+                notify_writes: plan.mode == Mode::Latency && method.verb == Verb::Write,
                 gpu_memory: method.buffers == Buffers::Gpu,
             })?;
             let is_socket = ["tcp", "net", "udp", "sockets"]

@@ -37,7 +37,7 @@ const REPORT_TIMEOUT: Duration = Duration::from_secs(4);
 /// launcher kills it.
 const LINGER: Duration = Duration::from_secs(1);
 
-pub enum Ending {
+pub enum StallNotice {
     /// This rank has detected the stall, and must report it.
     Found(StallReport),
     /// Another rank has reported the stall, because it believed that rank 0 was dead. Only rank 0
@@ -75,7 +75,7 @@ impl Watchdog {
         rank: usize,
         exit_delay: Duration,
         code: u8,
-        end: impl Fn(Ending) + Send + 'static,
+        end: impl Fn(StallNotice) + Send + 'static,
     ) -> Self {
         let shared = Arc::<Shared>::default();
         let mut watchdog = WatchdogThread {
@@ -188,7 +188,7 @@ struct WatchdogThread {
     rank: usize,
     exit_delay: Duration,
     code: u8,
-    end: Box<dyn Fn(Ending) + Send>,
+    end: Box<dyn Fn(StallNotice) + Send>,
     monitor: Option<Monitor>,
     saw_leaving: bool,
 }
@@ -257,7 +257,7 @@ impl WatchdogThread {
             (Message::Wake, _) => self.shared.has_woken.store(true, Relaxed),
             (Message::Left, _) => self.saw_leaving = true,
             (Message::End(report), _) => {
-                self.begin_exit(report.map(|report| Ending::Told(*report)));
+                self.begin_exit(report.map(|report| StallNotice::Told(*report)));
                 thread::sleep(self.exit_delay);
                 exit_now(self.code)
             }
@@ -272,7 +272,7 @@ impl WatchdogThread {
         else {
             if local.time_left(self.timeout).is_zero() {
                 let report = StallReport::alone(self.rank, &host_name(), local);
-                self.begin_exit(Some(Ending::Found(report)));
+                self.begin_exit(Some(StallNotice::Found(report)));
                 thread::sleep(LINGER + self.exit_delay);
                 exit_now(self.code)
             }
@@ -288,7 +288,7 @@ impl WatchdogThread {
         };
         let (report, others) = (stall.report(&peers.hosts), monitor.others());
         // The launcher ends all ranks when one exits, so the others are told only after the report.
-        self.begin_exit(Some(Ending::Found(report.clone())));
+        self.begin_exit(Some(StallNotice::Found(report.clone())));
         for rank in others {
             let report = (rank == 0).then(|| Box::new(report.clone()));
             endpoint.send(peers.addresses[rank], Message::End(report));
@@ -296,7 +296,7 @@ impl WatchdogThread {
         exit_now(self.code)
     }
 
-    fn begin_exit(&self, ending: Option<Ending>) {
+    fn begin_exit(&self, ending: Option<StallNotice>) {
         self.shared.is_ending.store(true, Relaxed);
         let code = self.code;
         thread::spawn(move || {

@@ -129,7 +129,7 @@ impl<'a> Session<'a> {
     /// for one. If it finds none, it gives `end` the time to report.
     fn give_up(&self, error: &Error, end: impl FnOnce() -> Infallible) -> ! {
         self.release_logs();
-        match heartbeat::unseen(REPORT_WAIT / 3, || {
+        match heartbeat::with_allowance(REPORT_WAIT / 3, || {
             if matches!(error.kind, ErrorKind::Timeout | ErrorKind::Nccl) {
                 self.stall_handler.watchdog.check_peers();
             }
@@ -212,7 +212,7 @@ impl Abort for Session<'_> {
     fn fail(&self, error: Error) -> ! {
         let code = self.console.exit_code(Some(error.kind));
         self.give_up(&error, || {
-            self.job.abandon(code, || _ = self.report(&error))
+            self.job.report_and_abort(code, || _ = self.report(&error))
         })
     }
 

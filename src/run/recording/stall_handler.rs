@@ -11,7 +11,7 @@ use super::thread::RecorderHandle;
 use crate::error::ErrorKind;
 use crate::import;
 use crate::job::Launch;
-use crate::job::watchdog::{Ending, StallReport, Watchdog};
+use crate::job::watchdog::{StallNotice, StallReport, Watchdog};
 use crate::machine::host_name;
 use crate::measure::heartbeat;
 use crate::output::{self, file, notice};
@@ -53,9 +53,9 @@ impl WatchdogSettings<'_> {
         self.launch.map_or(0, |launch| launch.rank)
     }
 
-    fn spawn(self, end: impl Fn(Ending) + Send + 'static) -> Watchdog {
+    fn spawn(self, end: impl Fn(StallNotice) + Send + 'static) -> Watchdog {
         let code = self.convention.exit_code(Some(ErrorKind::Timeout));
-        let turn = self.launch.map_or(Duration::ZERO, Launch::turn_to_leave);
+        let turn = self.launch.map_or(Duration::ZERO, Launch::exit_delay);
         Watchdog::start(self.timeout, self.rank(), turn, code, end)
     }
 
@@ -63,9 +63,11 @@ impl WatchdogSettings<'_> {
     pub fn watch_survey<T>(self, survey: impl FnOnce() -> T) -> T {
         heartbeat::step("the survey of this host");
         let program = self.program.to_owned();
-        let watchdog = self.spawn(move |(Ending::Found(report) | Ending::Told(report))| {
-            eprint!("{}", notice::line(&program, &report.finding));
-        });
+        let watchdog = self.spawn(
+            move |(StallNotice::Found(report) | StallNotice::Told(report))| {
+                eprint!("{}", notice::line(&program, &report.finding));
+            },
+        );
         let result = survey();
         watchdog.stop();
         result
@@ -112,15 +114,15 @@ impl StallHandler {
 }
 
 impl Shutdown {
-    fn handle(&self, ending: Ending) {
+    fn handle(&self, ending: StallNotice) {
         let console = &self.console;
         let report = match ending {
             // The rank that found it has reported it, but only this one has every row.
-            Ending::Told(report) => {
+            StallNotice::Told(report) => {
                 self.send_to_recorder(report, true);
                 return;
             }
-            Ending::Found(report) => report,
+            StallNotice::Found(report) => report,
         };
         console.notice(&report.finding);
         if !self.send_to_recorder(report.clone(), false) {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::expert::gpu_nodes;
 use crate::fixtures;
-use crate::harness::{Outcome, Run, codes, eventually, record};
+use crate::harness::{Run, RunOutput, codes, eventually, record};
 use crate::launchers::in_rig;
 use crate::trees::{Kind, Tree};
 
@@ -97,7 +97,7 @@ fn scopes(record: &Value, kind: &str) -> Vec<String> {
 }
 
 #[track_caller]
-fn fails(run: Run, failed: &str, blamed: &str) -> (Value, Outcome) {
+fn fails(run: Run, failed: &str, blamed: &str) -> (Value, RunOutput) {
     let outcome = run.exits(1);
     let record = outcome.record("r.json");
     let found = (stages(&record, "failed"), suspects(&record));

@@ -159,7 +159,7 @@ impl Channel for FabricChannel {
         // copy their descriptions, and a context is not used again before its completion.
         unsafe {
             match work {
-                Work::Note => self.accepted(
+                Work::Control => self.accepted(
                     "fi_tinject",
                     op!(
                         endpoint,
@@ -202,7 +202,7 @@ impl Channel for FabricChannel {
                         )
                     )
                 }),
-                Work::Write | Work::Knock => {
+                Work::Write | Work::WriteWithImm => {
                     self.queue(Queue::Sending, "fi_writemsg", |channel, context| {
                         let (local, mut descriptor) = (
                             iovec {
@@ -229,7 +229,7 @@ impl Channel for FabricChannel {
                         // Without `FI_DELIVERY_COMPLETE`, a write completes as soon as it is sent.
                         // Its data may then still be in an intermediate buffer.
                         let flags = FI_COMPLETION
-                            | if work == Work::Knock {
+                            | if work == Work::WriteWithImm {
                                 FI_REMOTE_CQ_DATA
                             } else {
                                 FI_DELIVERY_COMPLETE
@@ -246,7 +246,7 @@ impl Channel for FabricChannel {
         // SAFETY: as in `post`.
         unsafe {
             match work {
-                Work::Note => self.queue(Queue::Control, "fi_trecv", |_, context| {
+                Work::Control => self.queue(Queue::Control, "fi_trecv", |_, context| {
                     op!(
                         endpoint,
                         tagged.recv(
@@ -313,7 +313,7 @@ impl Channel for FabricChannel {
                 self.free[queue as usize].push(context);
                 match queue {
                     Queue::Sending => counts.done += 1,
-                    Queue::Control => counts.notes += 1,
+                    Queue::Control => counts.control_messages += 1,
                     Queue::Receiving => {
                         (counts.arrived, counts.arrived_bytes) =
                             (counts.arrived + 1, counts.arrived_bytes + (*entry).len)

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use libfabric_sys::*;
 
 use super::{Address, CONTROL_DEPTH, Context, FabricChannel, Padded, Queue};
-use crate::backend::channel::{Boxes, Channel};
+use crate::backend::channel::{Channel, ChannelBuffers};
 use crate::backend::fabric::FabricNic;
 use crate::error::Result;
 use crate::record::Queueing;
@@ -14,7 +14,11 @@ use crate::record::Queueing;
 impl FabricChannel {
     /// # Safety
     /// As for `Nic::channel`.
-    pub unsafe fn open(nic: &FabricNic, buffers: Boxes, queueing: Queueing) -> Result<Self> {
+    pub unsafe fn open(
+        nic: &FabricNic,
+        buffers: ChannelBuffers,
+        queueing: Queueing,
+    ) -> Result<Self> {
         // SAFETY: the description lasts as long as the NIC.
         let (sending, receiving) = unsafe { (*(*nic.info).tx_attr, *(*nic.info).rx_attr) };
         let depths = [
@@ -77,7 +81,7 @@ impl FabricChannel {
 
     /// # Safety
     /// It is called once.
-    unsafe fn open_endpoint(&mut self, nic: &FabricNic, buffers: Boxes) -> Result<()> {
+    unsafe fn open_endpoint(&mut self, nic: &FabricNic, buffers: ChannelBuffers) -> Result<()> {
         let (library, domain) = (self.library, nic.domain);
         let mut queue = fi_cq_attr {
             size: 2 * self.contexts.len().max(512),
@@ -172,7 +176,7 @@ impl FabricChannel {
     ///
     /// # Safety
     /// As for `Nic::channel`, and the endpoint is open.
-    unsafe fn register(&mut self, nic: &FabricNic, buffers: Boxes) -> Result<()> {
+    unsafe fn register(&mut self, nic: &FabricNic, buffers: ChannelBuffers) -> Result<()> {
         let (library, domain) = (self.library, nic.domain);
         let whole = iovec {
             iov_base: self.outbox,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::lane::Lane;
 use crate::backend::cuda::{PeerCall, PeerKernel, Peers};
-use crate::backend::nccl::{Allocation, Comm, Gin, GinNeeds, Nccl, Puts};
+use crate::backend::nccl::{Allocation, Comm, Gin, GinRequirements, Nccl, Puts};
 use crate::backend::step::{Frame, Side, Step};
 use crate::bench::collective::plan::Plan;
 use crate::bench::gpus;
@@ -103,10 +103,10 @@ impl Setting<'_> {
             lanes
                 .iter_mut()
                 .zip(&flags)
-                .try_for_each(|((_, comm), flags)| comm.register_own(flags.span()))
+                .try_for_each(|((_, comm), flags)| comm.register_extra_window(flags.span()))
         })?;
         let multicast = recipe.kernel == PeerKernel::AllReduceMulticast;
-        let gin = recipe.has_puts.then_some(GinNeeds {
+        let gin = recipe.has_puts.then_some(GinRequirements {
             signals: SIGNALS,
             contexts: CONTEXTS,
             is_railed: false,
@@ -116,7 +116,7 @@ impl Setting<'_> {
             nccl.set_up(|| {
                 lanes
                     .iter_mut()
-                    .try_for_each(|(_, comm)| comm.open_to_kernels(multicast, gin))
+                    .try_for_each(|(_, comm)| comm.create_device_comm(multicast, gin))
             })?;
         }
         lanes
@@ -127,7 +127,7 @@ impl Setting<'_> {
     }
 
     fn team(&self, comm: &Comm) -> Result<usize> {
-        let (abilities, recipe) = (comm.abilities()?, self.recipe);
+        let (abilities, recipe) = (comm.properties()?, self.recipe);
         if recipe.has_puts {
             gpus::check_gin(self.nccl, abilities.gin_to_all, self.host)?;
         } else if abilities.team.is_some_and(|team| team < self.ranks) {
@@ -154,7 +154,7 @@ impl Setting<'_> {
             _ => comm.window(side).members(team),
         };
         let tables = [
-            comm.own_window().members(team)?,
+            comm.extra_window().members(team)?,
             table(Side::Send)?,
             table(Side::Receive)?,
         ];
@@ -217,7 +217,7 @@ impl DeviceLane {
         let (bytes, stream, patience) = (
             call.count * frame.width,
             &lane.stream,
-            self.peers.patience(),
+            self.peers.wait_limit(),
         );
         let windows = [call.from, call.to].map(|place| comm.window(place.side));
         let data = Puts {

@@ -92,7 +92,7 @@ pub fn run(plan: &Plan, group: Group, ctx: BenchContext) -> Result<()> {
 }
 
 fn check_rma(comm: &Comm) -> Result<()> {
-    let abilities = comm.abilities()?;
+    let abilities = comm.properties()?;
     if abilities.has_rma.unwrap_or(abilities.has_windows) {
         return Ok(());
     }
@@ -137,7 +137,7 @@ impl Shared<'_> {
             .transpose()?;
         let init_time_us = member.max(cost.time.as_secs_f64() * 1e6)?;
         let BenchContext { sink, log, .. } = self.ctx;
-        member.meet(|| {
+        member.run_on_leader(|| {
             log.flush()
                 .map(|()| sink.send(Event::Connected { init_time_us }))
         })?;

@@ -188,13 +188,13 @@ impl Engine for GpuEngine<'_> {
     }
 
     fn put(&mut self, puts: &Puts) -> Result<()> {
-        let window = linked(&self.links.nccl)?.1.own_window();
+        let window = linked(&self.links.nccl)?.1.extra_window();
         // SAFETY: the offsets are of shared areas, which every rank's window has alike.
         unsafe { linked(&self.links.gin)?.put(&self.stream, [window; 2], puts) }
     }
 
     fn await_puts(&mut self, puts: &Puts, flushes: bool) -> Result<()> {
-        let patience = linked(&self.links.peers)?.patience();
+        let patience = linked(&self.links.peers)?.wait_limit();
         linked(&self.links.gin)?.wait(&self.stream, puts, flushes, patience)
     }
 

@@ -10,7 +10,7 @@ use super::program::Compiler;
 use super::shape::Topology;
 use super::{Course, Plan};
 use crate::backend::cuda::{PeerKernel, Peers};
-use crate::backend::nccl::{Abilities, Allocation, Comm, Config, Gin, GinNeeds, Nccl};
+use crate::backend::nccl::{Allocation, Comm, CommProperties, Config, Gin, GinRequirements, Nccl};
 use crate::bench::BenchContext;
 use crate::bench::gpus;
 use crate::error::{ErrorKind, Result};
@@ -42,7 +42,7 @@ pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
         )
     })?;
 
-    let abilities = job.agree(comm.abilities())?;
+    let abilities = job.agree(comm.properties())?;
     let topology = topology(plan, abilities, ctx)?;
     let mut cubin = Vec::new();
     let choice = choice::choose(plan.path, &topology, |path| {
@@ -69,8 +69,8 @@ pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
     ))?;
     let mut links = Links::default();
     if choice.path != ExpertPath::Alltoall {
-        nccl.set_up(|| comm.register_own(shared.span()))?;
-        engine.bases.team = comm.own_window().members(course.topology.team_size)?;
+        nccl.set_up(|| comm.register_extra_window(shared.span()))?;
+        engine.bases.team = comm.extra_window().members(course.topology.team_size)?;
         let flags = engine
             .bases
             .team
@@ -93,13 +93,13 @@ pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
     if choice.path == ExpertPath::Gin {
         let signals = Compiler::signals(layout.stages);
         let is_railed = course.topology.groups() > 1;
-        let needs = GinNeeds {
+        let needs = GinRequirements {
             signals,
             contexts: plan.contexts,
             is_railed,
             traffic_class: plan.traffic_class,
         };
-        nccl.set_up(|| comm.open_to_kernels(false, Some(needs)))?;
+        nccl.set_up(|| comm.create_device_comm(false, Some(needs)))?;
         links.gin = Some(job.agree(Gin::load(&comm, &cubin, signals, &engine.stream))?);
     }
     let run = ExpertRun {
@@ -137,7 +137,7 @@ pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
     Ok(())
 }
 
-fn topology(plan: &Plan, abilities: Abilities, ctx: BenchContext) -> Result<Topology> {
+fn topology(plan: &Plan, abilities: CommProperties, ctx: BenchContext) -> Result<Topology> {
     let (job, size) = (ctx.job, ctx.job.size());
     if plan.network_only {
         let own_hosts = Vec::from_iter(0..size);
@@ -165,7 +165,7 @@ fn topology(plan: &Plan, abilities: Abilities, ctx: BenchContext) -> Result<Topo
 
 fn check_abilities(
     path: ExpertPath,
-    abilities: Abilities,
+    abilities: CommProperties,
     topology: &Topology,
     nccl: Nccl,
     host: &Host,

@@ -48,7 +48,7 @@ impl Rig<'_> {
                         kernels, chores, ..
                     }),
                 ) if case.is_latency() => {
-                    kernels.lay_ring(chores, self.arenas.span(from)?, RING_STRIDE)?;
+                    kernels.write_pointer_ring(chores, self.arenas.span(from)?, RING_STRIDE)?;
                 }
                 _ => self.fill_with(from, pattern)?,
             }

@@ -188,7 +188,7 @@ impl<'a> Rig<'a> {
         };
         let lead = &first.lane.stream;
 
-        self.gate.shut();
+        self.gate.reset();
         for Issue { worker, lane, .. } in issues {
             worker.kernels.hold(&lane.stream, &self.gate, HOLD)?;
         }
@@ -223,7 +223,7 @@ impl<'a> Rig<'a> {
         issues
             .iter()
             .try_for_each(|issue| self.wait(&issue.lane.stream))?;
-        if self.gate.gave_up() {
+        if self.gate.timed_out() {
             return Err(ErrorKind::Cuda.error(
                 format!(
                     "the copies were not all queued within {} s, so their time would be wrong",
