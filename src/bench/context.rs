@@ -19,8 +19,8 @@ pub struct BenchContext<'a> {
 
 /// Where results go. A benchmark never prints.
 pub trait EventSink: Sync {
-    /// Only rank 0's events count. It returns once the event has been printed, so that output
-    /// does not compete with the next measurement.
+    /// Only rank 0's events are recorded. This returns once the event has been printed, so that
+    /// output does not compete with the next measurement.
     fn send(&self, event: Event);
 }
 
@@ -44,10 +44,10 @@ pub trait NcclLog: Sync {
 
 /// Ends the whole job with an error that the other processes may know nothing of.
 pub trait Abort: Sync {
-    /// From any thread, while no other thread is inside MPI.
+    /// Any thread may call this, as long as no other thread is inside MPI.
     fn fail(&self, error: Error) -> !;
 
-    /// From another thread, while the measuring thread is stuck inside MPI.
+    /// Call this from a second thread while the measuring thread is stuck inside MPI.
     fn fail_stuck(&self, error: Error) -> !;
 }
 

@@ -19,8 +19,8 @@ pub trait Workload {
     /// transport that was chosen.
     fn run(&self, has_gpus: bool, wire: Wire, ctx: BenchContext) -> Result<Carrier>;
 
-    /// Which ranks will talk to each other, for the proof of the wire. `None` if nothing can cross
-    /// the network.
+    /// Which ranks will talk to each other. The check of the transport needs this. `None` if
+    /// nothing can cross the network.
     fn network_use(&self, _job: &Job) -> Option<NetworkUse> {
         Some(NetworkUse::default())
     }
@@ -48,7 +48,7 @@ pub trait Workload {
 /// By default, each process is one rank, and all ranks talk to each other.
 #[derive(Default)]
 pub struct NetworkUse {
-    /// This process talks only to those that have the same number.
+    /// This process talks only to processes that have the same group number.
     pub group: usize,
     pub has_several_ranks_per_process: bool,
     /// It has a collective that NVLink's switches can run.

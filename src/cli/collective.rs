@@ -5,7 +5,7 @@ use super::entry;
 use super::output::ends_in;
 use super::variables::Variables;
 use super::{transport, values};
-use crate::bench::collective::{Collective, Flows, Matrix, OpColumn, Plan, Recipe};
+use crate::bench::collective::{Collective, Flows, KernelSpec, Matrix, OpColumn, Plan};
 use crate::error::Error;
 use crate::error::{ErrorKind, Result};
 use crate::output::Style;
@@ -95,19 +95,22 @@ pub fn request(
             "sendrecv, alltoall, all_gather, broadcast, gather and scatter have one.",
         ));
     }
-    let recipe = sweep
+    let kernel_spec = sweep
         .device_kernel
-        .map(|asked| Recipe::of(collective.name, asked))
+        .map(|asked| KernelSpec::of(collective.name, asked))
         .transpose()?;
     if flags
         .device_cta_count
-        .is_some_and(|blocks| recipe.is_none() || !DEVICE_BLOCKS.contains(&blocks))
+        .is_some_and(|blocks| kernel_spec.is_none() || !DEVICE_BLOCKS.contains(&blocks))
     {
         notices.push(ignored(
             "-V is ignored: it needs -D, and must be from 1 to 128",
         ));
     }
-    if recipe.is_some() && collective.op_column == OpColumn::Chosen && sweep.op != Some(Op::Sum) {
+    if kernel_spec.is_some()
+        && collective.op_column == OpColumn::Chosen
+        && sweep.op != Some(Op::Sum)
+    {
         return Err(ErrorKind::Unsupported.error("the kernels of -D only add", "Leave -o out."));
     }
     if flags.adaptive && flags.iters.is_some() {
@@ -133,7 +136,7 @@ pub fn request(
         require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
         transport_request: transport_request(
             &flags,
-            recipe.is_some_and(|recipe| recipe.has_puts),
+            kernel_spec.is_some_and(|kernel_spec| kernel_spec.has_puts),
             variables,
         )?,
         sysroot: transport::sysroot(None, variables)?,

@@ -11,7 +11,7 @@ use super::output::{OUTPUT, OutputFlags, StallFlag, seconds};
 use super::transport::{self, RequireFlag, TransportFlags};
 use super::values::{self, between, switch};
 use super::variables::Variables;
-use crate::bench::expert::{Gating, Plan, Shape};
+use crate::bench::expert::{Gating, MoeShape, Plan};
 use crate::error::{ErrorKind, Result};
 use crate::measure::tokens::MAX_BIASES;
 use crate::output::expert::Style;
@@ -264,7 +264,7 @@ impl Flags {
             given.unwrap_or(default).min(self.stall.stall_timeout)
         };
         Ok(Plan {
-            shape: Shape {
+            shape: MoeShape {
                 tokens: self.num_tokens.unwrap_or(default.shape.tokens),
                 hidden: self.hidden.unwrap_or(default.shape.hidden),
                 topk: self.num_topk.unwrap_or(default.shape.topk),
@@ -301,8 +301,8 @@ impl Flags {
             },
             stages: self.num_stages,
             traffic_class: self.sl_idx.map(|class| class as i32),
-            gpu_patience: timeout(self.num_gpu_timeout_secs, default.gpu_patience),
-            cpu_patience: timeout(self.num_cpu_timeout_secs, default.cpu_patience),
+            gpu_timeout: timeout(self.num_gpu_timeout_secs, default.gpu_timeout),
+            cpu_timeout: timeout(self.num_cpu_timeout_secs, default.cpu_timeout),
         })
     }
 }

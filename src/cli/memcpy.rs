@@ -254,7 +254,7 @@ impl Flags {
             pair,
             as_nvbandwidth: is_nvbandwidth(program),
             is_launched: launch.is_some(),
-            patience: self.stall.stall_timeout,
+            timeout: self.stall.stall_timeout,
         };
         let options = Options {
             backend: None,

@@ -187,8 +187,8 @@ impl Flags {
             rounds: self.rounds,
             topology: self.topology,
             topology_address: variables.text("SLURM_TOPOLOGY_ADDR"),
-            pair_patience: self.pair_timeout,
-            patience: self.stall.stall_timeout,
+            pair_timeout: self.pair_timeout,
+            timeout: self.stall.stall_timeout,
             is_srun: variables.text("SLURM_STEP_NUM_TASKS").is_some()
                 && variables.text("OMPI_COMM_WORLD_SIZE").is_none(),
             command: command(std::env::args_os().map(|word| word.to_string_lossy().into())),

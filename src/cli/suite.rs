@@ -119,7 +119,7 @@ impl Flags {
                 ..self.pairs("scan", &transport_request, variables)?
             },
             bisection: self.pairs("bisection", &transport_request, variables)?,
-            patience: self.stall.stall_timeout,
+            timeout: self.stall.stall_timeout,
             skipped: self.skip,
         };
         let view = Box::new(Verdict);
@@ -167,7 +167,7 @@ impl Flags {
         let plan = parsed::<p2p::Flags>(&command)?.request(variables)?.work;
         Ok(Pairs {
             command,
-            patience: self.stall.stall_timeout,
+            timeout: self.stall.stall_timeout,
             ..plan
         })
     }

@@ -1,4 +1,4 @@
-//! The life of a measuring executable: prepare, start the job, measure, and end.
+//! The main steps of a benchmark executable: prepare, start the job, measure, and shut down.
 
 use std::sync::Arc;
 
@@ -40,8 +40,8 @@ impl Work {
     }
 }
 
-/// Run a benchmark, and return the exit code. A request that could not be read comes here too, so
-/// that only one of the ranks that have the same error prints it.
+/// Run a benchmark, and return the exit code. `request` may be a parse error. It is handled here so
+/// that only one of the ranks that have that error prints it.
 pub fn benchmark(
     program: &str,
     convention: Convention,
@@ -57,14 +57,14 @@ pub fn benchmark(
             request.options.stall_timeout
         }),
     };
-    // It may start the process again, so it comes before all else.
+    // This may restart the process, so it must come first.
     let prepared = request.map(|request| Prepared::new(request, watchdog));
     let request = prepared.as_ref().map(|prepared| &prepared.request);
     let is_document = request.is_ok_and(|request| request.options.outputs.is_document());
     let console = Arc::new(Console::claim(program, convention, is_document));
     if let (Err(error), true) = (request, launch.is_none_or(|launch| launch.size == 1)) {
         console.mark_failure("", Some(ErrorKind::Usage));
-        return console.refuse(error);
+        return console.report_error(error);
     }
     let workload = request.ok().and_then(|request| request.work.workload());
     let has_threads = workload.is_some_and(Workload::has_threads);
@@ -76,12 +76,13 @@ pub fn benchmark(
     let job = match Job::start(launch, has_threads) {
         Ok(job) => job,
         Err(error) => {
-            // The launcher ends this wait when rank 0, which has the same error, has reported it.
+            // Rank 0 has the same error and reports it. The launcher then kills this process during
+            // the wait.
             if launch.is_some_and(|launch| launch.rank > 0) {
                 std::thread::sleep(REPORT_WAIT);
                 return console.exit_code(Some(error.kind));
             }
-            return console.refuse(&error);
+            return console.report_error(&error);
         }
     };
     let mut session = Session::new(&job, stall_handler.clone());
@@ -109,12 +110,12 @@ pub fn benchmark(
     session.close(result)
 }
 
-/// What is settled before the job starts.
+/// Everything that is decided before the job starts.
 struct Prepared {
     request: Request<Work>,
     machine: Machine,
     user: UserSettings,
-    /// An error here waits until there is a Record to put it in.
+    /// An error here is reported later, when there is a Record to put it in.
     setup: Result<(Setup, LogSettings)>,
 }
 
@@ -213,7 +214,7 @@ fn shared_settings(work: &Work, options: &Options) -> Value {
         Work::Single(workload) => workload.settings(),
         Work::Suite(plan) => json!(plan),
     };
-    // A plan may have a backend of its own.
+    // A plan may have its own `backend` key, which must not be overwritten.
     let key = settings.get("backend").map_or("backend", |_| "memory");
     settings[key] = json!(options.backend);
     settings["stall_timeout"] = options.stall_timeout.as_secs_f64().into();
@@ -237,7 +238,7 @@ fn check_same_settings(local: &Value, expected: &Value) -> Result<()> {
     }
 }
 
-/// A thread that unwound would leave the others waiting for it.
+/// Exit the process on a panic. If only the thread ended, the others would wait for it forever.
 fn exit_on_panic(convention: Convention) {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {

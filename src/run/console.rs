@@ -61,12 +61,12 @@ impl Console {
         }
     }
 
-    /// Another rank has ended standard output for the job.
+    /// Stop writing to standard output, because another rank has printed the job's final output.
     pub fn mute(&self) {
         self.is_muted.store(true, Relaxed);
     }
 
-    /// In one write, so that nothing else lands inside it.
+    /// Print in one write, so that no other output lands inside the text.
     pub fn print(&self, text: &[u8]) -> io::Result<()> {
         if self.is_muted.load(Relaxed) {
             return Ok(());
@@ -84,16 +84,16 @@ impl Console {
     }
 
     pub fn notice(&self, finding: &Finding) {
-        self.remark(&notice::line(&self.program, finding));
+        self.print_stderr(&notice::line(&self.program, finding));
     }
 
-    pub fn remark(&self, text: &str) {
+    pub fn print_stderr(&self, text: &str) {
         // There is nowhere left to report that standard error is closed.
         let _ = io::stderr().write_all(text.as_bytes());
     }
 
     /// Report an error that came before there was a job. Returns the exit code.
-    pub fn refuse(&self, error: &Error) -> u8 {
+    pub fn report_error(&self, error: &Error) -> u8 {
         self.notice(&finding(error, None));
         self.exit_code(Some(error.kind))
     }
@@ -116,7 +116,7 @@ impl Console {
     }
 }
 
-/// `origin` is left out of the message when it would say nothing.
+/// Convert an error to a finding. Pass no `origin` if naming the rank would not help the reader.
 pub fn finding(error: &Error, origin: Option<&Origin>) -> Finding {
     let place = origin.map(|Origin { rank, host, others }| match others {
         0 => format!("MPI rank {rank} (host {host}): "),

@@ -1,8 +1,8 @@
-//! From a request to an exit code.
+//! Runs a request and returns an exit code.
 //!
 //! `benchmark` drives a measuring executable. It uses `startup` before the job starts, `recording`
-//! while it runs, and `proof` to check the wire. `suite` runs many benchmarks in one job, and
-//! `commands` has the commands of `busbw` that measure nothing.
+//! while it runs, and `proof` to check which transport was used. `suite` runs many benchmarks in
+//! one job, and `commands` has the commands of `busbw` that measure nothing.
 
 mod benchmark;
 pub mod commands;

@@ -216,7 +216,8 @@ impl Proof {
                     &self.request,
                     &self.job,
                 ));
-                // With this, NCCL's threads leave the core that the launcher chose.
+                // With this variable set, NCCL's threads do not stay on the core that the launcher
+                // chose.
                 if std::env::var("NCCL_IGNORE_CPU_AFFINITY").as_deref() != Ok("1") {
                     findings.extend(wire::of_binding(&bound));
                 }

@@ -150,7 +150,8 @@ impl Gpu {
 fn experts(gpu: &Gpu, device: Device, [tokens, hidden]: [usize; 2]) -> Result<()> {
     let copy = gpu.copy_gb_s(16 * tokens * hidden)?;
     println!("copy: {copy:.0} GB/s, read plus written; the target is 80% of it");
-    for virtual_ranks::Outcome { name, wrong, gb_s } in virtual_ranks::run(device, tokens, hidden)?
+    for virtual_ranks::OperationResult { name, wrong, gb_s } in
+        virtual_ranks::run(device, tokens, hidden)?
     {
         println!(
             "{name}: {gb_s:.0} GB/s ({:.0}%), {wrong} wrong",

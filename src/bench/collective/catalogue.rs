@@ -1,8 +1,8 @@
 //! The collectives, as a table.
 
 use super::puts::{self, Puts};
-use super::schedule::{self, Case, Schedule};
-use super::shape::Shape;
+use super::schedule::{self, RankParams, Schedule};
+use super::size::OperationSize;
 use crate::backend::step::Primitive;
 
 /// What nccl-tests' `redop` column shows.
@@ -21,19 +21,19 @@ pub struct Collective {
     pub rooted: bool,
     /// The size is shared out among the ranks, and the count is one rank's share.
     pub divided: bool,
-    /// NCCL leaves the result of the others undefined when their buffers overlap.
+    /// If this is false, NCCL leaves the result undefined when the buffers overlap.
     pub works_in_place: bool,
     pub(super) needs_power_of_two: bool,
     pub can_use_nvls: bool,
     pub(super) max_peers: Option<i32>,
-    /// algbw over size per time, and busbw over algbw, for n ranks.
+    /// For n ranks, algbw is `alg_factor(n) * size / time`, and busbw is `bus_factor(n) * algbw`.
     pub(super) alg_factor: fn(f64) -> f64,
     pub bus_factor: fn(f64) -> f64,
-    schedule: fn(&Case) -> Schedule,
+    schedule: fn(&RankParams) -> Schedule,
     puts: Option<Puts>,
 }
 
-fn others_share(n: f64) -> f64 {
+fn remote_fraction(n: f64) -> f64 {
     (n - 1.0) / n
 }
 
@@ -54,7 +54,7 @@ const WHOLE: Collective = Collective {
 
 const DIVIDED: Collective = Collective {
     divided: true,
-    bus_factor: others_share,
+    bus_factor: remote_fraction,
     ..WHOLE
 };
 
@@ -63,15 +63,15 @@ pub(super) static COLLECTIVES: [Collective; 11] = [
         name: "all_reduce",
         can_use_nvls: true,
         op_column: OpColumn::Chosen,
-        bus_factor: |n| 2.0 * others_share(n),
-        schedule: |case| schedule::reduction(case, Primitive::AllReduce),
+        bus_factor: |n| 2.0 * remote_fraction(n),
+        schedule: |params| schedule::reduction(params, Primitive::AllReduce),
         ..WHOLE
     },
     Collective {
         name: "reduce",
         op_column: OpColumn::Chosen,
         rooted: true,
-        schedule: |case| schedule::reduction(case, Primitive::Reduce),
+        schedule: |params| schedule::reduction(params, Primitive::Reduce),
         ..WHOLE
     },
     Collective {
@@ -93,14 +93,14 @@ pub(super) static COLLECTIVES: [Collective; 11] = [
     Collective {
         name: "all_gather",
         can_use_nvls: true,
-        schedule: |case| schedule::gather(case, Primitive::AllGather),
+        schedule: |params| schedule::gather(params, Primitive::AllGather),
         puts: Some(puts::all_gather),
         ..DIVIDED
     },
     Collective {
         name: "gather",
         rooted: true,
-        schedule: |case| schedule::gather(case, Primitive::Gather),
+        schedule: |params| schedule::gather(params, Primitive::Gather),
         puts: Some(puts::gather),
         ..DIVIDED
     },
@@ -135,7 +135,7 @@ pub(super) static COLLECTIVES: [Collective; 11] = [
         name: "hypercube",
         op_column: OpColumn::Blank,
         needs_power_of_two: true,
-        alg_factor: others_share,
+        alg_factor: remote_fraction,
         bus_factor: |_| 1.0,
         schedule: schedule::hypercube,
         ..DIVIDED
@@ -157,22 +157,22 @@ impl Collective {
         self.puts.is_some()
     }
 
-    /// With `-H`, puts take the place of the steps. The data and its places stay the same.
-    pub(super) fn schedule_of(&self, case: &Case, rma_contexts: Option<usize>) -> Schedule {
-        let mut schedule = (self.schedule)(case);
+    /// With `-H`, one-sided puts replace the steps. The inputs and outputs stay the same.
+    pub(super) fn schedule_of(&self, params: &RankParams, rma_contexts: Option<usize>) -> Schedule {
+        let mut schedule = (self.schedule)(params);
         if let Some((puts, contexts)) = self.puts.zip(rma_contexts) {
-            schedule.steps = vec![puts(case, contexts)];
+            schedule.steps = vec![puts(params, contexts)];
         }
         schedule
     }
 
     /// A size rounds down to whole elements, and a rank's share to a multiple of 16 bytes.
-    pub(super) fn shape(&self, size: usize, width: usize, ranks: usize) -> Shape {
+    pub(super) fn operation_size(&self, size: usize, width: usize, ranks: usize) -> OperationSize {
         let (share_bytes, shares) = match self.divided {
             true => (size / ranks / 16 * 16, ranks),
             false => (size / width * width, 1),
         };
-        Shape {
+        OperationSize {
             bytes: share_bytes * shares,
             count: share_bytes / width,
         }

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::measure::pattern::Pattern;
 use crate::record::{DataType, Op, Tuning};
 
-/// One size in one placement.
+/// One operation: one message size, either in place or out of place.
 #[derive(Clone, Debug, Default)]
 pub struct Operation {
     /// One for each lane.
@@ -21,16 +21,17 @@ pub struct Operation {
 
 /// What is wrong in one rank's receive buffer.
 #[derive(Clone, Copy, Debug)]
-pub struct Wrong {
+pub struct WrongElements {
     pub count: u64,
     /// The first wrong element's offset and bits.
     pub element: usize,
     pub found: u64,
 }
 
-/// The ranks that one thread drives. A `lane` is one of them, counted from 0.
+/// Runs operations for the ranks that one thread drives. A `lane` is the index of one of those
+/// ranks, counted from 0.
 pub trait Engine {
-    /// Their numbers in the group.
+    /// The numbers of this thread's ranks in the group.
     fn ranks(&self) -> Range<usize>;
 
     fn capabilities(&self) -> Capabilities;
@@ -40,7 +41,7 @@ pub trait Engine {
         true
     }
 
-    /// For the operations that follow.
+    /// Set the data type and the reduction op for the operations that follow.
     fn select(&mut self, datatype: DataType, op: Op) -> Result<()>;
 
     fn fill(&mut self, lane: usize, frame: Frame, region: &Region, pattern: Pattern) -> Result<()>;
@@ -50,40 +51,41 @@ pub trait Engine {
         lane: usize,
         frame: Frame,
         regions: &[(Region, Pattern)],
-    ) -> Result<Option<Wrong>>;
+    ) -> Result<Option<WrongElements>>;
 
     /// Make this the operation that `issue` starts.
     fn load(&mut self, operation: &Operation) -> Result<()>;
 
-    /// Start it once, `shift` bytes further into the buffers. It allocates nothing.
+    /// Start the loaded operation once, `shift` bytes further into the buffers. This does not
+    /// allocate.
     fn issue(&mut self, shift: usize) -> Result<()>;
 
-    /// Until all that was issued has finished.
+    /// Wait until all issued work has finished.
     fn wait(&mut self) -> Result<()> {
         Ok(())
     }
 
-    /// Errors that finished work can have left unreported.
+    /// Return any asynchronous error that finished work has not reported yet.
     fn check_health(&self) -> Result<()> {
         Ok(())
     }
 
-    /// The lane that was busy last.
+    /// The lane that finished last.
     fn slowest_lane(&self) -> usize {
         0
     }
 
-    /// While it is on, the library is asked how it runs each operation, which slows it.
-    fn ask_for_tuning(&mut self, _is_on: bool) -> Result<()> {
+    /// While this is on, the library reports how it runs each operation. That slows it down.
+    fn set_tuning_log(&mut self, _is_on: bool) -> Result<()> {
         Ok(())
     }
 
-    /// What it has answered since the last call, apart from its log.
+    /// The tuning that the library has reported since the last call, other than in its log.
     fn take_tuning(&mut self) -> Tuning {
         Tuning::default()
     }
 
-    /// Operations issued between the two may be launched as one.
+    /// Operations issued between `begin_batch` and `end_batch` may be launched together.
     fn begin_batch(&mut self) -> Result<()> {
         Ok(())
     }
@@ -92,16 +94,17 @@ pub trait Engine {
         Ok(())
     }
 
-    /// Make room for marks below `count`.
+    /// Allocate `count` timestamps for `mark`.
     fn reserve_marks(&mut self, count: usize) -> Result<()>;
 
-    /// Note the time at which the work issued so far ends.
+    /// Record timestamp `index` when the work issued so far ends.
     fn mark(&mut self, index: usize) -> Result<()>;
 
-    /// On the slowest lane, after `wait`.
+    /// The time between two timestamps on the slowest lane. Call `wait` first.
     fn seconds_between(&self, earlier: usize, later: usize) -> Result<f64>;
 
-    /// Operations issued between the two are not run, but become the graph.
+    /// Operations issued between `begin_graph` and `end_graph` are captured in a graph, and not
+    /// run.
     fn begin_graph(&mut self) -> Result<()> {
         Err(no_graphs())
     }

@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use super::shape::Shape;
+use super::size::OperationSize;
 use crate::error::{Error, ErrorKind, Result};
 use crate::record::{RankTraffic, Traffic};
 
@@ -12,7 +12,7 @@ pub enum Flows {
     Matrix(Matrix),
 }
 
-/// Bytes by sender, then receiver.
+/// A traffic matrix, in bytes. Rows are senders and columns are receivers.
 #[derive(Clone, Debug)]
 pub struct Matrix {
     rows: Vec<Vec<usize>>,
@@ -43,17 +43,17 @@ impl Flows {
         }
     }
 
-    /// The size column is the busiest rank's total. `even` is the shape of a plain all-to-all.
-    pub(super) fn shape(&self, even: Shape, ranks: usize) -> Shape {
-        let (unlike_ranks, count) = match self {
+    /// The size column shows the busiest rank's total. `even` is the size of a plain all-to-all.
+    pub(super) fn operation_size(&self, even: OperationSize, ranks: usize) -> OperationSize {
+        let (distinct_ranks, count) = match self {
             Self::Generated { .. } => (1, even.count),
             Self::Matrix(_) => (ranks, 0),
         };
-        let totals = (0..unlike_ranks).map(|rank| self.of_rank(rank, ranks, even.bytes));
+        let totals = (0..distinct_ranks).map(|rank| self.of_rank(rank, ranks, even.bytes));
         let bytes = totals
             .map(|total| total.send_bytes.max(total.receive_bytes))
             .max();
-        Shape {
+        OperationSize {
             bytes: bytes.unwrap_or(0),
             count,
         }
@@ -70,7 +70,9 @@ impl Flows {
                 "Give it a row and a column for each rank.",
             ));
         }
-        let needed = self.shape(Shape { bytes: 0, count: 0 }, ranks).bytes;
+        let needed = self
+            .operation_size(OperationSize { bytes: 0, count: 0 }, ranks)
+            .bytes;
         if needed > max_bytes {
             let cause = format!(
                 "has its busiest rank move {needed} bytes, but the buffers hold {max_bytes}"
@@ -100,7 +102,8 @@ impl Flows {
 }
 
 impl Matrix {
-    /// A square of numbers separated by blanks. Empty lines and `#` comments are passed over.
+    /// Parse a square matrix of numbers separated by blanks. Empty lines and `#` comments are
+    /// ignored.
     pub fn parse(text: &str, scale: f64) -> Result<Self> {
         const FORM: &str =
             "Write a square of byte counts separated by blanks, a row for each sender.";
@@ -141,7 +144,7 @@ impl Matrix {
         }
     }
 
-    /// nccl-tests ends with its internal error for any fault of the matrix.
+    /// Any problem with the matrix is an internal error, because nccl-tests exits with that code.
     pub fn error(cause: impl std::fmt::Display, remedy: &str) -> Error {
         ErrorKind::Internal.error(format!("the alltoallv traffic matrix {cause}"), remedy)
     }
@@ -196,7 +199,7 @@ mod tests {
         #[test]
         fn no_rank_moves_more_than_the_size(spread in 0.0..=1.0, ranks in 1..40usize, share in 0..1usize << 30) {
             let (flows, total) = (Flows::Generated { spread }, 16 * share * ranks);
-            let bytes = flows.shape(Shape { bytes: total, count: 0 }, ranks).bytes;
+            let bytes = flows.operation_size(OperationSize { bytes: total, count: 0 }, ranks).bytes;
             prop_assert!(bytes <= total && total - bytes <= 16 * ranks);
             let even = RankTraffic { send_bytes: bytes, receive_bytes: bytes };
             prop_assert!((0..ranks).all(|rank| flows.of_rank(rank, ranks, total) == even));

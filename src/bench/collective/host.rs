@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use super::engine::{Engine, Operation, Wrong};
-use super::fitted_plan::{FittedPlan, Group, Resources};
+use super::engine::{Engine, Operation, WrongElements};
 use super::plan::{Plan, timed_out};
+use super::resolved_plan::{Group, ResolvedPlan, Resources};
 use super::schedule::Region;
 use super::sweep;
 use crate::backend::host::HostBuffers;
@@ -31,15 +31,15 @@ pub fn run(plan: &Plan, group: Group, ctx: BenchContext) -> Result<()> {
             ..host_rank(job)
         }],
         versions: GpuVersions::default(),
-        cap: job.decide(&cap, |caps| caps.into_iter().fold(cap, usize::min))?,
+        memory_cap: job.decide(&cap, |caps| caps.into_iter().fold(cap, usize::min))?,
         datatypes: plan
             .sweep
             .datatype
             .map_or(DataType::ALL.to_vec(), |only| vec![only]),
     };
-    let fitted = FittedPlan::start(plan, group, resources, ctx)?;
+    let resolved = ResolvedPlan::start(plan, group, resources, ctx)?;
 
-    let buffers = job.agree(HostBuffers::new(fitted.buffer_bytes()))?;
+    let buffers = job.agree(HostBuffers::new(resolved.buffer_bytes()))?;
     let activity = AtomicU64::new(0);
     let mut engine = HostEngine {
         rank: group.job.rank(),
@@ -53,10 +53,10 @@ pub fn run(plan: &Plan, group: Group, ctx: BenchContext) -> Result<()> {
         let (_running, stopped) = mpsc::channel();
         if let Some(seconds) = plan.sweep.timeout_s {
             let activity = &activity;
-            scope.spawn(move || watch(activity, seconds, &stopped, ctx));
+            scope.spawn(move || watch_for_timeout(activity, seconds, &stopped, ctx));
         }
         if let Err(error) = sweep::run(
-            &fitted,
+            &resolved,
             &mut engine,
             ThreadGroup::new(job, 1).member(0),
             &job.host,
@@ -114,8 +114,14 @@ fn memory_cap(sweep: &Sweep, ctx: BenchContext) -> Result<usize> {
     })
 }
 
-/// `-T`. MPI's collectives block, so another thread has to notice that one does not return.
-fn watch(activity: &AtomicU64, seconds: u64, stopped: &Receiver<()>, ctx: BenchContext) {
+/// Enforces `-T`. MPI's collectives block, so another thread has to notice when one does not
+/// return.
+fn watch_for_timeout(
+    activity: &AtomicU64,
+    seconds: u64,
+    stopped: &Receiver<()>,
+    ctx: BenchContext,
+) {
     let (mut seen, mut since) = (0, Instant::now());
     while stopped.recv_timeout(Duration::from_millis(250)) == Err(RecvTimeoutError::Timeout) {
         let now = activity.load(Relaxed);
@@ -162,21 +168,21 @@ impl Engine for HostEngine<'_> {
         _: usize,
         frame: Frame,
         regions: &[(Region, Pattern)],
-    ) -> Result<Option<Wrong>> {
-        let mut outcome = None;
+    ) -> Result<Option<WrongElements>> {
+        let mut wrong = None;
         for &(region, pattern) in regions {
             let bytes = self.runner.bytes(frame, region.place, region.count);
             let tally = simd::verify(bytes, pattern, region.first);
             if let Some(index) = tally.first {
-                let first = Wrong {
+                let first = WrongElements {
                     count: 0,
                     element: region.place.offset + index,
                     found: number::from_bytes(&bytes[index * frame.width..][..frame.width]),
                 };
-                outcome.get_or_insert(first).count += tally.wrong;
+                wrong.get_or_insert(first).count += tally.wrong;
             }
         }
-        Ok(outcome)
+        Ok(wrong)
     }
 
     fn load(&mut self, operation: &Operation) -> Result<()> {
@@ -187,7 +193,7 @@ impl Engine for HostEngine<'_> {
 
     #[inline(always)]
     fn issue(&mut self, shift: usize) -> Result<()> {
-        // This thread is the only writer, so plain stores do.
+        // This thread is the only writer, so plain stores are enough.
         let before = self.activity.load(Relaxed);
         self.activity.store(before + 1, Relaxed);
         self.runner.run(shift)?;

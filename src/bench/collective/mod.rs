@@ -1,29 +1,29 @@
-//! nccl-tests' collectives.
+//! The collectives of nccl-tests.
 //!
-//! `catalogue` lists them, `schedule` turns one into steps, an `Engine` (`gpu` or `host`) takes the
-//! steps, `timing` times them, and `sweep` does so for every size and checks the data.
+//! `catalogue` lists them, and `schedule` turns one into steps. An `Engine` (`gpu` or `host`) runs
+//! the steps, and `timing` times them. `sweep` repeats this for every size and checks the data.
 
 mod catalogue;
 mod engine;
-mod fitted_plan;
 mod flows;
 mod gpu;
 mod host;
 mod plan;
 mod puts;
 mod report;
+mod resolved_plan;
 mod schedule;
-mod shape;
+mod size;
 mod sweep;
 mod timing;
 
 use serde_json::{Value, json};
 
 pub use self::catalogue::{Collective, OpColumn};
-use self::fitted_plan::Group;
 pub use self::flows::{Flows, Matrix};
-pub use self::gpu::{Recipe, child_process};
+pub use self::gpu::{KernelSpec, child_process};
 pub use self::plan::Plan;
+use self::resolved_plan::Group;
 use crate::bench::{BenchContext, Carrier, NetworkUse, TuningReport, Workload, collective_backend};
 use crate::error::Result;
 use crate::job::Job;

@@ -12,7 +12,8 @@ pub struct Plan {
     /// For alltoallv.
     pub flows: Option<Flows>,
     pub report_traffic: bool,
-    /// NCCL's choices are worth an operation that nccl-tests would not issue.
+    /// Whether to run an extra operation, which nccl-tests would not run, to learn which algorithm
+    /// NCCL chooses.
     pub needs_tuning: bool,
     /// `NCCL_TESTS_DEVICE`
     pub first_gpu: Option<usize>,

@@ -2,52 +2,69 @@
 //!
 //! Puts are ordered and spread over contexts as in nccl-tests.
 
-use super::schedule::{Case, RECEIVE};
+use super::schedule::{RECEIVE, RankParams};
 use crate::backend::step::{Place, Put, Side, Signal, Step};
 
 /// A rank's step, given the number of contexts.
-pub type Puts = fn(&Case, usize) -> Step;
+pub type Puts = fn(&RankParams, usize) -> Step;
 
-pub fn all_gather(case: &Case, contexts: usize) -> Step {
-    let (from, to) = (case.own_block(Side::Send), case.block(RECEIVE, case.rank));
-    let puts = all_from_here(case).map(|peer| (peer, from, to));
-    step(case, contexts, puts, 0..case.ranks)
+pub fn all_gather(params: &RankParams, contexts: usize) -> Step {
+    let (from, to) = (
+        params.own_block(Side::Send),
+        params.block(RECEIVE, params.rank),
+    );
+    let puts = peers_starting_here(params).map(|peer| (peer, from, to));
+    step(params, contexts, puts, 0..params.ranks)
 }
 
-pub fn all_to_all(case: &Case, contexts: usize) -> Step {
-    let to = case.block(RECEIVE, case.rank);
-    let puts = all_from_here(case).map(|peer| (peer, case.block(case.source(), peer), to));
-    step(case, contexts, puts, 0..case.ranks)
+pub fn all_to_all(params: &RankParams, contexts: usize) -> Step {
+    let to = params.block(RECEIVE, params.rank);
+    let puts =
+        peers_starting_here(params).map(|peer| (peer, params.block(params.source(), peer), to));
+    step(params, contexts, puts, 0..params.ranks)
 }
 
-pub fn broadcast(case: &Case, contexts: usize) -> Step {
-    let puts = all_if_root(case).map(|peer| (peer, case.source(), RECEIVE));
-    step(case, contexts, puts, [case.root])
+pub fn broadcast(params: &RankParams, contexts: usize) -> Step {
+    let puts = peers_if_root(params).map(|peer| (peer, params.source(), RECEIVE));
+    step(params, contexts, puts, [params.root])
 }
 
-pub fn gather(case: &Case, contexts: usize) -> Step {
-    let (from, to) = (case.own_block(Side::Send), case.block(RECEIVE, case.rank));
-    step(case, contexts, [(case.root, from, to)], all_if_root(case))
+pub fn gather(params: &RankParams, contexts: usize) -> Step {
+    let (from, to) = (
+        params.own_block(Side::Send),
+        params.block(RECEIVE, params.rank),
+    );
+    step(
+        params,
+        contexts,
+        [(params.root, from, to)],
+        peers_if_root(params),
+    )
 }
 
-pub fn scatter(case: &Case, contexts: usize) -> Step {
+pub fn scatter(params: &RankParams, contexts: usize) -> Step {
     let put = |rank| {
-        let to = Case { rank, ..*case }.own_block(Side::Receive);
-        (rank, case.block(case.source(), rank), to)
+        let to = RankParams { rank, ..*params }.own_block(Side::Receive);
+        (rank, params.block(params.source(), rank), to)
     };
-    step(case, contexts, all_if_root(case).map(put), [case.root])
+    step(
+        params,
+        contexts,
+        peers_if_root(params).map(put),
+        [params.root],
+    )
 }
 
 /// There is only one message, so it is cut into a part for each context.
-pub fn ring(case: &Case, contexts: usize) -> Step {
-    let Case {
+pub fn ring(params: &RankParams, contexts: usize) -> Step {
+    let RankParams {
         rank, ranks, count, ..
-    } = *case;
+    } = *params;
     let start = |context: usize| context * (count / contexts) + context.min(count % contexts);
     let used = 0..contexts.min(count);
     let put = |context| Put {
         peer: (rank + 1) % ranks,
-        from: case.source().plus(start(context)),
+        from: params.source().plus(start(context)),
         to: RECEIVE.plus(start(context)),
         count: start(context + 1) - start(context),
         context,
@@ -59,30 +76,30 @@ pub fn ring(case: &Case, contexts: usize) -> Step {
     }
 }
 
-/// So that ranks do not all start with the same peer.
-fn all_from_here(case: &Case) -> impl Iterator<Item = usize> {
-    (case.rank..case.ranks).chain(0..case.rank)
+/// All ranks, starting from this one, so that the ranks do not all start with the same peer.
+fn peers_starting_here(params: &RankParams) -> impl Iterator<Item = usize> {
+    (params.rank..params.ranks).chain(0..params.rank)
 }
 
-fn all_if_root(case: &Case) -> impl Iterator<Item = usize> {
-    0..if case.is_root() { case.ranks } else { 0 }
+fn peers_if_root(params: &RankParams) -> impl Iterator<Item = usize> {
+    0..if params.is_root() { params.ranks } else { 0 }
 }
 
 /// Each put is a peer, a source and a destination.
 fn step(
-    case: &Case,
+    params: &RankParams,
     contexts: usize,
     puts: impl IntoIterator<Item = (usize, Place, Place)>,
     senders: impl IntoIterator<Item = usize>,
 ) -> Step {
     // In place, a rank's own block is where it belongs already.
-    let moves = |peer| case.count > 0 && !(case.in_place && peer == case.rank);
-    let context = |peer| (case.rank + peer) % contexts;
+    let moves = |peer| params.count > 0 && !(params.in_place && peer == params.rank);
+    let context = |peer| (params.rank + peer) % contexts;
     let put = |(peer, from, to)| Put {
         peer,
         from,
         to,
-        count: case.count,
+        count: params.count,
         context: context(peer),
     };
     let signal = |peer| Signal {

@@ -1,15 +1,15 @@
-//! From what every thread measured to one row.
+//! Combines the measurements of all threads into one row.
 
 use serde::{Deserialize, Serialize};
 
-use super::fitted_plan::FittedPlan;
+use super::resolved_plan::ResolvedPlan;
 use super::timing::Timing;
 use crate::measure::{number, stats};
 use crate::record::{Average, Code, Finding, Row, spelling};
 
 /// The first of `count` wrong elements in one rank's receive buffer.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Mismatch {
+pub struct ElementMismatch {
     pub lane: usize,
     pub count: u64,
     pub element: usize,
@@ -23,13 +23,13 @@ pub struct ThreadReport {
     cpu_time_us: f64,
     slowest_lane: usize,
     samples_us: Vec<f64>,
-    mismatches: Vec<Mismatch>,
+    mismatches: Vec<ElementMismatch>,
     /// Sent only with a mismatch.
     host: Option<String>,
 }
 
 impl ThreadReport {
-    pub fn new(timing: Timing, mismatches: Vec<Mismatch>, host: &str) -> Self {
+    pub fn new(timing: Timing, mismatches: Vec<ElementMismatch>, host: &str) -> Self {
         Self {
             time_us: timing.seconds * 1e6,
             cpu_time_us: timing.cpu_seconds * 1e6,
@@ -45,9 +45,9 @@ impl ThreadReport {
 pub fn combine(
     mut row: Row,
     by_process: Vec<Vec<ThreadReport>>,
-    fitted: &FittedPlan,
+    resolved: &ResolvedPlan,
 ) -> (Row, Option<Finding>) {
-    let (plan, ranks) = (fitted.plan, fitted.ranks);
+    let (plan, ranks) = (resolved.plan, resolved.ranks);
     let reports: Vec<&ThreadReport> = by_process.iter().flatten().collect();
     let rank_of = |thread: usize, lane: usize| thread * plan.sweep.gpus_per_thread + lane;
 
@@ -124,7 +124,7 @@ pub fn combine(
 
 fn wrong_data(
     row: &Row,
-    first: &Mismatch,
+    first: &ElementMismatch,
     rank: usize,
     host: &str,
     ranks: usize,

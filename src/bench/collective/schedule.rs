@@ -5,11 +5,11 @@ use crate::backend::step::{Call, Capabilities, Message, Place, Primitive, Side, 
 use crate::measure::payload::Content;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Case<'a> {
+pub struct RankParams<'a> {
     pub rank: usize,
     pub ranks: usize,
     pub root: usize,
-    /// The count column.
+    /// The number of elements, as shown in the count column.
     pub count: usize,
     pub width: usize,
     pub in_place: bool,
@@ -29,102 +29,105 @@ pub struct Region {
 #[derive(Clone, Debug, Default)]
 pub struct Schedule {
     pub inputs: Vec<Region>,
-    /// Each may need the one before it. With NCCL, every rank has the same number.
+    /// Each step may depend on the one before it. With NCCL, every rank has the same number of
+    /// steps.
     pub steps: Vec<Step>,
-    /// All in the receive buffer.
+    /// All outputs are in the receive buffer.
     pub outputs: Vec<Region>,
 }
 
 /// All-reduce or reduce.
-pub fn reduction(case: &Case, primitive: Primitive) -> Schedule {
-    let (from, to) = (case.source(), RECEIVE);
-    let receives = primitive == Primitive::AllReduce || case.is_root();
+pub fn reduction(params: &RankParams, primitive: Primitive) -> Schedule {
+    let (from, to) = (params.source(), RECEIVE);
+    let receives = primitive == Primitive::AllReduce || params.is_root();
     Schedule {
-        inputs: vec![case.region(from, Content::Contribution(case.rank))],
-        steps: case.calls(primitive, from, to, case.root).collect(),
-        outputs: Vec::from_iter(receives.then(|| case.region(to, Content::Reduction))),
+        inputs: vec![params.region(from, Content::Contribution(params.rank))],
+        steps: params.calls(primitive, from, to, params.root).collect(),
+        outputs: Vec::from_iter(receives.then(|| params.region(to, Content::Reduction))),
     }
 }
 
-pub fn broadcast(case: &Case) -> Schedule {
-    let (from, data) = (case.source(), Content::Block(case.root));
+pub fn broadcast(params: &RankParams) -> Schedule {
+    let (from, data) = (params.source(), Content::Block(params.root));
     Schedule {
-        inputs: Vec::from_iter(case.is_root().then(|| case.region(from, data))),
-        steps: case
-            .calls(Primitive::Broadcast, from, RECEIVE, case.root)
+        inputs: Vec::from_iter(params.is_root().then(|| params.region(from, data))),
+        steps: params
+            .calls(Primitive::Broadcast, from, RECEIVE, params.root)
             .collect(),
-        outputs: vec![case.region(RECEIVE, data)],
+        outputs: vec![params.region(RECEIVE, data)],
     }
 }
 
-pub fn reduce_scatter(case: &Case) -> Schedule {
-    let (from, whole) = (case.source(), case.fits_one_call());
-    let to = match case.in_place && !(whole && case.capabilities.scatters_to_start) {
-        true => case.block(RECEIVE, case.rank),
+pub fn reduce_scatter(params: &RankParams) -> Schedule {
+    let (from, whole) = (params.source(), params.fits_one_call());
+    let to = match params.in_place && !(whole && params.capabilities.scatters_to_start) {
+        true => params.block(RECEIVE, params.rank),
         false => RECEIVE,
     };
-    let reduce_for = |root| case.calls(Primitive::Reduce, case.block(from, root), to, root);
+    let reduce_for = |root| params.calls(Primitive::Reduce, params.block(from, root), to, root);
     Schedule {
         inputs: vec![Region {
-            count: case.count * case.ranks,
-            ..case.region(from, Content::Contribution(case.rank))
+            count: params.count * params.ranks,
+            ..params.region(from, Content::Contribution(params.rank))
         }],
         steps: match whole {
-            true => case.calls(Primitive::ReduceScatter, from, to, 0).collect(),
-            false => (0..case.ranks).flat_map(reduce_for).collect(),
+            true => params
+                .calls(Primitive::ReduceScatter, from, to, 0)
+                .collect(),
+            false => (0..params.ranks).flat_map(reduce_for).collect(),
         },
         outputs: vec![Region {
-            first: case.rank * case.count,
-            ..case.region(to, Content::Reduction)
+            first: params.rank * params.count,
+            ..params.region(to, Content::Reduction)
         }],
     }
 }
 
 /// All-gather or gather.
-pub fn gather(case: &Case, primitive: Primitive) -> Schedule {
-    let from = case.own_block(Side::Send);
+pub fn gather(params: &RankParams, primitive: Primitive) -> Schedule {
+    let from = params.own_block(Side::Send);
     let receivers = match primitive {
-        Primitive::AllGather => 0..case.ranks,
-        _ => case.root..case.root + 1,
+        Primitive::AllGather => 0..params.ranks,
+        _ => params.root..params.root + 1,
     };
-    let senders = 0..if receivers.contains(&case.rank) {
-        case.ranks
+    let senders = 0..if receivers.contains(&params.rank) {
+        params.ranks
     } else {
         0
     };
-    let arrivals: Vec<_> = senders
-        .map(|peer| case.message(peer, case.block(RECEIVE, peer)))
+    let receives: Vec<_> = senders
+        .map(|peer| params.message(peer, params.block(RECEIVE, peer)))
         .collect();
-    let departures = receivers.map(|peer| case.message(peer, from)).collect();
+    let sends = receivers.map(|peer| params.message(peer, from)).collect();
     Schedule {
-        inputs: vec![case.region(from, Content::Block(case.rank))],
-        outputs: regions(&arrivals, Content::Block),
-        steps: case.call_or_exchange(primitive, (from, RECEIVE), departures, arrivals),
+        inputs: vec![params.region(from, Content::Block(params.rank))],
+        outputs: regions(&receives, Content::Block),
+        steps: params.call_or_exchange(primitive, (from, RECEIVE), sends, receives),
     }
 }
 
-pub fn scatter(case: &Case) -> Schedule {
-    let (from, to) = (case.source(), case.own_block(Side::Receive));
-    let receivers = 0..if case.is_root() { case.ranks } else { 0 };
-    let departures: Vec<_> = receivers
-        .map(|peer| case.message(peer, case.block(from, peer)))
+pub fn scatter(params: &RankParams) -> Schedule {
+    let (from, to) = (params.source(), params.own_block(Side::Receive));
+    let receivers = 0..if params.is_root() { params.ranks } else { 0 };
+    let sends: Vec<_> = receivers
+        .map(|peer| params.message(peer, params.block(from, peer)))
         .collect();
-    let arrivals = vec![case.message(case.root, to)];
+    let receives = vec![params.message(params.root, to)];
     Schedule {
-        inputs: regions(&departures, Content::Block),
-        outputs: vec![case.region(to, Content::Block(case.rank))],
-        steps: case.call_or_exchange(Primitive::Scatter, (from, to), departures, arrivals),
+        inputs: regions(&sends, Content::Block),
+        outputs: vec![params.region(to, Content::Block(params.rank))],
+        steps: params.call_or_exchange(Primitive::Scatter, (from, to), sends, receives),
     }
 }
 
-/// Even, or as the case's flows say.
-pub fn all_to_all(case: &Case) -> Schedule {
-    let Case {
+/// Every peer gets the same count, unless `params.flows` gives the counts.
+pub fn all_to_all(params: &RankParams) -> Schedule {
+    let RankParams {
         rank, ranks, width, ..
-    } = *case;
-    let count = |from, to| match case.flows {
-        Some(flows) => flows.bytes(from, to, ranks, case.count * ranks * width) / width,
-        None => case.count,
+    } = *params;
+    let count = |from, to| match params.flows {
+        Some(flows) => flows.bytes(from, to, ranks, params.count * ranks * width) / width,
+        None => params.count,
     };
     let packed = |mut place: Place, count: &dyn Fn(usize) -> usize| {
         let messages = (0..ranks).map(|peer| {
@@ -140,57 +143,58 @@ pub fn all_to_all(case: &Case) -> Schedule {
             .filter(|message| message.count > 0)
             .collect::<Vec<_>>()
     };
-    let from = case.overlapping_source();
-    let departures = packed(from, &|peer| count(rank, peer));
-    let arrivals = packed(RECEIVE, &|peer| count(peer, rank));
+    let from = params.overlapping_source();
+    let sends = packed(from, &|peer| count(rank, peer));
+    let receives = packed(RECEIVE, &|peer| count(peer, rank));
     Schedule {
-        inputs: regions(&departures, |peer| Content::Block(rank * ranks + peer)),
-        outputs: regions(&arrivals, |peer| Content::Block(peer * ranks + rank)),
-        steps: match case.flows {
-            Some(_) => vec![case.exchange(departures, arrivals)],
-            None => {
-                case.call_or_exchange(Primitive::AllToAll, (from, RECEIVE), departures, arrivals)
-            }
+        inputs: regions(&sends, |peer| Content::Block(rank * ranks + peer)),
+        outputs: regions(&receives, |peer| Content::Block(peer * ranks + rank)),
+        steps: match params.flows {
+            Some(_) => vec![params.exchange(sends, receives)],
+            None => params.call_or_exchange(Primitive::AllToAll, (from, RECEIVE), sends, receives),
         },
     }
 }
 
-/// To the next rank, from the one before.
-pub fn ring(case: &Case) -> Schedule {
-    let Case { rank, ranks, .. } = *case;
-    let departure = case.message((rank + 1) % ranks, case.overlapping_source());
-    let arrival = case.message((rank + ranks - 1) % ranks, RECEIVE);
+/// Each rank sends to the next rank and receives from the previous one.
+pub fn ring(params: &RankParams) -> Schedule {
+    let RankParams { rank, ranks, .. } = *params;
+    let send = params.message((rank + 1) % ranks, params.overlapping_source());
+    let receive = params.message((rank + ranks - 1) % ranks, RECEIVE);
     Schedule {
-        inputs: regions(&[departure], |_| Content::Block(rank)),
-        outputs: regions(&[arrival], Content::Block),
-        steps: vec![case.exchange(vec![departure], vec![arrival])],
+        inputs: regions(&[send], |_| Content::Block(rank)),
+        outputs: regions(&[receive], Content::Block),
+        steps: vec![params.exchange(vec![send], vec![receive])],
     }
 }
 
 /// An all-gather in which pairs of ranks swap all that they have, doubling it each time.
-pub fn hypercube(case: &Case) -> Schedule {
-    let own = Step::Copy {
-        from: case.own_block(Side::Send),
-        to: case.block(RECEIVE, case.rank),
-        count: case.count,
+pub fn hypercube(params: &RankParams) -> Schedule {
+    let local_copy = Step::Copy {
+        from: params.own_block(Side::Send),
+        to: params.block(RECEIVE, params.rank),
+        count: params.count,
     };
     let swap = |dimension: u32| {
         let blocks = 1 << dimension;
         let holding = |rank: usize| Message {
-            peer: case.rank ^ blocks,
-            place: case.block(RECEIVE, rank / blocks * blocks),
-            count: case.count * blocks,
+            peer: params.rank ^ blocks,
+            place: params.block(RECEIVE, rank / blocks * blocks),
+            count: params.count * blocks,
         };
-        case.exchange(vec![holding(case.rank)], vec![holding(case.rank ^ blocks)])
+        params.exchange(
+            vec![holding(params.rank)],
+            vec![holding(params.rank ^ blocks)],
+        )
     };
-    let swaps = (0..case.ranks.ilog2()).map(swap);
+    let swaps = (0..params.ranks.ilog2()).map(swap);
     Schedule {
-        steps: (!case.in_place)
-            .then_some(own)
+        steps: (!params.in_place)
+            .then_some(local_copy)
             .into_iter()
             .chain(swaps)
             .collect(),
-        ..gather(case, Primitive::AllGather)
+        ..gather(params, Primitive::AllGather)
     }
 }
 
@@ -209,7 +213,7 @@ fn regions(messages: &[Message], content_for_peer: impl Fn(usize) -> Content) ->
     messages.iter().map(region).collect()
 }
 
-impl Case<'_> {
+impl RankParams<'_> {
     pub fn is_root(&self) -> bool {
         self.rank == self.root
     }
@@ -236,7 +240,7 @@ impl Case<'_> {
         start.plus(rank * self.count)
     }
 
-    /// The small end of a gather or scatter, which in place lies inside the large one.
+    /// The one-block buffer of a gather or scatter. In place, it lies inside the large buffer.
     pub fn own_block(&self, side: Side) -> Place {
         if self.in_place {
             self.block(RECEIVE, self.rank)
@@ -262,12 +266,14 @@ impl Case<'_> {
         }
     }
 
-    /// Libraries add up the ranks' counts in the same integer type.
+    /// Libraries add up the ranks' counts in the integer type of one count, so the total must fit
+    /// too.
     fn fits_one_call(&self) -> bool {
         self.count * self.ranks <= self.capabilities.max_count
     }
 
-    /// Offsets and counts of the parts that the library takes at once. Nothing is one empty part.
+    /// Splits `count` into parts that each fit in one library call, and returns their offsets and
+    /// counts. A count of 0 gives one empty part.
     fn parts(&self, count: usize) -> impl Iterator<Item = (usize, usize)> + use<> {
         let most = self.capabilities.max_count;
         (0..count.max(1))

@@ -1,11 +1,11 @@
-//! One thread's way through every type, op, root and size: time it, check it, report it.
+//! One thread's loop over every data type, op, root and size. It times, checks and reports each.
 
 use super::catalogue::OpColumn;
 use super::engine::{Engine, Operation};
-use super::fitted_plan::FittedPlan;
-use super::report::{self, Mismatch, ThreadReport};
-use super::schedule::{Case, Region};
-use super::shape::Shape;
+use super::report::{self, ElementMismatch, ThreadReport};
+use super::resolved_plan::ResolvedPlan;
+use super::schedule::{RankParams, Region};
+use super::size::OperationSize;
 use super::timing::Timer;
 use crate::backend::step::Frame;
 use crate::bench::{EventSink, NcclLog};
@@ -17,26 +17,26 @@ use crate::measure::sizes;
 use crate::record::{Code, CollectiveRow, Details, Event, Finding, Op, Row, spelling};
 
 pub fn run<E: Engine>(
-    fitted: &FittedPlan,
+    resolved: &ResolvedPlan,
     engine: &mut E,
     member: Member,
     host: &str,
     sink: &dyn EventSink,
     log: &dyn NcclLog,
 ) -> Result<()> {
-    let (collective, sweep) = (fitted.plan.collective, &fitted.plan.sweep);
+    let (collective, sweep) = (resolved.plan.collective, &resolved.plan.sweep);
     let ops = match (collective.op_column, sweep.op) {
         (OpColumn::Chosen, None) => Op::ALL.to_vec(),
         (OpColumn::Chosen, Some(op)) => vec![op],
         _ => vec![Op::Sum],
     };
     let mut seed = 0;
-    for &datatype in &fitted.datatypes {
+    for &datatype in &resolved.datatypes {
         for &op in &ops {
-            // Groups differ in size, and must skip together.
+            // Groups may differ in size, but they must all skip the same rows.
             if !engine.reduces_alone(datatype, op)
-                && fitted.datatypes.len() * ops.len() > 1
-                && member.max(f64::from(fitted.ranks == 1))? > 0.0
+                && resolved.datatypes.len() * ops.len() > 1
+                && member.max(f64::from(resolved.ranks == 1))? > 0.0
             {
                 let (datatype, op) = (spelling(datatype), spelling(op));
                 let message =
@@ -49,10 +49,10 @@ pub fn run<E: Engine>(
                 continue;
             }
             engine.select(datatype, op)?;
-            for root in fitted.roots.clone() {
-                let ranks = fitted.ranks;
+            for root in resolved.roots.clone() {
+                let ranks = resolved.ranks;
                 let mut pass = Pass {
-                    fitted,
+                    resolved,
                     host,
                     sink,
                     timer: Timer {
@@ -60,7 +60,7 @@ pub fn run<E: Engine>(
                         member,
                         sweep,
                         log,
-                        needs_tuning: fitted.plan.needs_tuning,
+                        needs_tuning: resolved.plan.needs_tuning,
                     },
                     payload: Payload {
                         datatype,
@@ -80,11 +80,11 @@ pub fn run<E: Engine>(
 
 /// All sizes of one type, op and root.
 struct Pass<'a, E> {
-    fitted: &'a FittedPlan<'a>,
+    resolved: &'a ResolvedPlan<'a>,
     host: &'a str,
     sink: &'a dyn EventSink,
     timer: Timer<'a, E>,
-    /// Its seed changes with every fill, so that data left from before cannot pass.
+    /// Its seed changes with every fill, so that stale data cannot pass the check.
     payload: Payload,
     root: usize,
 }
@@ -92,41 +92,44 @@ struct Pass<'a, E> {
 impl<E: Engine> Pass<'_, E> {
     fn run(&mut self) -> Result<()> {
         let sweep = self.timer.sweep;
-        let (&min, &max) = (self.fitted.sizes.start(), self.fitted.sizes.end());
+        let (&min, &max) = (self.resolved.sizes.start(), self.resolved.sizes.end());
         self.timer.member.barrier()?;
         for size in sizes::sweep(min, max, 0, 2) {
-            let operation = self.load(self.shape(size), false)?;
+            let operation = self.load(self.operation_size(size), false)?;
             self.timer.warm_up(&operation)?;
         }
         for _ in (0..).take_while(|&cycle| sweep.cycles == 0 || cycle < sweep.cycles) {
             for size in sizes::sweep(min, max, sweep.step_bytes, sweep.step_factor) {
-                let shape = self.shape(size);
+                let operation_size = self.operation_size(size);
                 let fixed = (!sweep.adaptive).then_some(sweep.iterations);
-                let iterations = self.row(shape, false, fixed)?;
-                self.row(shape, true, Some(iterations))?;
+                let iterations = self.row(operation_size, false, fixed)?;
+                self.row(operation_size, true, Some(iterations))?;
             }
         }
         Ok(())
     }
 
-    fn shape(&self, size: usize) -> Shape {
-        let FittedPlan { plan, ranks, .. } = *self.fitted;
+    fn operation_size(&self, size: usize) -> OperationSize {
+        let ResolvedPlan { plan, ranks, .. } = *self.resolved;
         let even = plan
             .collective
-            .shape(size, self.payload.datatype.width(), ranks);
+            .operation_size(size, self.payload.datatype.width(), ranks);
         plan.flows
             .as_ref()
-            .map_or(even, |flows| flows.shape(even, ranks))
+            .map_or(even, |flows| flows.operation_size(even, ranks))
     }
 
-    fn load(&mut self, shape: Shape, in_place: bool) -> Result<Operation> {
-        let (plan, width) = (self.fitted.plan, self.payload.datatype.width());
-        heartbeat::step(format!("{} of {} bytes", plan.collective.name, shape.bytes));
-        let case = |rank| Case {
+    fn load(&mut self, operation_size: OperationSize, in_place: bool) -> Result<Operation> {
+        let (plan, width) = (self.resolved.plan, self.payload.datatype.width());
+        heartbeat::step(format!(
+            "{} of {} bytes",
+            plan.collective.name, operation_size.bytes
+        ));
+        let params = |rank| RankParams {
             rank,
-            ranks: self.fitted.ranks,
+            ranks: self.resolved.ranks,
             root: self.root,
-            count: shape.count,
+            count: operation_size.count,
             width,
             in_place,
             capabilities: self.timer.engine.capabilities(),
@@ -134,7 +137,7 @@ impl<E: Engine> Pass<'_, E> {
         };
         let schedule = |rank| {
             plan.collective
-                .schedule_of(&case(rank), plan.sweep.rma_contexts)
+                .schedule_of(&params(rank), plan.sweep.rma_contexts)
         };
         let operation = Operation {
             schedules: self.timer.engine.ranks().map(schedule).collect(),
@@ -142,12 +145,12 @@ impl<E: Engine> Pass<'_, E> {
                 shift: plan.sweep.unalign * width,
                 width,
             },
-            slot_bytes: shape.bytes,
+            slot_bytes: operation_size.bytes,
             slots: self
-                .fitted
+                .resolved
                 .sizes
                 .end()
-                .checked_div(shape.bytes)
+                .checked_div(operation_size.bytes)
                 .unwrap_or(1),
         };
         self.timer.engine.load(&operation)?;
@@ -155,9 +158,14 @@ impl<E: Engine> Pass<'_, E> {
     }
 
     /// Returns how many iterations were timed.
-    fn row(&mut self, shape: Shape, in_place: bool, iterations: Option<usize>) -> Result<usize> {
-        let plan = self.fitted.plan;
-        let operation = self.load(shape, in_place)?;
+    fn row(
+        &mut self,
+        operation_size: OperationSize,
+        in_place: bool,
+        iterations: Option<usize>,
+    ) -> Result<usize> {
+        let plan = self.resolved.plan;
+        let operation = self.load(operation_size, in_place)?;
         let defined = !in_place || plan.collective.works_in_place;
         let rounds = if defined { plan.sweep.check_rounds } else { 0 };
         if plan.sweep.check_rounds > 0 {
@@ -165,7 +173,8 @@ impl<E: Engine> Pass<'_, E> {
         }
         let mut timing = self.timer.measure(&operation, iterations)?;
 
-        // A rank that is still being timed must not be disturbed by another's filling.
+        // Wait for all ranks, so that filling buffers does not disturb a rank that is still being
+        // timed.
         self.timer.member.barrier()?;
         let mut mismatches = Vec::new();
         for _ in 0..rounds {
@@ -175,7 +184,8 @@ impl<E: Engine> Pass<'_, E> {
             }
         }
         if !defined && plan.sweep.check_rounds > 0 {
-            // nccl-tests makes this call and ignores its result, and the next row follows it.
+            // nccl-tests makes this call and ignores its result. Do the same, so that the next row
+            // starts from the same state.
             self.timer.run_once(&operation)?;
         }
 
@@ -185,8 +195,8 @@ impl<E: Engine> Pass<'_, E> {
         let report = ThreadReport::new(timing, mismatches, self.host);
         if let Some(reports) = self.timer.member.gather(&report)? {
             let heading = Row {
-                bytes: shape.bytes,
-                count: shape.count,
+                bytes: operation_size.bytes,
+                count: operation_size.count,
                 datatype: Some(self.payload.datatype),
                 op: (plan.collective.op_column == OpColumn::Chosen).then_some(self.payload.op),
                 root: plan.collective.rooted.then_some(self.root),
@@ -199,7 +209,7 @@ impl<E: Engine> Pass<'_, E> {
                 }),
                 ..Row::default()
             };
-            let (row, finding) = report::combine(heading, reports, self.fitted);
+            let (row, finding) = report::combine(heading, reports, self.resolved);
             sink.send(Event::Row(Box::new(row)));
             if let Some(finding) = finding {
                 sink.send(Event::Finding(finding));
@@ -220,7 +230,7 @@ impl<E: Engine> Pass<'_, E> {
         self.timer.engine.wait()
     }
 
-    fn check(&mut self, operation: &Operation) -> Result<Vec<Mismatch>> {
+    fn check(&mut self, operation: &Operation) -> Result<Vec<ElementMismatch>> {
         self.payload.seed = self.payload.seed.wrapping_add(1);
         let (payload, frame) = (self.payload, operation.frame);
         let with_pattern = |region: &Region| (*region, payload.pattern(region.content));
@@ -258,7 +268,7 @@ impl<E: Engine> Pass<'_, E> {
                 let index = wrong.element.checked_sub(region.place.offset)?;
                 (index < region.count).then(|| pattern.element(region.first + index))
             });
-            mismatches.push(Mismatch {
+            mismatches.push(ElementMismatch {
                 lane,
                 count: wrong.count,
                 element: wrong.element,

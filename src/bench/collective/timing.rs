@@ -15,7 +15,7 @@ use crate::record::{Blocking, Sweep, Tuning};
 pub struct Timing {
     pub iterations: usize,
     pub seconds: f64,
-    /// Until the last one had been issued.
+    /// The time per operation, counted only until the last one had been issued.
     pub cpu_seconds: f64,
     pub slowest_lane: usize,
     /// With `-I`, one for each iteration.
@@ -24,13 +24,14 @@ pub struct Timing {
     pub tuning: Tuning,
 }
 
-/// Its methods take the operation that the engine has loaded.
+/// Times operations. The `operation` given to its methods must be the one that the engine has
+/// loaded.
 pub struct Timer<'a, E> {
     pub engine: &'a mut E,
     pub member: Member<'a>,
     pub sweep: &'a Sweep,
     pub log: &'a dyn NcclLog,
-    /// As in the plan.
+    /// See `Plan::needs_tuning`.
     pub needs_tuning: bool,
 }
 
@@ -46,7 +47,7 @@ impl<E: Engine> Timer<'_, E> {
         })
     }
 
-    /// The seconds of one operation by itself.
+    /// Run one operation by itself, and return its time in seconds.
     fn first(&mut self, operation: &Operation) -> Result<f64> {
         let started = Instant::now();
         self.issue(operation, 0)?;
@@ -54,7 +55,8 @@ impl<E: Engine> Timer<'_, E> {
         Ok(started.elapsed().as_secs_f64())
     }
 
-    /// Once, in the first slot, and through a graph if the timed ones are.
+    /// Run the operation once, in the first slot. It goes through a graph if the timed operations
+    /// do.
     pub fn run_once(&mut self, operation: &Operation) -> Result<()> {
         if self.sweep.graph_launches == 0 {
             self.issue(operation, 0)?;
@@ -68,22 +70,22 @@ impl<E: Engine> Timer<'_, E> {
         self.engine.discard_graph()
     }
 
-    /// With no count of iterations, the ranks find one together.
+    /// If `iterations` is `None`, the ranks search for a suitable count together.
     pub fn measure(&mut self, operation: &Operation, iterations: Option<usize>) -> Result<Timing> {
-        // A graph or a batch may be run in another way than one operation by itself.
+        // NCCL may choose a different algorithm for a graph or a batch than for a single operation.
         let is_alone = self.sweep.graph_launches == 0 && !self.is_batched(operation);
-        // What has been logged so far is of other operations.
+        // Discard the tuning that was logged for earlier operations.
         self.take_tuning();
         let first = match is_alone {
-            true => self.asking(|timer| timer.first(operation))?,
+            true => self.with_tuning_log(|timer| timer.first(operation))?,
             false => self.first(operation)?,
         };
         // The log is read now, so that its reader does not wake up in the timed loop.
         let of_first = self.take_tuning();
-        let mut timing = self.time_steadily(operation, first, iterations)?;
+        let mut timing = self.time_until_stable(operation, first, iterations)?;
         if self.needs_tuning && !is_alone && self.sweep.graph_launches == 0 {
             self.member.barrier()?;
-            self.asking(|timer| timer.iterate(operation, 1))?;
+            self.with_tuning_log(|timer| timer.iterate(operation, 1))?;
             self.engine.wait()?;
         }
         timing.tuning = self.take_tuning();
@@ -93,11 +95,11 @@ impl<E: Engine> Timer<'_, E> {
         Ok(timing)
     }
 
-    /// For untimed work.
-    fn asking<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        self.engine.ask_for_tuning(true)?;
+    /// Use this only for untimed work, because logging slows the library down.
+    fn with_tuning_log<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        self.engine.set_tuning_log(true)?;
         let value = work(self)?;
-        self.engine.ask_for_tuning(false).map(|()| value)
+        self.engine.set_tuning_log(false).map(|()| value)
     }
 
     fn take_tuning(&mut self) -> Tuning {
@@ -109,7 +111,7 @@ impl<E: Engine> Timer<'_, E> {
     }
 
     /// `first` is the seconds of one operation by itself.
-    fn time_steadily(
+    fn time_until_stable(
         &mut self,
         operation: &Operation,
         first: f64,
@@ -124,10 +126,10 @@ impl<E: Engine> Timer<'_, E> {
             return time(self, iterations);
         }
         let estimate = self.member.max(first)?;
-        let mut pace = IterationSearch::new(estimate * repeats, self.sweep.per_iteration_skip);
+        let mut search = IterationSearch::new(estimate * repeats, self.sweep.per_iteration_skip);
         loop {
-            let timing = time(self, pace.iterations())?;
-            if pace.accepts(self.member.max(timing.seconds)? * repeats) {
+            let timing = time(self, search.iterations())?;
+            if search.accepts(self.member.max(timing.seconds)? * repeats) {
                 return Ok(timing);
             }
         }
@@ -135,7 +137,7 @@ impl<E: Engine> Timer<'_, E> {
 
     fn time(&mut self, operation: &Operation, iterations: usize) -> Result<Timing> {
         let sweep = self.sweep;
-        // Where an untimed barrier parts two iterations, they cannot share a mark.
+        // If an untimed barrier separates two iterations, they cannot share a timestamp.
         let stride = if sweep.blocking == Blocking::UntimedBarrier {
             2
         } else {
@@ -146,7 +148,7 @@ impl<E: Engine> Timer<'_, E> {
         }
         if sweep.graph_launches > 0 {
             self.member.barrier()?;
-            self.asking(|timer| {
+            self.with_tuning_log(|timer| {
                 timer.engine.begin_graph()?;
                 timer.iterate(operation, iterations)?;
                 timer.engine.end_graph()
@@ -185,7 +187,8 @@ impl<E: Engine> Timer<'_, E> {
     /// Returns the time spent in untimed barriers.
     fn iterate(&mut self, operation: &Operation, iterations: usize) -> Result<Duration> {
         let sweep = self.sweep;
-        // The usual case has a loop of its own: a small operation is short enough to show the choices below.
+        // The usual case has its own loop, because the branches below would add measurable time to
+        // a small operation.
         if sweep.blocking == Blocking::Off
             && sweep.aggregated_iterations == 1
             && !sweep.per_iteration
@@ -236,7 +239,8 @@ impl<E: Engine> Timer<'_, E> {
         Ok(untimed)
     }
 
-    /// A batch would run steps side by side that need each other's results.
+    /// Operations of several steps are never batched. A batch runs its steps concurrently, and
+    /// these steps need each other's results.
     fn is_batched(&self, operation: &Operation) -> bool {
         self.sweep.aggregated_iterations > 1 && operation.schedules[0].steps.len() == 1
     }

@@ -49,7 +49,7 @@ impl AllReduce {
     /// How many elements are not the sum over these ranks of the job.
     pub fn count_wrong(&self, members: Range<usize>) -> Result<u64> {
         let output = self.stream.read(self.output.span())?;
-        // Otherwise this result would pass for the next communicator's.
+        // Clear the output, so that the next communicator cannot pass the check with this result.
         self.clear()?;
         let pairs = output.chunks(size_of::<u32>()).zip(sums(members));
         Ok(pairs.filter(|(found, sum)| found != sum).count() as u64)
@@ -67,7 +67,8 @@ impl AllReduce {
     }
 }
 
-/// Rank r holds (r + 1)² + i at index i, so that other ranks give another sum. NCCL's sums wrap.
+/// Rank r holds (r + 1)² + i at index i, so that a different set of ranks gives a different sum.
+/// NCCL's sums wrap around on overflow.
 fn sums(ranks: Range<usize>) -> impl Iterator<Item = [u8; 4]> {
     let count = ranks.len() as u32;
     let squares = ranks.map(|rank| (rank as u32 + 1).wrapping_pow(2));

@@ -13,18 +13,19 @@ use crate::record::{CommOperation, CommOps, Timer};
 pub struct Rounds<'a> {
     pub settings: &'a CommOps,
     pub size: Size,
-    /// The ranks of this size. They have the numbers that they have in the whole job.
+    /// The ranks that take part at this size. They keep their rank numbers from the whole job.
     pub job: &'a Job,
     pub factory: CommFactory,
     pub all_reduce: &'a AllReduce,
     pub timers: Timers<'a>,
-    /// Elements, over all of this rank's communicators.
+    /// The number of wrong elements, over all of this rank's communicators.
     pub wrong: u64,
 }
 
 impl Rounds<'_> {
     pub fn run(&mut self) -> Result<()> {
-        // A parent is made before the first round, and so is timed only without a warm-up.
+        // The parent communicator is created before the first round, so it is timed only if there
+        // is no warm-up.
         self.timers.is_on = self.settings.warmup_iterations == 0;
         self.timed_barrier()?;
         match self.settings.operation {
@@ -34,7 +35,7 @@ impl Rounds<'_> {
         }
     }
 
-    /// `create` gives nothing to a rank that the new communicator leaves out.
+    /// `create` returns `None` on a rank that is not in the new communicator.
     fn repeat(
         &mut self,
         mut create: impl FnMut(&mut Self) -> Result<Option<PlainComm>>,
@@ -102,7 +103,8 @@ impl Rounds<'_> {
         self.close(parent)
     }
 
-    /// The ids of the bootstrap roots, for the ranks that have `members`.
+    /// Exchange the unique ids of the bootstrap roots. Ranks for which `members` is `None` do not
+    /// take part.
     fn exchange_roots(&mut self, members: Option<&Job>) -> Result<Option<Vec<u8>>> {
         let root_every = self.settings.root_every.unwrap_or(usize::MAX);
         let is_root = |rank: usize| rank.is_multiple_of(root_every);

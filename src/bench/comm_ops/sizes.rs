@@ -8,12 +8,13 @@ use crate::record::{CommOperation, CommOps, RankStep};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Size {
     pub ranks: usize,
-    /// The first so many are one part of a split, stay in a shrink, or are there before a grow.
+    /// The first `kept` ranks form one part of a split, remain after a shrink, or exist before a
+    /// grow.
     pub kept: usize,
 }
 
 impl Size {
-    /// The ranks of each communicator whose making is timed.
+    /// The ranks of each communicator whose creation is timed.
     pub fn groups(self, operation: CommOperation) -> Vec<Range<usize>> {
         let Self { ranks, kept } = self;
         let (first, second) = match operation {
@@ -40,7 +41,7 @@ pub fn sizes(settings: &CommOps, job_ranks: usize) -> Vec<Size> {
     sizes.filter(is_possible).collect()
 }
 
-/// Up or down, by at least one rank at a time.
+/// The sizes from `first` to `last`, rising or falling by at least one rank at each step.
 fn sweep(first: usize, last: usize, step: RankStep) -> impl Iterator<Item = usize> {
     let rises = first < last;
     let next = move |&ranks: &usize| {
@@ -51,7 +52,7 @@ fn sweep(first: usize, last: usize, step: RankStep) -> impl Iterator<Item = usiz
             (RankStep::Step(step), true) => ranks as f64 + step.round(),
             (RankStep::Step(step), false) => ranks as f64 - step.round(),
         };
-        // nccl-tests rounds a float, which decides sizes that lie half way.
+        // nccl-tests rounds a 32-bit float. Doing the same gives the same sizes in half-way cases.
         let next = (next as f32).round() as usize;
         match rises {
             true => Some(next.max(ranks + 1)).filter(|&next| next <= last),

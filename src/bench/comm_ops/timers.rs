@@ -9,17 +9,17 @@ use crate::job::Job;
 use crate::measure::{heartbeat, stats};
 use crate::record::{Details, Event, Row, TimedCall, Timer};
 
-/// Every rank of the job makes the same series of `record`s.
+/// Every rank of the job must make the same sequence of calls to `record`.
 pub struct Timers<'a> {
     job: &'a Job,
     sink: &'a dyn EventSink,
     flush_interval: usize,
     /// Off during the warm-up.
     pub is_on: bool,
-    /// In microseconds. A rank that sat a call out has no time.
+    /// Times in microseconds. A rank that did not make a call has `None` for it.
     pending: Vec<(Timer, Option<f64>)>,
     /// Only rank 0 has them.
-    tallies: BTreeMap<Timer, Tally>,
+    stats_by_timer: BTreeMap<Timer, TimerStats>,
 }
 
 impl<'a> Timers<'a> {
@@ -30,7 +30,7 @@ impl<'a> Timers<'a> {
             flush_interval,
             is_on: true,
             pending: Vec::new(),
-            tallies: BTreeMap::new(),
+            stats_by_timer: BTreeMap::new(),
         }
     }
 
@@ -41,7 +41,7 @@ impl<'a> Timers<'a> {
         Ok(value)
     }
 
-    /// The same for a call that only the ranks with a `subject` make.
+    /// Like `time`, for a call that only the ranks with a `subject` make.
     pub fn time_with<S, T>(
         &mut self,
         timer: Timer,
@@ -71,8 +71,10 @@ impl<'a> Timers<'a> {
     pub fn finish(mut self) -> Result<Vec<Row>> {
         self.gather(false)?;
         let ranks = self.job.size();
-        let rows = self.tallies.into_iter();
-        Ok(rows.map(|(timer, tally)| tally.row(timer, ranks)).collect())
+        let rows = self.stats_by_timer.into_iter();
+        Ok(rows
+            .map(|(timer, timer_stats)| timer_stats.row(timer, ranks))
+            .collect())
     }
 
     fn gather(&mut self, shows_rounds: bool) -> Result<()> {
@@ -83,25 +85,26 @@ impl<'a> Timers<'a> {
         for (index, timer) in timers.into_iter().enumerate() {
             let times = by_rank.iter().enumerate();
             let times = times.filter_map(|(rank, times)| Some((rank, (*times.get(index)?)?)));
-            let Some(round) = Tally::of_round(times) else {
+            let Some(round) = TimerStats::of_round(times) else {
                 continue;
             };
             if shows_rounds {
                 let row = round.clone().row(timer, by_rank.len());
                 self.sink.send(Event::Round(Box::new(row)));
             }
-            match self.tallies.get_mut(&timer) {
-                Some(tally) => tally.add(round),
-                None => _ = self.tallies.insert(timer, round),
+            match self.stats_by_timer.get_mut(&timer) {
+                Some(timer_stats) => timer_stats.add(round),
+                None => _ = self.stats_by_timer.insert(timer, round),
             }
         }
         Ok(())
     }
 }
 
-/// One timer's statistics. It grows with the rounds, but not with the ranks.
+/// One timer's statistics. Their size grows with the number of rounds, but not with the number of
+/// ranks.
 #[derive(Clone, Debug)]
-struct Tally {
+struct TimerStats {
     count: f64,
     mean: f64,
     /// The sum of squared deviations from the mean.
@@ -113,7 +116,7 @@ struct Tally {
     round_means: Vec<f64>,
 }
 
-impl Tally {
+impl TimerStats {
     fn of_round(times: impl Iterator<Item = (usize, f64)>) -> Option<Self> {
         let (ranks, times): (Vec<_>, Vec<_>) = times.unzip();
         let (&slowest_rank, _) = ranks.iter().zip(&times).max_by(|a, b| a.1.total_cmp(b.1))?;
@@ -175,10 +178,10 @@ mod tests {
 
         #[test]
         fn rounds_add_up_to_the_statistics_of_all_their_times(rounds in vec(vec(0.0..1e7, 1..9), 1..6)) {
-            let round = |times: &Vec<f64>| Tally::of_round(times.iter().copied().enumerate()).unwrap();
-            let mut tally = round(&rounds[0]);
-            rounds[1..].iter().for_each(|times| tally.add(round(times)));
-            let (row, all) = (tally.row(Timer::Init, 8), stats::spread(rounds.concat()));
+            let round = |times: &Vec<f64>| TimerStats::of_round(times.iter().copied().enumerate()).unwrap();
+            let mut timer_stats = round(&rounds[0]);
+            rounds[1..].iter().for_each(|times| timer_stats.add(round(times)));
+            let (row, all) = (timer_stats.row(Timer::Init, 8), stats::spread(rounds.concat()));
 
             prop_assert!((row.time_us.unwrap() - stats::mean(&all.samples)).abs() < 1e-6);
             prop_assert!((row.call().unwrap().stdev_us - all.stdev).abs() < 1e-6);

@@ -1,18 +1,18 @@
-//! Giving a rank its inputs, and holding what it ends up with against the reference, bit for bit.
+//! Writes a rank's inputs, and compares its results with the reference, bit for bit.
 
 use std::ops::Range;
 
-use super::census::Census;
 use super::data::Data;
 use super::engine::Runner;
 use super::layout::Area;
 use super::routing::Routing;
 use super::shape::{TokenRow, Topology};
+use super::token_counts::TokenCounts;
 use crate::error::Result;
 use crate::measure::tokens::COUNT_BYTES;
 use crate::record::{Phase, Variant};
 
-/// As an id it is an unused choice, and as a value it is no number.
+/// As an expert id, this byte means an unused choice. As a float, it is a NaN.
 const POISON: u8 = 0xff;
 /// Rows pass between host and GPU in batches of about this size.
 const BATCH_BYTES: usize = 4 << 20;
@@ -21,21 +21,21 @@ const BATCH_BYTES: usize = 4 << 20;
 pub struct Checker<'a> {
     pub topology: &'a Topology,
     pub routing: &'a Routing,
-    pub census: &'a Census,
+    pub token_counts: &'a TokenCounts,
     pub data: &'a Data,
 }
 
-/// Wrong rows.
+/// How many rows are wrong, and a description of the first.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
-pub struct Wrong {
+pub struct WrongRows {
     pub count: u64,
     pub first: Option<String>,
 }
 
-/// Which token each slot of the output holds, and which experts answer it.
+/// For each slot of the output: the token that it holds, and the experts that process it.
 pub type Delivery = Vec<Option<(usize, Range<usize>)>>;
 
-impl Wrong {
+impl WrongRows {
     pub fn add(&mut self, describe: impl FnOnce() -> String) {
         self.count += 1;
         self.first.get_or_insert_with(describe);
@@ -61,7 +61,7 @@ impl Wrong {
 }
 
 impl Checker<'_> {
-    pub fn give_tokens(&self, runner: &mut Runner, row: TokenRow, round: u64) -> Result<()> {
+    pub fn write_tokens(&self, runner: &mut Runner, row: TokenRow, round: u64) -> Result<()> {
         let tokens = runner.layout.tokens;
         for (stage, (area, sources)) in self.own_tokens(runner, tokens.rows).into_iter().enumerate()
         {
@@ -77,7 +77,7 @@ impl Checker<'_> {
         Ok(())
     }
 
-    pub fn give_answers(&self, runner: &mut Runner, delivery: &Delivery) -> Result<()> {
+    pub fn write_expert_outputs(&self, runner: &mut Runner, delivery: &Delivery) -> Result<()> {
         let (layout, row_bytes) = (runner.layout, runner.layout.shape.sum_row().bytes);
         for (index, &biases) in layout.biases.iter().enumerate() {
             for (area, sources) in self.own_tokens(runner, biases) {
@@ -94,14 +94,15 @@ impl Checker<'_> {
             |slot, bytes| match &delivery[slot] {
                 Some((source, experts)) => {
                     self.data
-                        .answer(*source, &self.routing.of(*source), experts, bytes)
+                        .expert_output(*source, &self.routing.of(*source), experts, bytes)
                 }
                 None => bytes.fill(POISON),
             },
         )
     }
 
-    /// Spoil all that the operation is to write, so that an earlier one's rows cannot pass for its own.
+    /// Overwrite everything that the operation will write, so that rows from an earlier operation
+    /// cannot pass the check.
     pub fn poison(&self, runner: &mut Runner, phase: Phase, variant: Variant) -> Result<()> {
         let layout = runner.layout;
         for hop in &layout.hops {
@@ -121,24 +122,25 @@ impl Checker<'_> {
         runner.engine.read(layout.tokens.counts).map(drop)
     }
 
-    /// Rows may come in any order, but each once, under its expert, with the padding untouched.
-    pub fn dispatched(
+    /// Rows may arrive in any order. Each must appear once, under its expert, and the padding must
+    /// be untouched.
+    pub fn check_dispatch(
         &self,
         runner: &mut Runner,
         variant: Variant,
         row: TokenRow,
         round: u64,
-    ) -> Result<(Wrong, Delivery)> {
+    ) -> Result<(WrongRows, Delivery)> {
         let (layout, first) = (runner.layout, runner.layout.first_own_expert);
         let (buckets, alignment) = match variant {
-            Variant::Expanded => (&self.census.by_expert[..], layout.shape.alignment),
-            _ => (std::slice::from_ref(&self.census.received), 1),
+            Variant::Expanded => (&self.token_counts.by_expert[..], layout.shape.alignment),
+            _ => (std::slice::from_ref(&self.token_counts.received), 1),
         };
         let (counts, each) = (
             runner.read_counts(layout.output.counts)?,
             layout.own_experts / buckets.len(),
         );
-        let (mut wrong, mut delivery) = (Wrong::default(), Delivery::new());
+        let (mut wrong, mut delivery) = (WrongRows::default(), Delivery::new());
         let (mut expected, padding) = (vec![0; row.bytes], vec![POISON; row.bytes]);
         for (bucket, sources) in buckets.iter().enumerate() {
             let (start, mut is_due) = (delivery.len(), vec![true; sources.len()]);
@@ -190,10 +192,11 @@ impl Checker<'_> {
         Ok((wrong, delivery))
     }
 
-    pub fn combined(&self, runner: &mut Runner) -> Result<Wrong> {
+    pub fn combined(&self, runner: &mut Runner) -> Result<WrongRows> {
         let (layout, each) = (runner.layout, self.routing.experts_per_rank);
         let levels = &[each, each * self.topology.group_size][..self.topology.groups().min(2)];
-        let (mut wrong, mut expected) = (Wrong::default(), vec![0; layout.shape.sum_row().bytes]);
+        let (mut wrong, mut expected) =
+            (WrongRows::default(), vec![0; layout.shape.sum_row().bytes]);
         for (area, sources) in self.own_tokens(runner, layout.results) {
             read_rows(runner, area, sources, expected.len(), |source, found| {
                 self.data
@@ -208,7 +211,8 @@ impl Checker<'_> {
         format!("token {} of rank {}", source % tokens, source / tokens)
     }
 
-    /// Each stage's part of an area that is laid out as the tokens, and its tokens.
+    /// Splits an area that has the layout of the tokens by stage. Returns each stage's part and its
+    /// tokens.
     fn own_tokens(&self, runner: &Runner, area: Area) -> Vec<(Area, Range<usize>)> {
         let (layout, each) = (runner.layout, runner.layout.tokens.capacity);
         let all = layout.shape.sources_of(self.topology.rank);
@@ -223,7 +227,7 @@ impl Checker<'_> {
     }
 }
 
-/// The area starts with the first of the rows.
+/// Splits `rows` into batches. `area` must start at the first of those rows.
 fn batches(
     area: Area,
     rows: Range<usize>,

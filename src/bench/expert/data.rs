@@ -1,13 +1,13 @@
-//! The contents of rows. Each is cut from one table of normal values at a place that follows from
-//! the token's number, so the receiver can make it again.
+//! The contents of rows. Each row is copied from one table of normally distributed values. The
+//! offset depends on the token's number, so the receiver can compute the same row.
 
 use std::f64::consts::TAU;
 
 use float8::F8E4M3;
 use half::bf16;
 
-use super::routing::{Choices, Draws};
-use super::shape::{BLOCK, Shape, TokenRow};
+use super::routing::{Choices, SplitMix64};
+use super::shape::{BLOCK, MoeShape, TokenRow};
 use crate::measure::reference;
 use crate::measure::tokens::MAX_TOPK;
 
@@ -15,19 +15,19 @@ const BLOCKS: usize = 512;
 const FP8_MAX: f32 = 448.0;
 
 pub struct Data {
-    shape: Shape,
+    shape: MoeShape,
     values: Vec<bf16>,
-    /// The first blocks of those, in FP8, and the scale of each.
+    /// The first `BLOCKS` blocks of `values` in FP8. `scales` has the scale of each block.
     quantised: Vec<u8>,
     scales: Vec<f32>,
 }
 
 impl Data {
-    pub fn new(shape: Shape, seed: u64) -> Self {
-        let mut draws = Draws::new([seed, u64::MAX]);
+    pub fn new(shape: MoeShape, seed: u64) -> Self {
+        let mut rng = SplitMix64::new([seed, u64::MAX]);
         let normal = |_| {
-            let radius = (-2.0 * (1.0 - draws.fraction()).ln()).sqrt();
-            bf16::from_f64(radius * (TAU * draws.fraction()).cos())
+            let radius = (-2.0 * (1.0 - rng.fraction()).ln()).sqrt();
+            bf16::from_f64(radius * (TAU * rng.fraction()).cos())
         };
         let values = Vec::from_iter((0..BLOCKS * BLOCK + shape.hidden).map(normal));
         let (mut quantised, mut scales) = (Vec::new(), Vec::new());
@@ -52,7 +52,7 @@ impl Data {
         }
     }
 
-    /// Another `round` gives another payload.
+    /// Write a token's row. Each `round` gives a different payload.
     pub fn token(
         &self,
         source: usize,
@@ -61,7 +61,7 @@ impl Data {
         layout: TokenRow,
         row: &mut [u8],
     ) {
-        let mut draws = Draws::new([round, source as u64]);
+        let mut rng = SplitMix64::new([round, source as u64]);
         let (payload, rest) = row.split_at_mut(layout.scales_at);
         let (width, is_fp8) = (layout.datatype.width(), layout.datatype.is_fp8());
         let table = if is_fp8 {
@@ -71,7 +71,7 @@ impl Data {
         };
         rest.fill(0);
         for (index, part) in payload.chunks_mut(BLOCK * width).enumerate() {
-            let block = draws.below(BLOCKS);
+            let block = rng.below(BLOCKS);
             place(part, 0, &table[block * BLOCK * width..][..part.len()]);
             if is_fp8 {
                 place(rest, 4 * index, &[self.scales[block]]);
@@ -82,9 +82,9 @@ impl Data {
         place(row, layout.source_at, &[source as u32]);
     }
 
-    /// What an expert makes of a token.
+    /// An expert's output for a token.
     fn output(&self, source: usize, choice: usize) -> &[bf16] {
-        let start = Draws::new([!(choice as u64), source as u64]).below(BLOCKS * BLOCK);
+        let start = SplitMix64::new([!(choice as u64), source as u64]).below(BLOCKS * BLOCK);
         &self.values[start..][..self.shape.hidden]
     }
 
@@ -98,7 +98,7 @@ impl Data {
     }
 
     /// What these experts return for a token: their sum, and the weights of their choices.
-    pub fn answer(
+    pub fn expert_output(
         &self,
         source: usize,
         choices: &Choices,
@@ -118,8 +118,9 @@ impl Data {
         place(row, 0, &reference::sum(&outputs, self.shape.hidden));
     }
 
-    /// The combined row. `levels` has the experts of a rank, then those of a group if there are
-    /// several. Each level adds in the order of the choices, and a sum stands at its last choice.
+    /// The expected result of a combine. `levels` has the number of experts per rank, and then per
+    /// group if there are several groups. Each level adds its terms in the order of the choices. A
+    /// partial sum takes the position of its last choice.
     pub fn combined(&self, source: usize, choices: &Choices, levels: &[usize], row: &mut [u8]) {
         let sum = |rows: Vec<&[bf16]>| reference::sum(&rows, self.shape.hidden);
         let mut terms = Vec::from_iter(

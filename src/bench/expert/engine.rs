@@ -1,14 +1,15 @@
-//! What takes a program's steps, in host or GPU memory.
+//! Runs a program's steps, in host or GPU memory.
 
 use std::rc::Rc;
 
-use super::layout::{Area, Bases, Layout};
+use super::layout::{Area, Bases, MemoryLayout};
 use super::program::{Lengths, Program, Step};
 use crate::backend::nccl::Puts;
 use crate::error::Result;
 use crate::measure::tokens::{COUNT_BYTES, Kernel};
 
-/// Areas are those of the layout that it was made for. Work may be queued until `wait`.
+/// Every `Area` must come from the layout that the engine was created for. Work may stay queued
+/// until `read` or `finish`.
 pub trait Engine {
     fn bases(&self) -> &Bases;
 
@@ -32,25 +33,26 @@ pub trait Engine {
 
     fn await_puts(&mut self, puts: &Puts, flushes: bool) -> Result<()>;
 
-    /// Empty the cache, where there is one to empty.
-    fn chill(&mut self) -> Result<()>;
+    /// Evict everything from the GPU's cache. The host engine does nothing.
+    fn flush_cache(&mut self) -> Result<()>;
 
-    /// Note the time at this point of the work: 0, 1 or 2.
+    /// Record timestamp 0, 1 or 2 at this point of the work.
     fn mark(&mut self, index: usize) -> Result<()>;
 
     /// Returns the seconds from each mark to the next.
     fn finish(&mut self) -> Result<[f64; 2]>;
 
-    /// Where work can be kept as a graph.
+    /// `None` if the engine cannot capture work in a graph.
     fn graphs(&mut self) -> Option<&mut dyn Graphs> {
         None
     }
 }
 
-/// Keeps an engine's work, marks included, to queue it again in one call. Kernels' arguments are
-/// kept too, so whatever differs between launches has to be in the engine's memory.
+/// Captures an engine's work, including its timestamps, so that one call can queue it again. Kernel
+/// arguments are captured too, so anything that differs between launches must be in the engine's
+/// memory.
 pub trait Graphs {
-    /// Work is captured, and not done, from here on. It replaces the graph before.
+    /// From now on, work is captured and not run. The new graph replaces the previous one.
     fn begin_capture(&mut self) -> Result<()>;
 
     fn end_capture(&mut self) -> Result<()>;
@@ -60,8 +62,9 @@ pub trait Graphs {
 
 pub struct Runner<'a> {
     pub engine: &'a mut dyn Engine,
-    pub layout: &'a Layout,
-    /// By hop, the rows that the latest dispatch sent to each member and received from it.
+    pub layout: &'a MemoryLayout,
+    /// For each hop, the number of rows that the latest dispatch sent to each member and received
+    /// from it.
     counts: Vec<[Vec<usize>; 2]>,
     /// What `time` runs, and whether the engine has that as a graph.
     program: Rc<Program>,
@@ -69,7 +72,7 @@ pub struct Runner<'a> {
 }
 
 impl<'a> Runner<'a> {
-    pub fn new(engine: &'a mut dyn Engine, layout: &'a Layout) -> Result<Self> {
+    pub fn new(engine: &'a mut dyn Engine, layout: &'a MemoryLayout) -> Result<Self> {
         for (area, targets) in layout.tables(engine.bases()) {
             engine.write(area, bytemuck::cast_slice(&targets))?;
         }
@@ -82,7 +85,8 @@ impl<'a> Runner<'a> {
         })
     }
 
-    /// An exchange is never captured: the processor works out its lengths from the counts.
+    /// A program with an exchange is never captured, because the CPU computes the exchange's
+    /// lengths from the counts.
     pub fn load(&mut self, program: Program) -> Result<()> {
         let is_exchange = |step: &Step| matches!(step, Step::Exchange { .. });
         let exchanges = program.parts().into_iter().flatten().any(is_exchange);
@@ -98,7 +102,7 @@ impl<'a> Runner<'a> {
 
     /// Run the loaded program from a cold cache. Returns the seconds of its communication and tail.
     pub fn time(&mut self) -> Result<[f64; 2]> {
-        self.engine.chill()?;
+        self.engine.flush_cache()?;
         match self.engine.graphs().filter(|_| self.is_graph) {
             Some(graphs) => graphs.launch()?,
             None => self.run_program()?,
@@ -122,13 +126,14 @@ impl<'a> Runner<'a> {
             // between each hop's stores and their use.
             Step::Kernel(kernel) => unsafe { self.engine.kernel(kernel) },
             Step::Barrier => self.engine.barrier(),
-            &Step::Learn { hop } => {
+            &Step::ReadCounts { hop } => {
                 let (outbox, inbox) = (self.layout.hops[hop].outbox, self.layout.hops[hop].inbox);
                 let mut counts = [
                     self.read_counts(outbox.counts)?,
                     self.read_counts(inbox.counts)?,
                 ];
-                // Only a damaged count is too large.
+                // A count exceeds the capacity only if it is corrupt. Limit it, to stay inside the
+                // region.
                 counts
                     .iter_mut()
                     .flatten()

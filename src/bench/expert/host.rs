@@ -5,9 +5,9 @@ use std::time::Instant;
 use memmap2::MmapMut;
 
 use super::engine::Engine;
-use super::layout::{Area, Bases, Layout};
+use super::layout::{Area, Bases, MemoryLayout};
 use super::shape::Topology;
-use super::{Course, Plan, choice};
+use super::{Plan, ResolvedPlan, path_choice};
 use crate::backend::host::{reserve, shared_memory_free};
 use crate::backend::host_comm::SharedWindow;
 use crate::backend::nccl::Puts;
@@ -39,28 +39,28 @@ pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
     });
 
     let topology = Topology::new(job.rank(), &job.machines()?, None, plan.is_hybrid);
-    let mut fitted = None;
-    let choice = choice::choose(plan.path, &topology, |path| {
+    let mut window_plan = None;
+    let choice = path_choice::choose(plan.path, &topology, |path| {
         if path == ExpertPath::Gin {
             return Err(ErrorKind::Unsupported.error("the ranks span hosts", ""));
         }
-        let course = fitted.insert(Course::new(plan, topology.clone(), path, ctx)?);
+        let resolved = window_plan.insert(ResolvedPlan::new(plan, topology.clone(), path, ctx)?);
         job.agree(check_shared_memory(
-            course.layout.shared_bytes * job.local_size,
+            resolved.layout.shared_bytes * job.local_size,
         ))
     });
     let choice = job.agree(choice)?;
-    if let Some(finding) = choice.downgrade().filter(|_| fitted.is_some()) {
+    if let Some(finding) = choice.downgrade().filter(|_| window_plan.is_some()) {
         sink.send(Event::Finding(finding));
     }
-    let course = match fitted.filter(|_| choice.path == ExpertPath::Window) {
-        Some(course) => course,
-        None => Course::new(plan, topology, choice.path, ctx)?,
+    let resolved = match window_plan.filter(|_| choice.path == ExpertPath::Window) {
+        Some(resolved) => resolved,
+        None => ResolvedPlan::new(plan, topology, choice.path, ctx)?,
     };
-    job.agree(check_memory(&course.layout, ctx))?;
+    job.agree(check_memory(&resolved.layout, ctx))?;
 
-    let mut engine = HostEngine::open(&course.layout, choice.path, ctx)?;
-    course.measure(
+    let mut engine = HostEngine::open(&resolved.layout, choice.path, ctx)?;
+    resolved.measure(
         &mut engine,
         Backend::Mpi,
         &choice,
@@ -76,7 +76,7 @@ pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
     Ok(())
 }
 
-/// MPI's windows are files there, and one that outgrows it ends in SIGBUS.
+/// MPI's shared windows are files in /dev/shm. A window that does not fit there causes SIGBUS.
 fn check_shared_memory(needed: usize) -> Result<()> {
     match shared_memory_free().filter(|&free| free < needed) {
         None => Ok(()),
@@ -87,7 +87,7 @@ fn check_shared_memory(needed: usize) -> Result<()> {
     }
 }
 
-fn check_memory(layout: &Layout, ctx: BenchContext) -> Result<()> {
+fn check_memory(layout: &MemoryLayout, ctx: BenchContext) -> Result<()> {
     let needed = (layout.private_bytes + layout.shared_bytes) * ctx.job.local_size;
     match ctx.machine.available_memory().filter(|&available| available < needed) {
         None => Ok(()),
@@ -100,16 +100,16 @@ fn check_memory(layout: &Layout, ctx: BenchContext) -> Result<()> {
 
 struct HostEngine {
     bases: Bases,
-    /// What `bases` points into, besides the window.
+    /// Keeps alive the memory that `bases` points into, other than the window.
     _memory: Vec<MmapMut>,
     window: Option<Box<dyn SharedWindow>>,
-    /// By hop.
+    /// The team of each hop.
     teams: Vec<Job>,
     marks: [Instant; 3],
 }
 
 impl HostEngine {
-    fn open(layout: &Layout, path: ExpertPath, ctx: BenchContext) -> Result<Self> {
+    fn open(layout: &MemoryLayout, path: ExpertPath, ctx: BenchContext) -> Result<Self> {
         let (job, is_window) = (ctx.job, path == ExpertPath::Window);
         let sizes = [
             layout.private_bytes,
@@ -124,10 +124,10 @@ impl HostEngine {
         let window = is_window
             .then(|| job.host_comm().shared_window(layout.shared_bytes))
             .transpose()?;
-        let [private, own] = [0, 1].map(|index| memory[index].as_mut_ptr() as u64);
+        let [private, shared] = [0, 1].map(|index| memory[index].as_mut_ptr() as u64);
         let team = window
             .as_ref()
-            .map_or(vec![own], |window| window.members().to_vec());
+            .map_or(vec![shared], |window| window.members().to_vec());
         let mut engine = Self {
             bases: Bases {
                 private,
@@ -145,15 +145,15 @@ impl HostEngine {
         };
         // Each rank touches its own pages first, so that they are on its NUMA node.
         layout
-            .wholes()
+            .allocations()
             .into_iter()
             .try_for_each(|area| engine.fill(area, 0))?;
         Ok(engine)
     }
 
     fn bytes(&mut self, area: Area) -> &mut [u8] {
-        // SAFETY: the area lies in this rank's memory, and peers write there only during a hop, when
-        // no area that they write to is asked for.
+        // SAFETY: the area lies in this rank's memory. Peers write there only during a hop, and
+        // this is not called for the areas that they write to during a hop.
         unsafe { std::slice::from_raw_parts_mut(self.bases.address(area) as *mut u8, area.bytes) }
     }
 
@@ -182,9 +182,10 @@ impl Engine for HostEngine {
         Ok(self.bytes(area).to_vec())
     }
 
-    /// An exchange reads what was packed at once, so there the rows are left in the cache.
+    /// Without a window, the kernel leaves the rows in the cache, because the exchange reads them
+    /// immediately.
     unsafe fn kernel(&mut self, kernel: &Kernel) -> Result<()> {
-        // SAFETY: the caller vouches for the addresses.
+        // SAFETY: the caller guarantees that the addresses are valid, as `Engine::kernel` requires.
         unsafe { kernel.run(self.window.is_some()) };
         Ok(())
     }
@@ -215,7 +216,7 @@ impl Engine for HostEngine {
         self.put(puts)
     }
 
-    fn chill(&mut self) -> Result<()> {
+    fn flush_cache(&mut self) -> Result<()> {
         Ok(())
     }
 

@@ -1,12 +1,12 @@
 //! The hops that a token takes, and where everything lies in a rank's memory.
 //!
-//! A rank has two allocations. The shared one is laid out alike on all ranks, since peers write
-//! into it. Tokens go in stages, each with regions of its own, so that one can cross the network
-//! while the one before is passed on.
+//! A rank has a private allocation and a shared one. The shared one has the same layout on all
+//! ranks, because peers write into it. Tokens move in pipeline stages, and each stage has its own
+//! regions. One stage can then cross the network while the previous one is forwarded.
 
 use std::ops::Range;
 
-use super::shape::{Shape, Topology};
+use super::shape::{MoeShape, Topology};
 use crate::backend::cuda::Peers;
 use crate::measure::tokens::{COUNT_BYTES, Place, Target};
 use crate::record::ExpertPath;
@@ -28,9 +28,9 @@ impl Team {
     }
 }
 
-/// What takes rows to the members that cannot be stored to.
+/// How rows reach the members whose memory this rank cannot store to directly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Carrier {
+pub enum RemoteTransfer {
     Exchange,
     Puts,
 }
@@ -38,18 +38,19 @@ pub enum Carrier {
 #[derive(Clone, Debug)]
 pub struct Hop {
     pub team: Team,
-    /// The members that rows are stored to.
+    /// The members whose memory this rank stores to directly.
     pub near: Range<usize>,
-    pub carrier: Option<Carrier>,
+    pub remote_transfer: Option<RemoteTransfer>,
     pub first_expert: usize,
     pub experts_each: usize,
-    /// The rows that it takes.
+    /// The rows that this hop sends.
     pub input: Regions,
     /// A dispatch leaves from the outbox and arrives in the inbox. A combine goes the other way.
     pub outbox: Regions,
     pub inbox: Regions,
     pub places: Area,
-    /// Each has a `Target` by stage and member: for a dispatch, for a combine, and the outbox.
+    /// Tables with a `Target` for each stage and member. `forward` is for a dispatch, `back` is for
+    /// a combine, and `returned` points into the outbox.
     pub forward: Area,
     pub back: Area,
     pub returned: Area,
@@ -63,7 +64,7 @@ pub struct Area {
     pub bytes: usize,
 }
 
-/// By stage and member.
+/// An array of regions of rows, with one region for each stage and member.
 #[derive(Clone, Copy, Debug)]
 pub struct Regions {
     pub rows: Area,
@@ -73,7 +74,7 @@ pub struct Regions {
     pub region_bytes: usize,
 }
 
-/// Where the allocations are.
+/// The base addresses of the allocations.
 #[derive(Clone, Debug)]
 pub struct Bases {
     pub private: u64,
@@ -82,8 +83,8 @@ pub struct Bases {
     pub rank: usize,
 }
 
-pub struct Layout {
-    pub shape: Shape,
+pub struct MemoryLayout {
+    pub shape: MoeShape,
     pub stages: usize,
     pub tokens: Regions,
     pub hops: Vec<Hop>,
@@ -94,13 +95,13 @@ pub struct Layout {
     pub output_table: Area,
     pub first_own_expert: usize,
     pub own_experts: usize,
-    /// Laid out as the tokens.
+    /// The results of a combine. They have the same layout as `tokens`.
     pub results: Area,
     pub biases: Vec<Area>,
     pub results_table: Area,
     pub flags: Area,
-    /// For a barrier made of an exchange: what is sent, and what is received.
-    pub knocks: [Area; 2],
+    /// The send and receive buffers of an exchange that serves as a barrier.
+    pub barrier_areas: [Area; 2],
     pub private_bytes: usize,
     pub shared_bytes: usize,
 }
@@ -121,7 +122,7 @@ impl Area {
 }
 
 impl Regions {
-    /// Those of one stage.
+    /// The regions of one stage.
     pub fn of(self, stage: usize) -> Self {
         Self {
             rows: self.rows.part(stage, self.members * self.region_bytes),
@@ -154,12 +155,12 @@ impl Bases {
 }
 
 #[derive(Default)]
-struct Planner {
-    /// Private, then shared.
+struct Allocator {
+    /// The bytes allocated so far: first private, then shared.
     ends: [usize; 2],
 }
 
-impl Planner {
+impl Allocator {
     fn take(&mut self, is_shared: bool, bytes: usize) -> Area {
         let end = &mut self.ends[usize::from(is_shared)];
         let offset = std::mem::replace(end, (*end + bytes).next_multiple_of(PAGE));
@@ -182,15 +183,15 @@ impl Planner {
     }
 }
 
-impl Layout {
-    /// `fullest` is the largest of any rank's census. The routing is known beforehand, so no region
-    /// needs room for the worst case.
+impl MemoryLayout {
+    /// `max_region_rows` is the maximum over all ranks. The routing is known beforehand, so no
+    /// region needs room for the worst case.
     pub fn new(
-        shape: Shape,
+        shape: MoeShape,
         topology: &Topology,
         path: ExpertPath,
         stages: usize,
-        fullest: [usize; 2],
+        max_region_rows: [usize; 2],
         output_slots: usize,
     ) -> Self {
         let Topology {
@@ -202,20 +203,23 @@ impl Layout {
         } = *topology;
         let (own_experts, place, groups) =
             (shape.experts / ranks, rank % group_size, topology.groups());
-        let mut planner = Planner::default();
-        let regions =
-            |planner: &mut Planner, is_shared, stages: usize, members: usize, capacity: usize| {
-                let region_bytes = capacity * shape.row_room();
-                Regions {
-                    rows: planner.take(is_shared, stages * members * region_bytes),
-                    counts: planner.take(is_shared, stages * members * COUNT_BYTES),
-                    members,
-                    capacity,
-                    region_bytes,
-                }
-            };
+        let mut allocator = Allocator::default();
+        let regions = |allocator: &mut Allocator,
+                       is_shared,
+                       stages: usize,
+                       members: usize,
+                       capacity: usize| {
+            let region_bytes = capacity * shape.max_row_bytes();
+            Regions {
+                rows: allocator.take(is_shared, stages * members * region_bytes),
+                counts: allocator.take(is_shared, stages * members * COUNT_BYTES),
+                members,
+                capacity,
+                region_bytes,
+            }
+        };
         let tokens = regions(
-            &mut planner,
+            &mut allocator,
             false,
             stages,
             1,
@@ -235,11 +239,11 @@ impl Layout {
             me: place,
         };
         let teams = [
-            (groups > 1).then_some((rail, 0, fullest[0])),
+            (groups > 1).then_some((rail, 0, max_region_rows[0])),
             (groups == 1 || group_size > 1).then_some((
                 group,
                 group.first * own_experts,
-                fullest[1],
+                max_region_rows[1],
             )),
         ];
         let mut hops: Vec<Hop> = Vec::new();
@@ -252,20 +256,20 @@ impl Layout {
             let input = hops.last().map_or(tokens, |hop| hop.inbox);
             hops.push(Hop {
                 team,
-                carrier: match path {
-                    ExpertPath::Alltoall => Some(Carrier::Exchange),
-                    _ => (near.len() < team.size).then_some(Carrier::Puts),
+                remote_transfer: match path {
+                    ExpertPath::Alltoall => Some(RemoteTransfer::Exchange),
+                    _ => (near.len() < team.size).then_some(RemoteTransfer::Puts),
                 },
                 near,
                 first_expert,
                 experts_each: own_experts * team.stride,
                 input,
-                outbox: regions(&mut planner, true, stages, team.size, capacity),
-                inbox: regions(&mut planner, true, stages, team.size, capacity),
-                places: planner.places(input, shape.topk),
-                forward: planner.table(stages * team.size),
-                back: planner.table(stages * team.size),
-                returned: planner.table(stages * team.size),
+                outbox: regions(&mut allocator, true, stages, team.size, capacity),
+                inbox: regions(&mut allocator, true, stages, team.size, capacity),
+                places: allocator.places(input, shape.topk),
+                forward: allocator.table(stages * team.size),
+                back: allocator.table(stages * team.size),
+                returned: allocator.table(stages * team.size),
             });
         }
         Self {
@@ -273,29 +277,29 @@ impl Layout {
             stages,
             tokens,
             output: Regions {
-                counts: planner.take(false, own_experts * COUNT_BYTES),
-                ..regions(&mut planner, false, 1, 1, output_slots.max(1))
+                counts: allocator.take(false, own_experts * COUNT_BYTES),
+                ..regions(&mut allocator, false, 1, 1, output_slots.max(1))
             },
-            output_places: planner.places(hops[hops.len() - 1].inbox, shape.topk),
-            output_starts: planner.take(false, 4 * own_experts),
-            output_table: planner.table(own_experts),
+            output_places: allocator.places(hops[hops.len() - 1].inbox, shape.topk),
+            output_starts: allocator.take(false, 4 * own_experts),
+            output_table: allocator.table(own_experts),
             hops,
             first_own_expert: rank * own_experts,
             own_experts,
-            results: planner.take(false, tokens.rows.bytes),
+            results: allocator.take(false, tokens.rows.bytes),
             biases: (0..shape.biases)
-                .map(|_| planner.take(false, tokens.rows.bytes))
+                .map(|_| allocator.take(false, tokens.rows.bytes))
                 .collect(),
-            results_table: planner.table(stages),
-            flags: planner.take(true, Peers::flag_bytes(1, team_size)),
-            knocks: [(); 2].map(|()| planner.take(false, ranks * COUNT_BYTES)),
-            private_bytes: planner.ends[0],
-            shared_bytes: planner.ends[1],
+            results_table: allocator.table(stages),
+            flags: allocator.take(true, Peers::flag_bytes(1, team_size)),
+            barrier_areas: [(); 2].map(|()| allocator.take(false, ranks * COUNT_BYTES)),
+            private_bytes: allocator.ends[0],
+            shared_bytes: allocator.ends[1],
         }
     }
 
     /// The private allocation, and the shared one.
-    pub fn wholes(&self) -> [Area; 2] {
+    pub fn allocations(&self) -> [Area; 2] {
         [(false, self.private_bytes), (true, self.shared_bytes)].map(|(is_shared, bytes)| Area {
             is_shared,
             offset: 0,
@@ -303,16 +307,16 @@ impl Layout {
         })
     }
 
-    /// Each table, with what it is to hold.
+    /// Each table of targets, with the contents to write to it.
     pub fn tables(&self, bases: &Bases) -> Vec<(Area, Vec<Target>)> {
-        let own = |area| [bases.address(area), 0];
-        let results =
-            (0..self.stages).map(|stage| own(self.results.part(stage, self.tokens.region_bytes)));
+        let local_target = |area| [bases.address(area), 0];
+        let results = (0..self.stages)
+            .map(|stage| local_target(self.results.part(stage, self.tokens.region_bytes)));
         let mut tables = vec![
             (self.results_table, results.collect()),
             (
                 self.output_table,
-                vec![own(self.output.rows); self.own_experts],
+                vec![local_target(self.output.rows); self.own_experts],
             ),
         ];
         for hop in &self.hops {
@@ -322,7 +326,7 @@ impl Layout {
                 match hop.near.contains(&member) {
                     true => [to.region(mine), to.counts.part(mine, COUNT_BYTES)]
                         .map(|area| bases.address_at(hop.team.rank(member), area)),
-                    false => own(from.region(index)),
+                    false => local_target(from.region(index)),
                 }
             };
             let all = || 0..self.stages * size;
@@ -341,7 +345,9 @@ impl Layout {
                 ),
                 (
                     hop.returned,
-                    all().map(|index| own(hop.outbox.region(index))).collect(),
+                    all()
+                        .map(|index| local_target(hop.outbox.region(index)))
+                        .collect(),
                 ),
             ]);
         }

@@ -1,22 +1,23 @@
 //! Expert-parallel dispatch and combine, as DeepEP measures them.
 //!
-//! `routing` says where tokens go and `census` counts them. `choice` picks a path, `layout` places
-//! its hops in memory and `program` turns them into steps, which an `Engine` (`gpu` or `host`)
-//! takes. `trial` times each operation, and `check` holds it against `data`.
+//! `routing` says where tokens go, and `token_counts` counts them. `path_choice` picks a path, and
+//! `layout` places its hops in memory. `program` turns the hops into steps, which an `Engine`
+//! (`gpu` or `host`) runs. `trial` times each operation, and `check` compares its result with
+//! `data`.
 
-mod census;
 mod check;
-mod choice;
 mod data;
 mod engine;
 mod gpu;
 mod host;
 mod layout;
+mod path_choice;
 mod program;
 mod routing;
 mod shape;
 #[cfg(test)]
 mod tests;
+mod token_counts;
 mod trial;
 #[cfg(feature = "internals")]
 pub mod virtual_ranks;
@@ -26,16 +27,16 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use self::census::Census;
 use self::check::Checker;
-use self::choice::Choice;
 use self::data::Data;
 use self::engine::{Engine, Runner};
-use self::layout::Layout;
+use self::layout::MemoryLayout;
+use self::path_choice::PathChoice;
 pub use self::routing::Gating;
 use self::routing::Routing;
-pub use self::shape::Shape;
+pub use self::shape::MoeShape;
 use self::shape::Topology;
+use self::token_counts::TokenCounts;
 use self::trial::Trials;
 use super::BenchContext;
 use crate::bench::{Carrier, Workload, collective_backend};
@@ -46,14 +47,14 @@ use crate::record::{
     Backend, Benchmark, Code, DataType, Event, Expert, ExpertPath, ExpertRun, Family, Finding,
 };
 
-/// A stage of fewer tokens would spend more on launches than it hides of the network.
+/// With fewer tokens in a stage, the extra launches would cost more time than the pipelining saves.
 const STAGE_TOKENS: usize = 1024;
 const MAX_STAGES: usize = 8;
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Plan {
     #[serde(flatten)]
-    pub shape: Shape,
+    pub shape: MoeShape,
     #[serde(flatten)]
     pub gating: Gating,
     pub datatypes: Vec<DataType>,
@@ -68,16 +69,19 @@ pub struct Plan {
     pub contexts: usize,
     pub stages: Option<usize>,
     pub traffic_class: Option<i32>,
-    /// Of a kernel, and of the processor that waits for it.
-    pub gpu_patience: Duration,
-    pub cpu_patience: Duration,
+    /// How long a kernel waits for its peers. `cpu_timeout` is how long the CPU waits for the
+    /// kernel.
+    #[serde(rename = "gpu_patience")]
+    pub gpu_timeout: Duration,
+    #[serde(rename = "cpu_patience")]
+    pub cpu_timeout: Duration,
 }
 
 /// DeepEP's defaults.
 impl Default for Plan {
     fn default() -> Self {
         Self {
-            shape: Shape {
+            shape: MoeShape {
                 tokens: 4096,
                 hidden: 7168,
                 topk: 6,
@@ -102,8 +106,8 @@ impl Default for Plan {
             contexts: 4,
             stages: None,
             traffic_class: None,
-            gpu_patience: Duration::from_secs(100),
-            cpu_patience: Duration::from_secs(100),
+            gpu_timeout: Duration::from_secs(100),
+            cpu_timeout: Duration::from_secs(100),
         }
     }
 }
@@ -113,7 +117,7 @@ impl Plan {
     pub fn training() -> Self {
         let plan = Self::default();
         Self {
-            shape: Shape {
+            shape: MoeShape {
                 tokens: 8192,
                 topk: 8,
                 ..plan.shape
@@ -123,11 +127,11 @@ impl Plan {
         }
     }
 
-    /// With enough iterations for a 99th percentile.
+    /// A decode shape, with enough iterations for a 99th percentile.
     pub fn decode() -> Self {
         let plan = Self::training();
         Self {
-            shape: Shape {
+            shape: MoeShape {
                 tokens: 128,
                 ..plan.shape
             },
@@ -159,16 +163,16 @@ pub fn run(plan: &Plan, backend: Backend, ctx: BenchContext) -> Result<()> {
     }
 }
 
-/// A plan, fitted to the job that runs it.
-struct Course<'a> {
+/// A plan with the routing and the memory layout for this job.
+struct ResolvedPlan<'a> {
     plan: &'a Plan,
     topology: Topology,
     routing: Routing,
-    census: Census,
-    layout: Layout,
+    token_counts: TokenCounts,
+    layout: MemoryLayout,
 }
 
-impl<'a> Course<'a> {
+impl<'a> ResolvedPlan<'a> {
     /// Every process calls this.
     fn new(
         plan: &'a Plan,
@@ -184,31 +188,33 @@ impl<'a> Course<'a> {
             _ => 1,
         };
         let routing = Routing::new(&shape, topology.ranks, plan.gating);
-        let census = Census::take(&shape, &topology, &routing, stages);
-        let fullest = ctx.job.decide(&census.fullest, census::fullest)?;
-        let layout = Layout::new(
+        let token_counts = TokenCounts::new(&shape, &topology, &routing, stages);
+        let max_region_rows = ctx
+            .job
+            .decide(&token_counts.max_region_rows, token_counts::max_region_rows)?;
+        let layout = MemoryLayout::new(
             shape,
             &topology,
             path,
             stages,
-            fullest,
-            census.expanded_slots(shape.alignment),
+            max_region_rows,
+            token_counts.expanded_slots(shape.alignment),
         );
         Ok(Self {
             plan,
             topology,
             routing,
-            census,
+            token_counts,
             layout,
         })
     }
 
-    /// `run` has what only the engine knows.
+    /// `run` holds the fields that only the backend knows.
     fn measure(
         &self,
         engine: &mut dyn Engine,
         backend: Backend,
-        choice: &Choice,
+        choice: &PathChoice,
         run: ExpertRun,
         started: Instant,
         ctx: BenchContext,
@@ -218,14 +224,16 @@ impl<'a> Course<'a> {
                 plan,
                 topology,
                 routing,
-                census,
+                token_counts,
                 layout,
             },
             BenchContext { job, sink, .. },
         ) = (self, ctx);
         let init_time_us = job.max(started.elapsed().as_secs_f64() * 1e6)?;
-        let imbalance =
-            routing::imbalance(&job.gather(&census.received.len())?.unwrap_or_default());
+        let imbalance = routing::imbalance(
+            &job.gather(&token_counts.received.len())?
+                .unwrap_or_default(),
+        );
         let expert = Expert {
             tokens: plan.shape.tokens,
             hidden: plan.shape.hidden,
@@ -262,7 +270,7 @@ impl<'a> Course<'a> {
         let checker = Checker {
             topology,
             routing,
-            census,
+            token_counts,
             data: &data,
         };
         Trials {
@@ -272,7 +280,7 @@ impl<'a> Course<'a> {
             ctx,
         }
         .run()?;
-        // Nobody frees what a peer may still write to.
+        // Wait for all ranks, so that no rank frees memory that a peer may still write to.
         job.barrier()
     }
 

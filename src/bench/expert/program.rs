@@ -1,6 +1,6 @@
 //! Dispatch and combine as steps over a layout. They are the same for every path and memory.
 
-use super::layout::{Area, Bases, Carrier, Hop, Layout, Regions};
+use super::layout::{Area, Bases, Hop, MemoryLayout, Regions, RemoteTransfer};
 use super::shape::TokenRow;
 use crate::backend::nccl::Puts;
 use crate::measure::tokens::{Arrange, Buckets, COUNT_BYTES, FanOut, Fold, Kernel, Route, Rows};
@@ -11,10 +11,10 @@ use crate::record::Variant;
 pub enum Step {
     Zero(Area),
     Kernel(Kernel),
-    /// Among the ranks that store to each other.
+    /// A barrier among the ranks that store directly to each other's memory.
     Barrier,
-    /// The processor reads the counts of a hop, which it needs to start an exchange.
-    Learn {
+    /// The CPU reads the counts of a hop, which it needs to start an exchange.
+    ReadCounts {
         hop: usize,
     },
     Exchange {
@@ -41,31 +41,31 @@ pub enum Lengths {
 #[derive(Debug, Default)]
 pub struct Program {
     /// Untimed: it makes all ranks start together.
-    pub line_up: Vec<Step>,
+    pub start_barrier: Vec<Step>,
     pub communication: Vec<Step>,
-    /// Local work, which is timed apart.
+    /// Local work after the communication. It is timed separately.
     pub tail: Vec<Step>,
 }
 
 impl Program {
     /// In the order that they run.
     pub fn parts(&self) -> [&[Step]; 3] {
-        [&self.line_up, &self.communication, &self.tail]
+        [&self.start_barrier, &self.communication, &self.tail]
     }
 }
 
 pub struct Compiler<'a> {
-    pub layout: &'a Layout,
+    pub layout: &'a MemoryLayout,
     pub bases: &'a Bases,
 }
 
 impl Compiler<'_> {
-    /// One for each stage, and one for lining up.
+    /// The number of GIN signals: one for each stage, and one for the start barrier.
     pub fn signals(stages: usize) -> usize {
         stages + 1
     }
 
-    /// A cached dispatch follows a plain one.
+    /// A cached dispatch must run after a plain one, because it reuses that routing.
     pub fn dispatch(&self, variant: Variant, row: TokenRow) -> Program {
         let (layout, routes) = (self.layout, variant != Variant::Cached);
         let mut program = self.program();
@@ -84,7 +84,7 @@ impl Compiler<'_> {
         if routes {
             steps.extend(layout.hops.iter().map(|hop| Step::Zero(hop.outbox.counts)));
         }
-        // The waits for the hop before, by stage.
+        // For each stage, the wait for the puts of the previous hop.
         let mut awaited = Vec::new();
         for (index, hop) in layout.hops.iter().enumerate() {
             let mut waits = std::mem::take(&mut awaited).into_iter();
@@ -94,8 +94,8 @@ impl Compiler<'_> {
                 steps.extend(route(rows, buckets, hop.first_expert, hop.experts_each));
                 steps.push(Step::Kernel(Kernel::FanOut(FanOut { rows, buckets })));
                 let (from, to) = (hop.outbox.of(stage), hop.inbox.of(stage));
-                match hop.carrier {
-                    Some(Carrier::Puts) => {
+                match hop.remote_transfer {
+                    Some(RemoteTransfer::Puts) => {
                         let count_offsets =
                             routes.then_some([from.counts.offset, to.counts.offset]);
                         let puts = Puts {
@@ -105,7 +105,7 @@ impl Compiler<'_> {
                         awaited.push(self.wait(&puts));
                         steps.push(Step::Put(puts));
                     }
-                    Some(Carrier::Exchange) => {
+                    Some(RemoteTransfer::Exchange) => {
                         if routes {
                             steps.push(exchange(
                                 index,
@@ -113,7 +113,7 @@ impl Compiler<'_> {
                                 COUNT_BYTES,
                                 Lengths::One,
                             ));
-                            steps.push(Step::Learn { hop: index });
+                            steps.push(Step::ReadCounts { hop: index });
                         }
                         steps.push(exchange(
                             index,
@@ -149,7 +149,7 @@ impl Compiler<'_> {
         program
     }
 
-    /// It retraces the latest dispatch, which was of the same layout.
+    /// A combine reverses the route of the latest dispatch, which must have used the same layout.
     pub fn combine(&self, variant: Variant) -> Program {
         let (layout, row) = (self.layout, self.layout.shape.sum_row());
         let (mut program, mut awaited) = (self.program(), Vec::new());
@@ -174,14 +174,14 @@ impl Compiler<'_> {
             for (index, hop) in layout.hops.iter().enumerate().rev() {
                 steps.push(Step::Kernel(Kernel::Fold(fold(terms, hop.back))));
                 let (from, to) = (hop.inbox.of(stage), hop.outbox.of(stage));
-                match hop.carrier {
+                match hop.remote_transfer {
                     // Only the first hop has puts, so nothing of this stage waits for them.
-                    Some(Carrier::Puts) => {
+                    Some(RemoteTransfer::Puts) => {
                         let puts = self.puts(hop, stage, [from, to], row.bytes);
                         awaited.push(self.wait(&puts));
                         steps.push(Step::Put(puts));
                     }
-                    Some(Carrier::Exchange) => steps.push(exchange(
+                    Some(RemoteTransfer::Exchange) => steps.push(exchange(
                         index,
                         [from.rows, to.rows],
                         row.bytes,
@@ -207,17 +207,17 @@ impl Compiler<'_> {
     }
 
     fn program(&self) -> Program {
-        let mut line_up = Vec::new();
+        let mut start_barrier = Vec::new();
         for (index, hop) in self.layout.hops.iter().enumerate() {
-            match hop.carrier {
-                Some(Carrier::Puts) => {
+            match hop.remote_transfer {
+                Some(RemoteTransfer::Puts) => {
                     let first = self.puts(hop, 0, [hop.outbox, hop.inbox], 0);
                     let puts = Puts {
                         counts: None,
                         signal: self.layout.stages,
                         ..first
                     };
-                    line_up.extend([
+                    start_barrier.extend([
                         Step::Put(puts.clone()),
                         Step::Await {
                             puts,
@@ -225,19 +225,19 @@ impl Compiler<'_> {
                         },
                     ]);
                 }
-                Some(Carrier::Exchange) => {
+                Some(RemoteTransfer::Exchange) => {
                     let areas = self
                         .layout
-                        .knocks
+                        .barrier_areas
                         .map(|area| area.part(0, hop.team.size * COUNT_BYTES));
-                    line_up.push(exchange(index, areas, COUNT_BYTES, Lengths::One));
+                    start_barrier.push(exchange(index, areas, COUNT_BYTES, Lengths::One));
                 }
                 None => {}
             }
-            line_up.extend(barrier(hop));
+            start_barrier.extend(barrier(hop));
         }
         Program {
-            line_up,
+            start_barrier,
             ..Program::default()
         }
     }
@@ -263,7 +263,7 @@ impl Compiler<'_> {
         }
     }
 
-    /// The two ends of one stage of a hop.
+    /// The source rows and the destination buckets of one stage of a hop.
     fn hop(&self, hop: &Hop, table: Area, stage: usize, row_bytes: usize) -> (Rows, Buckets) {
         let buckets = Buckets {
             table: self.bases.address(self.of_stage(table, stage)),
@@ -319,7 +319,7 @@ impl Compiler<'_> {
         }
     }
 
-    /// The last also waits for this rank's own puts, or a slow sender would look fast.
+    /// The last stage also waits for this rank's own puts. Otherwise a slow sender would look fast.
     fn wait(&self, puts: &Puts) -> Step {
         Step::Await {
             puts: puts.clone(),

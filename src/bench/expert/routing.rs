@@ -3,18 +3,18 @@
 
 use serde::Serialize;
 
-use super::shape::Shape;
+use super::shape::MoeShape;
 use crate::measure::tokens::{MAX_TOPK, NOWHERE};
 
-/// Tokens by which the imbalance is set.
+/// How many tokens are sampled to calibrate the imbalance.
 const SAMPLE: usize = 4096;
-/// Above this, finding experts outside rank 0 would take too many draws.
-const MAX_FAVOUR: f64 = 0.99;
+/// With a larger bias, it would take too many random draws to find experts outside rank 0.
+const MAX_RANK_0_BIAS: f64 = 0.99;
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct Gating {
     pub seed: u64,
-    /// Rank 0's received tokens over the mean of the others'.
+    /// The number of tokens that rank 0 receives, divided by the mean of the other ranks.
     pub unbalanced_ratio: f64,
     /// A choice's chance of being unused.
     pub masked_ratio: f64,
@@ -26,8 +26,8 @@ pub struct Routing {
     topk: usize,
     experts: usize,
     pub experts_per_rank: usize,
-    /// The chance that a draw is among rank 0's experts alone.
-    favour: f64,
+    /// The probability that a random draw picks only among rank 0's experts.
+    rank_0_bias: f64,
 }
 
 pub struct Choices {
@@ -36,10 +36,10 @@ pub struct Choices {
     topk: usize,
 }
 
-/// SplitMix64.
-pub struct Draws(u64);
+/// A small pseudo-random number generator.
+pub struct SplitMix64(u64);
 
-impl Draws {
+impl SplitMix64 {
     pub fn new(keys: [u64; 2]) -> Self {
         Self(Self(Self(keys[0]).next() ^ keys[1]).next())
     }
@@ -55,30 +55,34 @@ impl Draws {
         (self.next() % limit as u64) as usize
     }
 
-    /// From 0 up to 1, without the 1.
+    /// A uniform number in [0, 1).
     pub fn fraction(&mut self) -> f64 {
         (self.next() >> 11) as f64 / (1u64 << 53) as f64
     }
 }
 
 impl Routing {
-    pub fn new(shape: &Shape, ranks: usize, gating: Gating) -> Self {
+    pub fn new(shape: &MoeShape, ranks: usize, gating: Gating) -> Self {
         let even = Self {
             gating,
             topk: shape.topk,
             experts: shape.experts,
             experts_per_rank: shape.experts / ranks,
-            favour: 0.0,
+            rank_0_bias: 0.0,
         };
         if gating.unbalanced_ratio == 1.0 || ranks == 1 {
             return even;
         }
-        let (mut low, mut high) = (0.0, MAX_FAVOUR);
+        let (mut low, mut high) = (0.0, MAX_RANK_0_BIAS);
         for _ in 0..12 {
-            let favour = f64::midpoint(low, high);
+            let rank_0_bias = f64::midpoint(low, high);
             let mut received = vec![0; ranks];
             for source in 0..SAMPLE {
-                let choices = Self { favour, ..even }.of(source);
+                let choices = Self {
+                    rank_0_bias,
+                    ..even
+                }
+                .of(source);
                 choices
                     .buckets(even.experts_per_rank)
                     .for_each(|rank| received[rank] += 1);
@@ -87,17 +91,18 @@ impl Routing {
                 &mut high
             } else {
                 &mut low
-            }) = favour;
+            }) = rank_0_bias;
         }
         Self {
-            favour: high,
+            rank_0_bias: high,
             ..even
         }
     }
 
-    /// The best of uniform scores are distinct experts drawn evenly, so no score is made.
+    /// The choices of one token. The top k of uniform scores are k distinct experts drawn
+    /// uniformly, so this draws the experts directly and computes no scores.
     pub fn of(&self, source: usize) -> Choices {
-        let mut draws = Draws::new([self.gating.seed, source as u64]);
+        let mut rng = SplitMix64::new([self.gating.seed, source as u64]);
         let mut choices = Choices {
             ids: [NOWHERE; MAX_TOPK],
             weights: [0.0; MAX_TOPK],
@@ -105,8 +110,8 @@ impl Routing {
         };
         for choice in 0..self.topk {
             choices.ids[choice] = loop {
-                let is_favoured = draws.fraction() < self.favour;
-                let id = draws.below(if is_favoured {
+                let is_favoured = rng.fraction() < self.rank_0_bias;
+                let id = rng.below(if is_favoured {
                     self.experts_per_rank
                 } else {
                     self.experts
@@ -117,9 +122,9 @@ impl Routing {
             };
         }
         for choice in 0..self.topk {
-            match draws.fraction() < self.gating.masked_ratio {
+            match rng.fraction() < self.gating.masked_ratio {
                 true => choices.ids[choice] = NOWHERE,
-                false => choices.weights[choice] = (1.0 - draws.fraction()) as f32,
+                false => choices.weights[choice] = (1.0 - rng.fraction()) as f32,
             }
         }
         choices
@@ -142,8 +147,8 @@ impl Choices {
             .map(|(choice, &id)| (choice, id as usize))
     }
 
-    /// The ranks or groups that the token goes to, when each has so many experts. Each comes once,
-    /// at its last choice.
+    /// The ranks or groups that the token goes to, if each has `experts_each` experts. Each is
+    /// listed once, at the position of its last choice.
     pub fn buckets(&self, experts_each: usize) -> impl Iterator<Item = usize> {
         let buckets = move || self.used().map(move |(_, id)| id / experts_each);
         let is_last = move |&(index, bucket): &(usize, usize)| {
@@ -156,7 +161,8 @@ impl Choices {
     }
 }
 
-/// Of the tokens that each rank receives.
+/// Rank 0's count divided by the mean of the others. `received` has the number of tokens that each
+/// rank receives.
 pub fn imbalance(received: &[usize]) -> Option<f64> {
     let (&first, others) = received.split_first()?;
     let mean = others.iter().sum::<usize>() as f64 / others.len() as f64;

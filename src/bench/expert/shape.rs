@@ -9,11 +9,11 @@ use crate::error::{ErrorKind, Result};
 use crate::measure::tokens::{LINE, MAX_TOPK};
 use crate::record::DataType;
 
-/// Channels to one scale of an FP8 payload.
+/// How many channels of an FP8 payload share one scale.
 pub const BLOCK: usize = 128;
 
 #[derive(Clone, Copy, Debug, Serialize)]
-pub struct Shape {
+pub struct MoeShape {
     pub tokens: usize,
     pub hidden: usize,
     pub topk: usize,
@@ -29,7 +29,7 @@ pub struct Topology {
     pub ranks: usize,
     /// DeepEP's scale-up ranks. A token crosses the network once for each group.
     pub group_size: usize,
-    /// So many ranks in a row reach each other by load and store.
+    /// This many consecutive ranks reach each other by load and store.
     pub team_size: usize,
     /// For each rank, whether this one reaches it through the network.
     pub is_remote: Vec<bool>,
@@ -53,12 +53,12 @@ pub struct SumRow {
     pub bytes: usize,
 }
 
-impl Shape {
+impl MoeShape {
     pub fn tokens_of(&self, rank: usize) -> usize {
         self.tokens.saturating_sub(rank).max(1)
     }
 
-    /// The numbers by which the whole job knows a rank's tokens.
+    /// The job-wide numbers of a rank's tokens.
     pub fn sources_of(&self, rank: usize) -> std::ops::Range<usize> {
         rank * self.tokens..rank * self.tokens + self.tokens_of(rank)
     }
@@ -91,13 +91,14 @@ impl Shape {
     }
 
     /// The longest row of any kind.
-    pub fn row_room(&self) -> usize {
+    pub fn max_row_bytes(&self) -> usize {
         let rows =
             [DataType::F8e4m3, DataType::Bfloat16].map(|datatype| self.token_row(datatype).bytes);
         rows.into_iter().fold(self.sum_row().bytes, usize::max)
     }
 
-    /// As DeepEP counts a token, with 64-bit ids and no source or padding.
+    /// The bytes of a token as DeepEP counts them: with 64-bit ids, and without the source or
+    /// padding.
     pub fn counted_dispatch_bytes(&self, datatype: DataType) -> usize {
         self.token_row(datatype).ids_at + 12 * self.topk
     }
@@ -106,7 +107,8 @@ impl Shape {
         2 * self.hidden + 4 * self.topk
     }
 
-    /// The limits are DeepEP's, but for the last: kernels count a job's choices in 32 bits.
+    /// The limits are DeepEP's, except the last. That one exists because the kernels count a job's
+    /// choices in 32 bits.
     pub fn check(&self, datatypes: &[DataType], ranks: usize) -> Result<()> {
         let Self {
             tokens,
@@ -162,7 +164,8 @@ impl Shape {
 }
 
 impl Topology {
-    /// `hosts` tells each rank's host from the others. `team_size` is what the library says, if it does. Otherwise a team is a host.
+    /// `hosts` identifies each rank's host. `team_size` comes from the library, if it reports one.
+    /// Otherwise each host is a team.
     pub fn new<Host: Eq + Hash>(
         rank: usize,
         hosts: &[Host],

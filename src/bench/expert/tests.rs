@@ -25,7 +25,7 @@ fn near(found: usize, expected: f64) -> bool {
 #[test]
 fn a_token_has_deepeps_bytes() {
     for (topk, expected) in [(6, [7464, 14408, 14360]), (8, [7488, 14432, 14368])] {
-        let shape = Shape {
+        let shape = MoeShape {
             topk,
             ..Plan::default().shape
         };
@@ -45,14 +45,14 @@ fn a_token_has_deepeps_bytes() {
 #[test]
 fn the_bytes_are_those_of_a_published_run() {
     let Plan { shape, gating, .. } = Plan::training();
-    let census = Census::take(
+    let token_counts = TokenCounts::new(
         &shape,
         &topology(4, 2, 8, true),
         &Routing::new(&shape, 16, gating),
         1,
     );
-    let bytes = census.bytes(&shape, 4, FP8, false);
-    assert_eq!(bytes.scale_up, census.received.len() * 7488);
+    let bytes = token_counts.bytes(&shape, 4, FP8, false);
+    assert_eq!(bytes.scale_up, token_counts.received.len() * 7488);
     assert!(near(bytes.scale_up, 400_593_024.0), "{bytes:?}");
     assert!(
         near(bytes.scale_out, 8188.0 * 1.993 * 7488.0) && near(bytes.scale_out, 115.0 * 1064e3),
@@ -78,7 +78,7 @@ fn tokens_reach_as_many_groups_as_uniform_scores_would() {
 
 #[test]
 fn the_imbalance_and_the_masked_share_are_those_asked_for() {
-    let shape = Shape {
+    let shape = MoeShape {
         topk: 4,
         ..Plan::default().shape
     };
@@ -119,12 +119,12 @@ fn hosts_form_groups_only_in_equal_runs() {
 }
 
 prop_compose! {
-    fn jobs()(hosts in 1..4usize, each in 1..4usize, own in 1..5usize, tokens in 1..40usize, topk in 1..9usize,
+    fn jobs()(hosts in 1..4usize, each in 1..4usize, experts_per_rank in 1..5usize, tokens in 1..40usize, topk in 1..9usize,
               seed: u64, masked_ratio in prop::sample::select(vec![0.0, 0.3, 1.0]))
-        -> (usize, usize, Shape, Routing)
+        -> (usize, usize, MoeShape, Routing)
     {
-        let experts = hosts * each * own;
-        let shape = Shape { tokens, hidden: 96, topk: topk.min(experts), experts, alignment: 4, biases: 1 };
+        let experts = hosts * each * experts_per_rank;
+        let shape = MoeShape { tokens, hidden: 96, topk: topk.min(experts), experts, alignment: 4, biases: 1 };
         let gating = Gating { seed, unbalanced_ratio: 1.0, masked_ratio };
         (hosts, each, shape, Routing::new(&shape, hosts * each, gating))
     }
@@ -146,7 +146,7 @@ proptest! {
 
     #[test]
     fn bytes_are_one_copy_for_each_rank_and_node((hosts, each, shape, routing) in jobs(), is_hybrid: bool, ignores: bool) {
-        let (ranks, own) = (hosts * each, routing.experts_per_rank);
+        let (ranks, experts_per_rank) = (hosts * each, routing.experts_per_rank);
         let pairs = |sender, each: usize| {
             let of = |source| Vec::from_iter(routing.of(source).used().map(|(_, id)| (source, id / each)));
             BTreeSet::from_iter(shape.sources_of(sender).flat_map(of))
@@ -154,13 +154,13 @@ proptest! {
         let is_two_hop = is_hybrid && hosts > 1;
         let group = if is_two_hop { each } else { ranks };
         for rank in 0..ranks {
-            let census = Census::take(&shape, &topology(rank, hosts, each, is_hybrid), &routing, 1);
+            let token_counts = TokenCounts::new(&shape, &topology(rank, hosts, each, is_hybrid), &routing, 1);
             let senders = (0..ranks).filter(|sender| !ignores || sender % group != rank % group);
-            let received = senders.flat_map(|sender| pairs(sender, own)).filter(|pair| pair.1 == rank).count();
-            let nodes = pairs(rank, own * each);
+            let received = senders.flat_map(|sender| pairs(sender, experts_per_rank)).filter(|pair| pair.1 == rank).count();
+            let nodes = pairs(rank, experts_per_rank * each);
             let other_nodes = nodes.iter().filter(|pair| pair.1 != rank / each).count();
-            let far_ranks = pairs(rank, own).iter().filter(|pair| pair.1 / each != rank / each).count();
-            let (bytes, counted) = (census.bytes(&shape, rank, FP8, ignores), 96 + 4 + 12 * shape.topk);
+            let far_ranks = pairs(rank, experts_per_rank).iter().filter(|pair| pair.1 / each != rank / each).count();
+            let (bytes, counted) = (token_counts.bytes(&shape, rank, FP8, ignores), 96 + 4 + 12 * shape.topk);
             prop_assert_eq!(bytes.scale_up, counted * received);
             prop_assert_eq!(bytes.scale_out, counted * usize::from(is_two_hop) * if ignores { other_nodes } else { nodes.len() });
             prop_assert_eq!(bytes.network, shape.token_row(FP8.2).bytes * if is_two_hop { other_nodes } else { far_ranks });
@@ -170,12 +170,12 @@ proptest! {
     #[test]
     fn areas_are_apart_and_shared_ones_lie_alike_on_every_rank((hosts, each, shape, _) in jobs(), is_hybrid: bool, stages in 1..4usize) {
         let areas = |rank| {
-            let layout = Layout::new(shape, &topology(rank, hosts, each, is_hybrid), ExpertPath::Gin, stages, [3, 5], 7 + rank);
+            let layout = MemoryLayout::new(shape, &topology(rank, hosts, each, is_hybrid), ExpertPath::Gin, stages, [3, 5], 7 + rank);
             let mut areas = vec![layout.tokens.rows, layout.output.rows, layout.output.counts, layout.output_places, layout.results, layout.flags];
             for hop in &layout.hops {
                 areas.extend([hop.inbox.rows, hop.inbox.counts, hop.outbox.rows, hop.outbox.counts, hop.places, hop.forward]);
             }
-            areas.extend(layout.wholes().map(|whole| Area { offset: whole.bytes, ..whole }));
+            areas.extend(layout.allocations().map(|whole| Area { offset: whole.bytes, ..whole }));
             let mut spans = Vec::from_iter(areas.iter().map(|area| (area.is_shared, area.offset, area.offset + area.bytes)));
             spans.sort_unstable();
             spans

@@ -1,9 +1,9 @@
-//! Each operation in turn: timed, run once more to be checked, and reported.
+//! Times each operation, runs it once more to check it, and reports it.
 
 use serde::{Deserialize, Serialize};
 
 use super::Plan;
-use super::check::{Checker, Delivery, Wrong};
+use super::check::{Checker, Delivery, WrongRows};
 use super::engine::Runner;
 use super::program::{Compiler, Program};
 use crate::bench::BenchContext;
@@ -28,11 +28,11 @@ struct Report {
     host: String,
     figures: Option<RankExchange>,
     times_us: Vec<f64>,
-    wrong: Option<Wrong>,
+    wrong: Option<WrongRows>,
 }
 
 impl Trials<'_> {
-    /// A combine is in BF16 whatever was dispatched, so it follows only the first type.
+    /// A combine is always in BF16, so it is measured only after the first data type.
     pub fn run(&mut self) -> Result<()> {
         for (index, &datatype) in self.plan.datatypes.iter().enumerate() {
             let plain = self.dispatch(Variant::Plain, datatype, None)?;
@@ -55,7 +55,7 @@ impl Trials<'_> {
         }
     }
 
-    /// A cached one must repeat the order of the `earlier`, with a new payload.
+    /// A cached dispatch must deliver a new payload in the same order as `earlier`.
     fn dispatch(
         &mut self,
         variant: Variant,
@@ -64,11 +64,11 @@ impl Trials<'_> {
     ) -> Result<Delivery> {
         let (row, round) = (self.plan.shape.token_row(datatype), variant as u64);
         let program = self.compiler().dispatch(variant, row);
-        self.checker.give_tokens(&mut self.runner, row, round)?;
+        self.checker.write_tokens(&mut self.runner, row, round)?;
         let times = self.measure(program, Phase::Dispatch, variant)?;
         let checked = self.plan.checks.then(|| {
             self.checker
-                .dispatched(&mut self.runner, variant, row, round)
+                .check_dispatch(&mut self.runner, variant, row, round)
         });
         let (mut wrong, delivery) = checked.transpose()?.unzip();
         if let (Some(wrong), Some(_)) = (
@@ -83,7 +83,8 @@ impl Trials<'_> {
 
     fn combine(&mut self, variant: Variant, delivery: &Delivery) -> Result<()> {
         let program = self.compiler().combine(variant);
-        self.checker.give_answers(&mut self.runner, delivery)?;
+        self.checker
+            .write_expert_outputs(&mut self.runner, delivery)?;
         let times = self.measure(program, Phase::Combine, variant)?;
         let wrong = self
             .plan
@@ -126,7 +127,7 @@ impl Trials<'_> {
     }
 
     fn once(&mut self) -> Result<[f64; 2]> {
-        // It keeps one operation's stores and signals from meeting the next one's.
+        // The barrier keeps one operation's stores and signals apart from those of the next.
         self.ctx.job.barrier()?;
         self.runner.time()
     }
@@ -135,12 +136,12 @@ impl Trials<'_> {
         &self,
         operation: (Phase, Variant, DataType),
         times: Vec<[f64; 2]>,
-        wrong: Option<Wrong>,
+        wrong: Option<WrongRows>,
     ) -> Result<()> {
         let (BenchContext { job, sink, .. }, plan) = (self.ctx, self.plan);
         let bytes =
             self.checker
-                .census
+                .token_counts
                 .bytes(&plan.shape, job.rank(), operation, plan.ignores_local);
         let [times_us, tails_us] =
             [0, 1].map(|part| Vec::from_iter(times.iter().map(|seconds| 1e6 * seconds[part])));
@@ -173,7 +174,7 @@ impl Trials<'_> {
     }
 }
 
-/// Nothing moved in no time is no rate either.
+/// Returns 0 if the time is 0, to avoid dividing by zero.
 fn gb_s(bytes: usize, time_us: f64) -> f64 {
     if time_us > 0.0 {
         bytes as f64 / time_us / 1e3
@@ -224,7 +225,7 @@ fn wrong_data(
     reports: &[Report],
 ) -> Option<Finding> {
     reports.iter().enumerate().find_map(|(rank, Report { host, wrong, .. })| {
-        let Wrong { count, first } = wrong.as_ref()?;
+        let WrongRows { count, first } = wrong.as_ref()?;
         let name = operation_name(phase, variant);
         let message = format!("wrong data at rank {rank} (host {host}) after {name}: {}; {count} wrong there", first.as_ref()?);
         let remedy = "Any rank or link before this one may be the source: try another --path, and halve the job.";

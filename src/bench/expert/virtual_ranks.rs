@@ -1,33 +1,33 @@
-//! The window path with several ranks on one GPU, for machines that have no more. The ranks take
-//! turns, and a barrier is the end of a turn.
+//! Runs the window path with several ranks on one GPU, for machines that have only one. The ranks
+//! run one after the other, each up to its barrier.
 
-use super::census::{self, Census};
-use super::check::{Checker, Wrong};
+use super::check::{Checker, WrongRows};
 use super::data::Data;
 use super::engine::Runner;
 use super::gpu::engine::GpuEngine;
-use super::layout::Layout;
+use super::layout::MemoryLayout;
 use super::program::{Compiler, Program, Step};
 use super::routing::Routing;
 use super::shape::Topology;
-use super::{Plan, Shape};
+use super::token_counts::{self, TokenCounts};
+use super::{MoeShape, Plan};
 use crate::backend::cuda::{Device, DeviceBuffer};
 use crate::error::Result;
 use crate::record::{DataType, ExpertPath, Phase, Variant, operation_name};
 
 const RANKS: usize = 8;
 
-pub struct Outcome {
+pub struct OperationResult {
     pub name: &'static str,
     pub wrong: u64,
     /// Bytes read and written by the communication of all ranks, over the sum of their times.
     pub gb_s: f64,
 }
 
-pub fn run(device: Device, tokens: usize, hidden: usize) -> Result<Vec<Outcome>> {
+pub fn run(device: Device, tokens: usize, hidden: usize) -> Result<Vec<OperationResult>> {
     let training = Plan::training();
     let plan = Plan {
-        shape: Shape {
+        shape: MoeShape {
             tokens,
             hidden,
             biases: 1,
@@ -42,30 +42,35 @@ pub fn run(device: Device, tokens: usize, hidden: usize) -> Result<Vec<Outcome>>
     );
     let topologies =
         Vec::from_iter((0..RANKS).map(|rank| Topology::new(rank, &[0; RANKS], None, true)));
-    let censuses = Vec::from_iter(
+    let counts_by_rank = Vec::from_iter(
         topologies
             .iter()
-            .map(|topology| Census::take(&shape, topology, &routing, 1)),
+            .map(|topology| TokenCounts::new(&shape, topology, &routing, 1)),
     );
-    let fullest = census::fullest(censuses.iter().map(|census| census.fullest).collect());
+    let max_region_rows = token_counts::max_region_rows(
+        counts_by_rank
+            .iter()
+            .map(|token_counts| token_counts.max_region_rows)
+            .collect(),
+    );
     let checkers = topologies
         .iter()
-        .zip(&censuses)
-        .map(|(topology, census)| Checker {
+        .zip(&counts_by_rank)
+        .map(|(topology, token_counts)| Checker {
             topology,
             routing: &routing,
-            census,
+            token_counts,
             data: &data,
         });
     let checkers = Vec::from_iter(checkers);
-    let lay_out = |own: &Checker| {
-        Layout::new(
+    let lay_out = |checker: &Checker| {
+        MemoryLayout::new(
             shape,
-            own.topology,
+            checker.topology,
             ExpertPath::Window,
             1,
-            fullest,
-            own.census.expanded_slots(shape.alignment),
+            max_region_rows,
+            checker.token_counts.expanded_slots(shape.alignment),
         )
     };
     let layouts = Vec::from_iter(checkers.iter().map(lay_out));
@@ -84,22 +89,31 @@ pub fn run(device: Device, tokens: usize, hidden: usize) -> Result<Vec<Outcome>>
     }
     for ((engine, layout), checker) in engines.iter_mut().zip(&layouts).zip(&checkers) {
         let mut runner = Runner::new(engine, layout)?;
-        checker.give_tokens(&mut runner, row, 0)?;
+        checker.write_tokens(&mut runner, row, 0)?;
         runners.push(runner);
     }
 
-    let received: usize = censuses.iter().map(|census| census.received.len()).sum();
-    let sent: usize = (0..RANKS).map(|rank| shape.tokens_of(rank)).sum();
-    let answers: usize = censuses
+    let received: usize = counts_by_rank
         .iter()
-        .flat_map(|census| &census.by_expert)
+        .map(|token_counts| token_counts.received.len())
+        .sum();
+    let sent: usize = (0..RANKS).map(|rank| shape.tokens_of(rank)).sum();
+    let expert_outputs: usize = counts_by_rank
+        .iter()
+        .flat_map(|token_counts| &token_counts.by_expert)
         .map(Vec::len)
         .sum();
-    let mut outcomes = Vec::new();
-    for (variant, answers) in [(Variant::Plain, received), (Variant::Expanded, answers)] {
+    let mut results = Vec::new();
+    for (variant, expert_outputs) in [
+        (Variant::Plain, received),
+        (Variant::Expanded, expert_outputs),
+    ] {
         for (phase, bytes) in [
             (Phase::Dispatch, (sent + received) * row.bytes),
-            (Phase::Combine, (answers + received) * shape.sum_row().bytes),
+            (
+                Phase::Combine,
+                (expert_outputs + received) * shape.sum_row().bytes,
+            ),
         ] {
             let compile = |runner: &Runner| {
                 let compiler = Compiler {
@@ -117,17 +131,17 @@ pub fn run(device: Device, tokens: usize, hidden: usize) -> Result<Vec<Outcome>>
             }
             let (seconds, mut wrong) = (take_turns(&mut runners, &programs)?, 0);
             for (runner, checker) in runners.iter_mut().zip(&checkers) {
-                let Wrong { count, .. } = match phase {
+                let WrongRows { count, .. } = match phase {
                     Phase::Combine => checker.combined(runner)?,
                     Phase::Dispatch => {
-                        let (wrong, delivery) = checker.dispatched(runner, variant, row, 0)?;
-                        checker.give_answers(runner, &delivery)?;
+                        let (wrong, delivery) = checker.check_dispatch(runner, variant, row, 0)?;
+                        checker.write_expert_outputs(runner, &delivery)?;
                         wrong
                     }
                 };
                 wrong += count;
             }
-            outcomes.push(Outcome {
+            results.push(OperationResult {
                 name: operation_name(phase, variant),
                 wrong,
                 gb_s: bytes as f64 / seconds / 1e9,
@@ -137,7 +151,7 @@ pub fn run(device: Device, tokens: usize, hidden: usize) -> Result<Vec<Outcome>>
     drop(runners);
     engines.into_iter().try_for_each(GpuEngine::close)?;
     windows.into_iter().try_for_each(DeviceBuffer::close)?;
-    Ok(outcomes)
+    Ok(results)
 }
 
 /// Returns the seconds of all the communication.

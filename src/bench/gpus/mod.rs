@@ -1,4 +1,4 @@
-//! The GPUs and the NCCL of a job, settled among all processes before any connects.
+//! Assigns GPUs and loads NCCL. All processes agree on the result before they connect.
 
 mod placement;
 
@@ -11,7 +11,7 @@ use crate::error::{ErrorKind, Result};
 use crate::record::{GpuVersions, Host, Rank};
 use crate::transport::gda;
 
-/// This process's.
+/// The GPUs and the NCCL library of this process.
 pub struct Claimed {
     pub nccl: Nccl,
     pub devices: Vec<Device>,
@@ -61,7 +61,8 @@ pub fn claim(
     })
 }
 
-/// Every process calls this. One of each host goes first, so that the others find its cache.
+/// Every process calls this. One process of each host compiles first, so that the others find the
+/// result in the cache.
 pub fn gin_kernels(nccl: Nccl, device: Device, ctx: BenchContext) -> Result<Vec<u8>> {
     let (job, build) = (ctx.job, || {
         nccl.gin_kernels(device.describe()?.compute_capability)
@@ -72,11 +73,11 @@ pub fn gin_kernels(nccl: Nccl, device: Device, ctx: BenchContext) -> Result<Vec<
     job.agree(first.map_or_else(build, Ok))
 }
 
-pub fn check_windows(nccl: Nccl, abilities: CommProperties) -> Result<()> {
+pub fn check_windows(nccl: Nccl, properties: CommProperties) -> Result<()> {
     Err(if !nccl.has_device_api() {
         let cause = format!("NCCL {} does not give its windows' addresses", nccl.version);
         ErrorKind::Unsupported.error(cause, "Install NCCL 2.29.2 or later.")
-    } else if !abilities.has_windows {
+    } else if !properties.has_windows {
         ErrorKind::Unsupported.error(
             "NCCL offers no windows for these GPUs",
             "They need peer access to each other; leave NCCL_P2P_DISABLE, NCCL_CUMEM_ENABLE and NCCL_WIN_ENABLE unset.",
@@ -97,12 +98,12 @@ pub fn check_gin(nccl: Nccl, is_offered: bool, host: &Host) -> Result<()> {
     }
 }
 
-fn check_same_version(own: u32, expected: u32) -> Result<()> {
-    if own == expected {
+fn check_same_version(local: u32, expected: u32) -> Result<()> {
+    if local == expected {
         return Ok(());
     }
     Err(ErrorKind::Nccl.error(
-        format!("NCCL's version code is {own} here, but {expected} for rank 0"),
+        format!("NCCL's version code is {local} here, but {expected} for rank 0"),
         "Give every rank the same library: mpirun passes LD_LIBRARY_PATH only with -x.",
     ))
 }

@@ -9,8 +9,9 @@ use crate::error::{ErrorKind, Result};
 
 const REMEDY: &str = "Start one rank for each GPU: processes per host times -t times -g.";
 
-/// Processes on a host take successive GPUs. If the launcher shows each only some of the host's,
-/// the numbering wraps round, and `check_unshared` tells that from there being too few.
+/// Processes on a host take successive GPUs. If the launcher shows each process only some of the
+/// host's GPUs, the index wraps around. `check_unshared` then detects whether there are really too
+/// few.
 pub fn indices(
     first: Option<usize>,
     local_rank: usize,
@@ -30,13 +31,14 @@ pub fn indices(
     Ok(first..first + wanted)
 }
 
-/// One rank's GPU, as NCCL would tell it from others.
+/// One rank's GPU, identified in the way that NCCL identifies it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Claim {
     pub rank: usize,
     pub host: String,
     pub uuid: String,
-    /// `NCCL_HOSTID`: ranks with different ones pass for different hosts and may share a GPU.
+    /// `NCCL_HOSTID`. NCCL treats ranks with different values as different hosts, so they may share
+    /// a GPU.
     pub host_id: Option<String>,
 }
 

@@ -9,8 +9,8 @@ use crate::backend::cuda::{
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::Job;
 
-/// Or why the cases that need it are waived.
-pub type Possible<T> = std::result::Result<T, String>;
+/// A value, or the reason why the cases that need it are waived.
+pub type OrWaived<T> = std::result::Result<T, String>;
 
 #[derive(Default)]
 pub struct Arenas(BTreeMap<Place, Arena>);
@@ -23,16 +23,17 @@ enum Arena {
 }
 
 impl Arenas {
-    /// `approach` moves this thread near a GPU, which is where the driver then pins memory.
+    /// `bind_near` binds this thread to the CPUs near a GPU, so that the driver pins memory on that
+    /// NUMA node.
     pub fn local(
-        room: BTreeMap<Place, usize>,
+        allocation_sizes: BTreeMap<Place, usize>,
         contexts: &[(usize, Context)],
         huge_pages: bool,
-        mut approach: impl FnMut(usize),
+        mut bind_near: impl FnMut(usize),
     ) -> Result<Self> {
         let allocate = |(place, bytes)| match place {
             Place::Host(gpu) => {
-                approach(gpu);
+                bind_near(gpu);
                 let arena = match huge_pages {
                     true => Arena::Registered(RegisteredBuffer::new(contexts[gpu].1, bytes)?),
                     false => Arena::Pinned(PinnedBuffer::new(contexts[gpu].1, bytes)?),
@@ -45,26 +46,30 @@ impl Arenas {
             )),
             _ => Err(Error::bug("only ranks have multicast memory")),
         };
-        room.into_iter()
+        allocation_sizes
+            .into_iter()
             .map(allocate)
             .collect::<Result<_>>()
             .map(Self)
     }
 
-    /// Every process calls this, and maps every rank's memory. `in_one_clique` is whether NVML
-    /// says that this must work.
+    /// Every process calls this, and maps every rank's memory. `in_one_clique` means that NVML
+    /// reports one NVLink domain. A failure to map is then an error, and not a waiver.
     pub fn shared(
-        room: &BTreeMap<Place, usize>,
+        allocation_sizes: &BTreeMap<Place, usize>,
         context: Context,
         job: &Job,
         in_one_clique: bool,
-    ) -> Result<Possible<Self>> {
-        let bytes = room.get(&Place::Gpu(job.rank())).copied().unwrap_or(1);
-        let own = job.agree(Shareable::allocate(context, bytes))?;
-        let token = job.agree(own.as_ref().map(Shareable::export).transpose())?;
+    ) -> Result<OrWaived<Self>> {
+        let bytes = allocation_sizes
+            .get(&Place::Gpu(job.rank()))
+            .copied()
+            .unwrap_or(1);
+        let memory = job.agree(Shareable::allocate(context, bytes))?;
+        let token = job.agree(memory.as_ref().map(Shareable::export).transpose())?;
         let all = job.all_gather(&(job.host.clone(), token))?;
         if let Some((host, _)) = all.iter().find(|(_, token)| token.is_none()) {
-            own.into_iter().try_for_each(Shareable::close)?;
+            memory.into_iter().try_for_each(Shareable::close)?;
             return Ok(Err(format!(
                 "host {host} has no IMEX channel, so its GPUs cannot share memory"
             )));
@@ -77,7 +82,11 @@ impl Arenas {
                 .insert(Place::Gpu(rank), Arena::Mapped(memory?.map()?));
             Ok(())
         };
-        job.agree(own.into_iter().try_for_each(|own| map(job.rank(), Ok(own))))?;
+        job.agree(
+            memory
+                .into_iter()
+                .try_for_each(|memory| map(job.rank(), Ok(memory))),
+        )?;
         let tokens = all.into_iter().filter_map(|(_, token)| token).enumerate();
         let mapped = tokens
             .filter(|(rank, _)| *rank != job.rank())
@@ -128,7 +137,8 @@ impl Arenas {
         Ok(whole.slice(region.offset..region.offset + region.bytes))
     }
 
-    /// The order of places has multicast memory unbound before its replica goes.
+    /// `Place::Multicast` sorts before `Place::Replica`, so multicast memory is unbound before its
+    /// replica is freed.
     pub fn close(self) -> Result<()> {
         self.0
             .into_iter()

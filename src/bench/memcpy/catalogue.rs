@@ -1,15 +1,16 @@
-//! The test cases: nvbandwidth 0.8's 48 at their indices, then its later ones and ours.
+//! The test cases. The first 48 are those of nvbandwidth 0.8, at the same indices. Its later cases
+//! and busbw's own follow.
 
+use self::Access::*;
+use self::CopyPattern::*;
 use self::Engine::*;
-use self::Shape::*;
-use self::Verb::*;
 use crate::record::Matrix;
 
 #[derive(Clone, Copy, Debug)]
-pub struct Case {
+pub struct TestCase {
     pub name: &'static str,
     pub engine: Engine,
-    pub shape: Shape,
+    pub pattern: CopyPattern,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,43 +26,43 @@ pub enum Engine {
 
 /// A read is issued by the GPU that receives, and a write by the one that sends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verb {
+pub enum Access {
     Read,
     Write,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shape {
+pub enum CopyPattern {
     /// Each GPU reads or writes pinned memory, perhaps with a load beside it.
-    Host(Verb, Load),
+    Host(Access, Load),
     /// The row's GPU reads or writes the column's.
-    Pair(Verb),
-    /// Each does so to the other, at once.
-    Duplex(Verb),
+    Pair(Access),
+    /// The two GPUs read or write each other's memory at the same time.
+    Duplex(Access),
     /// All its peers read or write the column's GPU.
-    AllToOne(Verb),
+    AllToOne(Access),
     /// The column's GPU reads or writes all its peers.
-    OneToAll(Verb),
+    OneToAll(Access),
     Local,
     /// Each GPU only reads or only writes its own memory.
-    LocalOnly(Verb),
+    LocalOnly(Access),
     HostLatency,
     PeerLatency,
-    /// Known by name only: see `COUNTED_WRITES`.
+    /// This case is listed but never run: see `COUNTED_WRITES`.
     CountedLatency,
     /// Each GPU in turn writes multicast memory.
     Broadcast,
-    /// All do so at once.
+    /// All GPUs write multicast memory at the same time.
     AllBroadcast,
     /// The first GPU writes multicast memory, or reads the sum over its members.
-    Multicast(Verb),
+    Multicast(Access),
     /// Each GPU writes to the one half-way round the job.
     Bisect,
-    /// The processor's own work: the row's node does it, to the column's memory.
+    /// A CPU test: the row's NUMA node works on the memory of the column's node.
     Memory(Task),
 }
 
-/// What goes on beside the copy that is measured.
+/// The background traffic that runs during the measured copy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Load {
     pub reverse: bool,
@@ -98,13 +99,13 @@ pub const COUNTED_WRITES: &str =
     "busbw has no counted writes, since they need an undocumented compiler builtin";
 
 macro_rules! cases {
-    ($($name:ident $engine:ident $shape:expr;)*) => {
-        &[$(Case { name: stringify!($name), engine: $engine, shape: $shape }),*]
+    ($($name:ident $engine:ident $pattern:expr;)*) => {
+        &[$(TestCase { name: stringify!($name), engine: $engine, pattern: $pattern }),*]
     };
 }
 
 /// Scripts use the indices, so a new case goes at the end.
-pub const CASES: &[Case] = cases! {
+pub const CASES: &[TestCase] = cases! {
     host_to_device_memcpy_ce                                  Ce  Host(Read, ALONE);
     device_to_host_memcpy_ce                                  Ce  Host(Write, ALONE);
     host_to_device_bidirectional_memcpy_ce                    Ce  Host(Read, REVERSE);
@@ -179,7 +180,7 @@ pub const CASES: &[Case] = cases! {
     device_to_device_latency_counted                          Tma CountedLatency;
 };
 
-impl Case {
+impl TestCase {
     /// Its GPUs are the job's ranks, not those that one process sees.
     pub fn is_multinode(&self) -> bool {
         self.name.starts_with("multinode_")
@@ -187,38 +188,39 @@ impl Case {
 
     pub fn is_latency(&self) -> bool {
         matches!(
-            self.shape,
+            self.pattern,
             HostLatency | PeerLatency | CountedLatency | Memory(Task::Latency)
         )
     }
 
     /// From 0.11 on, nvbandwidth counts such a copy's bytes twice: as read, and as written.
     pub fn is_local_copy(&self) -> bool {
-        self.shape == Local
+        self.pattern == Local
     }
 
     /// Whether nvbandwidth has it too.
     pub fn is_upstream(&self) -> bool {
-        !matches!((self.engine, self.shape), (Cpu, _) | (Tma, Host(..)))
+        !matches!((self.engine, self.pattern), (Cpu, _) | (Tma, Host(..)))
     }
 
     /// Whether it takes two GPUs at a time, which `-P` and `--pair` choose.
     pub fn is_pairwise(&self) -> bool {
         matches!(
-            self.shape,
+            self.pattern,
             Pair(_) | Duplex(_) | PeerLatency | CountedLatency
         )
     }
 
     pub fn needs_peers(&self) -> bool {
-        self.is_pairwise() || matches!(self.shape, AllToOne(_) | OneToAll(_))
+        self.is_pairwise() || matches!(self.pattern, AllToOne(_) | OneToAll(_))
     }
 
     pub fn needs_multicast(&self) -> bool {
-        matches!(self.shape, Broadcast | AllBroadcast | Multicast(_))
+        matches!(self.pattern, Broadcast | AllBroadcast | Multicast(_))
     }
 
-    /// `numbers` are those of its GPUs or NUMA nodes. The titles are nvbandwidth's, arrows too.
+    /// `numbers` are the numbers of the case's GPUs or NUMA nodes. The titles, including their
+    /// arrows, match nvbandwidth's.
     pub fn matrices(&self, numbers: &[usize]) -> Vec<Matrix> {
         let engine = format!("{:?}", self.engine).to_uppercase();
         let copies = |rows, arrow, part| {
@@ -242,7 +244,7 @@ impl Case {
             |title| matrix(title, &all, &all),
         );
         let single = |title| matrix(title, &one, &one);
-        vec![match self.shape {
+        vec![match self.pattern {
             Host(_, load) if load.reverse => line(copies("CPU", "<->", "")),
             Host(verb, _) => line(copies("CPU", arrow(verb == Read), "")),
             Pair(verb) => square(copies("GPU", arrow(verb == Read), "")),
@@ -305,7 +307,7 @@ impl Case {
 
     pub fn description(&self) -> String {
         let does = |verb| if verb == Read { "reads" } else { "writes" };
-        let what = match self.shape {
+        let what = match self.pattern {
             Host(verb, load) => {
                 let reverse = if load.reverse { ", while it copies the other way too" } else { "" };
                 let others = if load.other_gpus { ", as do all the other GPUs at the same time" } else { "" };

@@ -1,25 +1,25 @@
-//! From times to rows.
+//! Converts measured times to rows.
 
 use serde::{Deserialize, Serialize};
 
-use super::catalogue::Case;
-use super::trial::{Reading, Trial};
+use super::catalogue::TestCase;
+use super::trial::{RateFormula, Trial};
 use crate::measure::stats;
 use crate::record::{Code, CopyRow, CopySettings, Details, End, Finding, Row};
 
-/// What one process saw of a trial.
+/// What one process measured in a trial.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Outcome {
+pub struct TrialResult {
     /// For each transfer that it issued, the time of one copy or load in each sample.
     pub seconds: Vec<(usize, Vec<f64>)>,
-    /// The same for all of them together.
+    /// The same times for all of those transfers together.
     pub together: Vec<f64>,
-    /// By transfer.
-    pub mismatches: Vec<(usize, Mismatch)>,
+    /// Each mismatch, with the index of its transfer.
+    pub mismatches: Vec<(usize, CopyMismatch)>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Mismatch {
+pub struct CopyMismatch {
     pub host: String,
     /// The memory that held the wrong data.
     pub device: String,
@@ -32,14 +32,14 @@ pub struct Mismatch {
 /// What was compared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Difference {
-    /// The first wrong word, at so many bytes.
+    /// The first wrong word, and its offset in bytes.
     Word { offset: usize },
     /// The sum of all words.
     Sum,
 }
 
-impl Mismatch {
-    pub fn finding(&self, case: &Case, src: &End, dst: &End) -> Finding {
+impl CopyMismatch {
+    pub fn finding(&self, case: &TestCase, src: &End, dst: &End) -> Finding {
         let Self {
             host,
             device,
@@ -67,8 +67,8 @@ impl Mismatch {
     }
 }
 
-/// The figure of some samples.
-pub fn centre(samples: &[f64], settings: &CopySettings) -> f64 {
+/// The median of the samples, or their mean if the settings ask for it.
+pub fn median_or_mean(samples: &[f64], settings: &CopySettings) -> f64 {
     match stats::median(samples.iter().copied()) {
         Some(median) if !settings.mean => median,
         _ => stats::mean(samples),
@@ -77,7 +77,7 @@ pub fn centre(samples: &[f64], settings: &CopySettings) -> f64 {
 
 /// `samples` and `figure` are in GB/s, or for a latency in microseconds.
 pub fn row(
-    case: &Case,
+    case: &TestCase,
     settings: &CopySettings,
     bytes: usize,
     figure: f64,
@@ -99,8 +99,13 @@ pub fn row(
     }
 }
 
-/// `outcome` is that of all processes together.
-pub fn rows(case: &Case, settings: &CopySettings, trial: &Trial, outcome: &Outcome) -> Vec<Row> {
+/// `result` holds the measurements of all processes.
+pub fn rows(
+    case: &TestCase,
+    settings: &CopySettings,
+    trial: &Trial,
+    result: &TrialResult,
+) -> Vec<Row> {
     let rates = |bytes: usize, seconds: &[f64]| {
         let figure = |seconds: &f64| {
             if case.is_latency() {
@@ -115,30 +120,34 @@ pub fn rows(case: &Case, settings: &CopySettings, trial: &Trial, outcome: &Outco
         trial
             .figures
             .iter()
-            .any(|figure| figure.reading == Reading::Own(index))
+            .any(|figure| figure.formula == RateFormula::Single(index))
     };
     let figures = trial.figures.iter().map(|figure| {
-        let counts = |index| !matches!(figure.reading, Reading::Own(own) if own != index);
-        let counted = outcome.seconds.iter().filter(|(index, _)| counts(*index));
+        let counts =
+            |index| !matches!(figure.formula, RateFormula::Single(measured) if measured != index);
+        let counted = result.seconds.iter().filter(|(index, _)| counts(*index));
         let bytes = counted
             .clone()
             .map(|(index, _)| trial.transfers[*index].bytes())
             .sum();
-        let parts = match figure.reading {
-            Reading::Together => vec![rates(bytes, &outcome.together)],
+        let parts = match figure.formula {
+            RateFormula::Together => vec![rates(bytes, &result.together)],
             _ => counted
                 .map(|(index, seconds)| rates(trial.transfers[*index].bytes(), seconds))
                 .collect(),
         };
         let samples = (0..parts.first().map_or(0, Vec::len))
             .map(|sample| parts.iter().map(|part| part[sample]).sum());
-        // A copy in the background has no row of its own to be wrong in.
-        let mismatches = outcome
+        // A background copy has no row of its own, so its wrong words count in the other rows.
+        let mismatches = result
             .mismatches
             .iter()
             .filter(|(index, _)| counts(*index) || !has_figure(*index));
         let wrong = mismatches.map(|(_, mismatch)| mismatch.wrong).sum();
-        let value = parts.iter().map(|part| centre(part, settings)).sum();
+        let value = parts
+            .iter()
+            .map(|part| median_or_mean(part, settings))
+            .sum();
         Row {
             src: Some(figure.src.clone()),
             dst: Some(figure.dst.clone()),

@@ -1,12 +1,12 @@
-//! The GPUs that a process sees: which cases they allow, and the rigs for those.
+//! The GPUs that a process sees: which cases they can run, and the copiers for those cases.
 
 use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::arenas::{Arenas, Possible};
-use super::catalogue::{Case, Engine};
-use super::rig::Rig;
+use super::arenas::{Arenas, OrWaived};
+use super::catalogue::{Engine, TestCase};
+use super::copier::GpuCopier;
 use super::topology::Topology;
 use super::trial::{self, Place};
 use super::{Plan, check_memory};
@@ -21,44 +21,44 @@ const NO_BULK_COPIES: &str = "bulk copies need GPUs of compute capability 9.0 or
 pub struct Gpus {
     devices: Vec<Device>,
     pub states: Vec<GpuState>,
-    /// The one that stands for this rank.
-    pub own: usize,
+    /// The index of the GPU that this rank uses in multinode cases.
+    pub own_gpu: usize,
     pub cuda_version: u32,
     topology: Topology,
     monitor: nvml::Monitor,
 }
 
-/// What a rank brings to the multinode cases.
+/// A rank's GPU, and what it supports for the multinode cases.
 #[derive(Serialize, Deserialize)]
-struct Offer {
+struct RankGpu {
     state: GpuState,
     has_fabric_handles: bool,
     has_multicast: bool,
 }
 
-/// The multinode cases' rig, and why some or all of them cannot run.
-pub struct Shared<'a> {
-    pub rig: Possible<Rig<'a>>,
-    abilities: Abilities,
+/// The copier for the multinode cases, and why some or all of them cannot run.
+pub struct Multinode<'a> {
+    pub copier: OrWaived<GpuCopier<'a>>,
+    support: MultinodeSupport,
 }
 
-/// What only some multinode cases need of every rank.
+/// Features that only some multinode cases need. Every rank must have them.
 #[derive(Serialize, Deserialize)]
-struct Abilities {
-    multicast: Possible<()>,
+struct MultinodeSupport {
+    multicast: OrWaived<()>,
     has_bulk_copies: bool,
     has_pairs: bool,
 }
 
-impl Shared<'_> {
-    pub fn waiver(&self, case: &Case) -> Option<String> {
-        let obstacle = self.rig.as_ref().err().cloned();
-        obstacle.or_else(|| self.abilities.waiver(case))
+impl Multinode<'_> {
+    pub fn waiver(&self, case: &TestCase) -> Option<String> {
+        let waiver_reason = self.copier.as_ref().err().cloned();
+        waiver_reason.or_else(|| self.support.waiver(case))
     }
 }
 
-impl Abilities {
-    fn waiver(&self, case: &Case) -> Option<String> {
+impl MultinodeSupport {
+    fn waiver(&self, case: &TestCase) -> Option<String> {
         match &self.multicast {
             Err(reason) if case.needs_multicast() => Some(reason.clone()),
             _ if case.engine == Engine::Tma && !self.has_bulk_copies => Some(NO_BULK_COPIES.into()),
@@ -71,7 +71,8 @@ impl Abilities {
 impl Gpus {
     pub fn survey(ctx: BenchContext) -> Result<Self> {
         let (driver, monitor) = (Driver::load()?, nvml::Monitor::start());
-        // Asking for the first fails with the driver's own words if there is none.
+        // Ask for at least one device. If there is none, the error is then the driver's own
+        // message.
         let devices: Vec<_> = (0..driver.device_count()?.max(1))
             .map(|index| driver.device(index))
             .collect::<Result<_>>()?;
@@ -93,7 +94,7 @@ impl Gpus {
             .map(|&a| devices.iter().map(|&b| are_peers(a, b)).collect());
         Ok(Self {
             states: devices.iter().map(state).collect::<Result<_>>()?,
-            own: ctx.job.local_rank % devices.len(),
+            own_gpu: ctx.job.local_rank % devices.len(),
             cuda_version: driver.cuda_version,
             topology: Topology {
                 peers: peers.collect::<Result<_>>()?,
@@ -104,7 +105,7 @@ impl Gpus {
         })
     }
 
-    /// Obey `--pair`. A single process must see both GPUs, and each of two ranks its own.
+    /// Apply `--pair`. A single process must see both GPUs. With two ranks, each must see its own.
     pub fn choose(&mut self, uuids: &[String; 2], ctx: BenchContext) -> Result<()> {
         let find = |uuid: &String| {
             let index = self.states.iter().position(|state| state.gpu.uuid == *uuid);
@@ -127,12 +128,12 @@ impl Gpus {
             [Err(error), _] | [_, Err(error)] if job.size() == 1 => return Err(error),
             _ => {}
         }
-        self.own = find(&uuids[job.rank() % 2])?;
+        self.own_gpu = find(&uuids[job.rank() % 2])?;
         Ok(())
     }
 
-    /// Of a case within this host.
-    pub fn waiver(&self, case: &Case) -> Option<String> {
+    /// Why this host cannot run a single-host case, if it cannot.
+    pub fn waiver(&self, case: &TestCase) -> Option<String> {
         let is_old = |state: &GpuState| state.gpu.compute_capability < 90;
         Some(
             match self.devices.len() {
@@ -151,7 +152,7 @@ impl Gpus {
     }
 
     /// Ask NVML about a GPU that has just been copying, before it goes idle.
-    pub fn look_at(&mut self, index: usize) {
+    pub fn update_health(&mut self, index: usize) {
         let state = &mut self.states[index];
         if let (Some(health), Some(later)) =
             (&mut state.health, self.monitor.health(&state.gpu.uuid))
@@ -160,19 +161,19 @@ impl Gpus {
         }
     }
 
-    /// For cases within this host, none of them waived.
-    pub fn local_rig(
+    /// Create the copier for single-host cases. None of `cases` may be waived.
+    pub fn local_copier(
         &mut self,
-        cases: &[&Case],
+        cases: &[&TestCase],
         plan: &Plan,
         ctx: BenchContext,
-    ) -> Result<Rig<'static>> {
-        let room = trial::room(
+    ) -> Result<GpuCopier<'static>> {
+        let allocation_sizes = trial::allocation_sizes(
             cases
                 .iter()
                 .flat_map(|case| trial::trials(case, &self.topology, plan.settings.buffer_bytes)),
         );
-        let pinned = room
+        let pinned = allocation_sizes
             .iter()
             .filter(|(place, _)| matches!(place, Place::Host(_)));
         check_memory(pinned.map(|(_, bytes)| bytes).sum(), ctx.machine)?;
@@ -187,7 +188,7 @@ impl Gpus {
                 .try_for_each(|(a, b)| contexts[a].1.enable_peer_access(contexts[b].1))?;
         }
         let before = affinity::cpus();
-        let approach = |gpu: usize| {
+        let bind_near = |gpu: usize| {
             let near = ctx
                 .machine
                 .cpus_near(&format!("{}.0", self.states[gpu].gpu.pci));
@@ -197,9 +198,14 @@ impl Gpus {
             self.states[gpu].is_pinned_far =
                 !near.is_empty() && affinity::cpus().iter().any(|cpu| !near.contains(cpu));
         };
-        let arenas = Arenas::local(room, &contexts, plan.settings.huge_pages, approach)?;
+        let arenas = Arenas::local(
+            allocation_sizes,
+            &contexts,
+            plan.settings.huge_pages,
+            bind_near,
+        )?;
         affinity::run_on(before);
-        Rig::new(
+        GpuCopier::new(
             self.topology.clone(),
             &contexts,
             arenas,
@@ -210,63 +216,64 @@ impl Gpus {
     }
 
     /// Every process calls this.
-    pub fn shared_rig<'a>(
+    pub fn multinode_copier<'a>(
         &self,
-        cases: &[&Case],
+        cases: &[&TestCase],
         plan: &Plan,
         ctx: BenchContext<'a>,
-    ) -> Result<Shared<'a>> {
-        let (job, device) = (ctx.job, self.devices[self.own]);
-        let offer = Offer {
-            state: self.states[self.own].clone(),
+    ) -> Result<Multinode<'a>> {
+        let (job, device) = (ctx.job, self.devices[self.own_gpu]);
+        let rank_gpu = RankGpu {
+            state: self.states[self.own_gpu].clone(),
             has_fabric_handles: device.has_fabric_handles(),
             has_multicast: device.has_multicast(),
         };
-        let (possible, abilities, in_one_clique) = job.decide(&offer, |all| {
+        let (can_run, support, in_one_clique) = job.decide(&rank_gpu, |all| {
             let one_clique = matches!(Vec::from_iter(cliques(&all))[..], [Some(_)]);
-            let lacking = all.iter().find(|offer| !offer.has_multicast);
-            let multicast = lacking
-                .map(|offer| format!("the GPUs of host {} have no multicast", offer.state.host));
+            let lacking = all.iter().find(|rank_gpu| !rank_gpu.has_multicast);
+            let multicast = lacking.map(|rank_gpu| {
+                format!("the GPUs of host {} have no multicast", rank_gpu.state.host)
+            });
             (
-                obstacle(&all).map_or(Ok(()), Err),
-                Abilities {
+                waiver_reason(&all).map_or(Ok(()), Err),
+                MultinodeSupport {
                     multicast: multicast.map_or(Ok(()), Err),
                     has_bulk_copies: all
                         .iter()
-                        .all(|offer| offer.state.gpu.compute_capability >= 90),
+                        .all(|rank_gpu| rank_gpu.state.gpu.compute_capability >= 90),
                     has_pairs: plan.settings.pairs != Some(0),
                 },
                 one_clique,
             )
         })?;
-        if let Err(reason) = possible {
-            return Ok(Shared {
-                rig: Err(reason),
-                abilities,
+        if let Err(reason) = can_run {
+            return Ok(Multinode {
+                copier: Err(reason),
+                support,
             });
         }
         let topology = match plan.settings.pairs {
             Some(pairs) => Topology::sampled(job.size(), pairs),
             None => Topology::complete(job.size()),
         };
-        let cases = cases.iter().filter(|case| abilities.waiver(case).is_none());
-        let room = trial::room(
+        let cases = cases.iter().filter(|case| support.waiver(case).is_none());
+        let allocation_sizes = trial::allocation_sizes(
             cases.flat_map(|case| trial::trials(case, &topology, plan.settings.buffer_bytes)),
         );
         let context = job.agree(device.open())?;
-        let mut arenas = match Arenas::shared(&room, context, job, in_one_clique)? {
+        let mut arenas = match Arenas::shared(&allocation_sizes, context, job, in_one_clique)? {
             Ok(arenas) => arenas,
             Err(reason) => {
-                return Ok(Shared {
-                    rig: Err(reason),
-                    abilities,
+                return Ok(Multinode {
+                    copier: Err(reason),
+                    support,
                 });
             }
         };
-        if let Some(&bytes) = room.get(&Place::Multicast) {
+        if let Some(&bytes) = allocation_sizes.get(&Place::Multicast) {
             arenas.add_multicast(bytes, context, job)?;
         }
-        let rig = Rig::new(
+        let copier = GpuCopier::new(
             topology,
             &[(job.rank(), context)],
             arenas,
@@ -274,17 +281,17 @@ impl Gpus {
             &job.host,
             plan,
         );
-        Ok(Shared {
-            rig: Ok(job.agree(rig)?),
-            abilities,
+        Ok(Multinode {
+            copier: Ok(job.agree(copier)?),
+            support,
         })
     }
 }
 
-fn cliques(all: &[Offer]) -> HashSet<Option<&String>> {
+fn cliques(all: &[RankGpu]) -> HashSet<Option<&String>> {
     all.iter()
-        .map(|offer| {
-            offer
+        .map(|rank_gpu| {
+            rank_gpu
                 .state
                 .health
                 .as_ref()?
@@ -296,15 +303,18 @@ fn cliques(all: &[Offer]) -> HashSet<Option<&String>> {
         .collect()
 }
 
-fn obstacle(all: &[Offer]) -> Option<String> {
+fn waiver_reason(all: &[RankGpu]) -> Option<String> {
     let mut seen = HashSet::new();
     if all.len() == 1 {
         Some("there is only one rank; start one for each GPU".into())
-    } else if let Some(Offer { state, .. }) =
-        all.iter().find(|offer| !seen.insert(&offer.state.gpu.uuid))
+    } else if let Some(RankGpu { state, .. }) = all
+        .iter()
+        .find(|rank_gpu| !seen.insert(&rank_gpu.state.gpu.uuid))
     {
         Some(format!("host {} has more ranks than GPUs", state.host))
-    } else if let Some(Offer { state, .. }) = all.iter().find(|offer| !offer.has_fabric_handles) {
+    } else if let Some(RankGpu { state, .. }) =
+        all.iter().find(|rank_gpu| !rank_gpu.has_fabric_handles)
+    {
         Some(format!(
             "the GPUs or driver of host {} have no fabric handles",
             state.host

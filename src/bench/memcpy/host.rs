@@ -1,4 +1,4 @@
-//! The cases that need no GPU: a NUMA node's threads at work on a node's memory.
+//! The cases that need no GPU. The threads of one NUMA node read or write the memory of a node.
 
 use std::hint::black_box;
 use std::sync::Barrier;
@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use memmap2::MmapMut;
 
-use super::catalogue::{Case, Task};
-use super::figures::{self, Difference, Mismatch};
-use super::{Note, Plan, check_memory};
+use super::catalogue::{Task, TestCase};
+use super::figures::{self, CopyMismatch, Difference};
+use super::{HostEvent, Plan, check_memory};
 use crate::backend::{affinity, host};
 use crate::bench::BenchContext;
 use crate::error::Result;
@@ -20,25 +20,27 @@ use crate::measure::simd;
 use crate::measure::streaming::{self, STRIDE, Stores};
 use crate::record::{Cell, Code, CopyRow, CopySettings, Details, End, Finding, Row};
 
-/// In each sample of the latency.
+/// The number of dependent loads in each latency sample.
 const LOADS: usize = 1_000_000;
-/// Two cache lines, since processors fetch them in pairs.
+/// The distance between the links of the pointer chain. It is two cache lines, because processors
+/// fetch lines in pairs.
 const LINK_WORDS: usize = 16;
-/// Not zero, which some processors store without writing.
+/// The byte that the write test stores. It is not zero, because some processors skip writes of
+/// zeros.
 const STORED: u8 = 0xa5;
 
-pub struct HostRig {
+pub struct HostCopier {
     nodes: Vec<NumaNode>,
-    /// By node.
+    /// One buffer for each NUMA node.
     sources: Vec<MmapMut>,
     destinations: Vec<MmapMut>,
     settings: CopySettings,
     host: String,
-    /// What a control group's quota allows.
+    /// The number of threads that the cgroup's CPU quota allows.
     max_threads: usize,
 }
 
-/// One cell's work.
+/// The work for one cell of the matrix.
 struct Work<'a> {
     task: Task,
     /// The CPUs that each thread may use.
@@ -47,10 +49,11 @@ struct Work<'a> {
     to: &'a mut [u8],
 }
 
-impl HostRig {
-    pub fn new(plan: &Plan, ctx: BenchContext, note: &mut dyn FnMut(Note)) -> Result<Self> {
+impl HostCopier {
+    pub fn new(plan: &Plan, ctx: BenchContext, emit: &mut dyn FnMut(HostEvent)) -> Result<Self> {
         let (settings, before) = (plan.settings, affinity::cpus());
-        // A launcher binds a rank to a core or a socket. `taskset` is the user's own wish.
+        // Undo a launcher's binding to a core or a socket. Without a launcher, a binding such as
+        // `taskset` is the user's choice, so it stays.
         if plan.is_launched && settings.affinity {
             affinity::run_anywhere();
         }
@@ -92,7 +95,7 @@ impl HostRig {
                     "host {host}: some of the memory asked of NUMA node {} came from another, so its figures mix the two",
                     node.number
                 );
-                note(Note::Finding(
+                emit(HostEvent::Finding(
                     Finding::new(
                         Code::NumaPlacement,
                         message,
@@ -112,7 +115,7 @@ impl HostRig {
                 "host {host} has {} MiB of cache, so its host figures are partly those of the cache",
                 cache >> 20
             );
-            note(Note::Finding(
+            emit(HostEvent::Finding(
                 Finding::new(
                     Code::Cached,
                     message,
@@ -135,7 +138,7 @@ impl HostRig {
         self.nodes.iter().map(|node| node.number).collect()
     }
 
-    pub fn run(&mut self, case: &Case, task: Task, note: &mut dyn FnMut(Note)) {
+    pub fn run(&mut self, case: &TestCase, task: Task, emit: &mut dyn FnMut(HostEvent)) {
         let count = self.nodes.len();
         for (row, column) in (0..count * count).map(|cell| (cell / count, cell % count)) {
             let is_read = matches!(task, Task::Load | Task::Latency);
@@ -178,8 +181,8 @@ impl HostRig {
             let wrong = mismatches.iter().map(|mismatch| mismatch.wrong).sum();
             if let Some(first) = mismatches.into_iter().next() {
                 let device = if is_read { &src } else { &dst }.to_string();
-                note(Note::Corruption(
-                    Mismatch {
+                emit(HostEvent::Corruption(
+                    CopyMismatch {
                         host: self.host.clone(),
                         device,
                         ..first
@@ -187,8 +190,8 @@ impl HostRig {
                     .finding(case, &src, &dst),
                 ));
             }
-            let figure = figures::centre(&samples, &self.settings);
-            note(Note::Row(Box::new(Row {
+            let figure = figures::median_or_mean(&samples, &self.settings);
+            emit(HostEvent::Row(Box::new(Row {
                 src: Some(src),
                 dst: Some(dst),
                 host: Some(self.host.clone()),
@@ -216,13 +219,13 @@ impl HostRig {
     }
 }
 
-type Measured = (&'static str, Vec<f64>, Vec<Mismatch>);
+type Measured = (&'static str, Vec<f64>, Vec<CopyMismatch>);
 
 impl Work<'_> {
     fn stream(&mut self, settings: &CopySettings) -> Measured {
         let pattern = Pattern::noise(1);
         simd::fill(self.from, pattern, 0);
-        // Trying each kind of store is the warm-up too.
+        // Try each kind of store to find the fastest. This is also the warm-up.
         let kinds = if self.task == Task::Load {
             &[Stores::Libc]
         } else {
@@ -294,7 +297,7 @@ impl Work<'_> {
         times.map_or(0.0, |(start, end)| (end - start).as_secs_f64())
     }
 
-    fn check(&self, pattern: Pattern) -> Option<Mismatch> {
+    fn check(&self, pattern: Pattern) -> Option<CopyMismatch> {
         let bytes = if self.task == Task::Load {
             &*self.from
         } else {
@@ -349,9 +352,9 @@ impl Work<'_> {
     }
 }
 
-/// The caller knows the place.
-fn mismatch(wrong: u64, offset: usize, expected: u64, found: u64) -> Mismatch {
-    Mismatch {
+/// The caller fills in the host and the device.
+fn mismatch(wrong: u64, offset: usize, expected: u64, found: u64) -> CopyMismatch {
+    CopyMismatch {
         host: String::new(),
         device: String::new(),
         wrong,

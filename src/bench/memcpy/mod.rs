@@ -1,16 +1,16 @@
-//! nvbandwidth's copies, and those of host memory.
+//! The copy tests of nvbandwidth, and tests of host memory.
 //!
-//! `catalogue` lists the cases, `trial` turns one into transfers, a `rig` (or `host`) times them,
-//! and `figures` makes the rows. Cases within a host are run by its first process, on all hosts at
-//! once; multinode cases by all ranks together.
+//! `catalogue` lists the cases, and `trial` turns one into transfers. `copier` times them on GPUs,
+//! `host` runs the CPU cases, and `figures` makes the rows. The first process of each host runs the
+//! single-host cases, on all hosts at once. All ranks run the multinode cases together.
 
 mod arenas;
 mod catalogue;
+mod copier;
 mod figures;
 mod gpus;
 mod host;
 mod report;
-mod rig;
 #[cfg(test)]
 mod sampling_tests;
 mod selection;
@@ -22,12 +22,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use self::catalogue::CASES;
-pub use self::catalogue::Case;
-use self::catalogue::{COUNTED_WRITES, Engine, Shape};
-use self::figures::Outcome;
-use self::gpus::{Gpus, Shared};
-use self::host::HostRig;
-use self::rig::Rig;
+pub use self::catalogue::TestCase;
+use self::catalogue::{COUNTED_WRITES, CopyPattern, Engine};
+use self::copier::GpuCopier;
+use self::figures::TrialResult;
+use self::gpus::{Gpus, Multinode};
+use self::host::HostCopier;
 pub use self::selection::listed;
 pub use self::topology::Topology;
 use self::trial::Trial;
@@ -52,11 +52,11 @@ pub struct Plan {
     pub selection: Selection,
     /// `--pair`: two UUIDs, as NVML spells them.
     pub pair: Option<[String; 2]>,
-    /// It was started under that name.
+    /// Whether the executable was started under the name `nvbandwidth`.
     pub as_nvbandwidth: bool,
-    /// By mpirun or srun.
+    /// Whether mpirun or srun started the process.
     pub is_launched: bool,
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -70,10 +70,10 @@ pub enum Selection {
 
 /// What any host has to tell rank 0.
 #[derive(Serialize, Deserialize)]
-enum Note {
+enum HostEvent {
     Row(Box<Row>),
     Finding(Finding),
-    /// A copy within a host went wrong.
+    /// A single-host copy delivered wrong data, which makes that host a suspect.
     Corruption(Finding),
 }
 
@@ -107,7 +107,8 @@ pub fn run(plan: &Plan, has_gpus: bool, ctx: BenchContext) -> Result<()> {
     let asked = job.agree(selection::select(plan, has_gpus))?;
     let cases = Vec::from_iter(asked.iter().flatten().map(|&index| &CASES[index]));
     let mut gpus = job.agree(match has_gpus.then(|| Gpus::survey(ctx)).transpose() {
-        // Host memory may be the very thing to look at on a machine whose GPUs are broken.
+        // The CPU cases must still run on a machine whose GPUs are broken, because its host memory
+        // may be the cause.
         Err(_) if cases.iter().all(|case| case.engine == Engine::Cpu) => Ok(None),
         gpus => gpus,
     })?;
@@ -123,11 +124,11 @@ pub fn run(plan: &Plan, has_gpus: bool, ctx: BenchContext) -> Result<()> {
         ctx,
         gpus,
         local: None,
-        shared: None,
+        multinode: None,
         host: None,
     };
     heartbeat::step("the set-up of the copies");
-    runner.equip(&cases)?;
+    runner.set_up(&cases)?;
     let waivers = cases.iter().map(|case| runner.waiver(case));
     let waivers = report::waivers(&asked, waivers.collect(), ctx)?;
     for (asked, waived) in asked.into_iter().zip(waivers) {
@@ -136,7 +137,7 @@ pub fn run(plan: &Plan, has_gpus: bool, ctx: BenchContext) -> Result<()> {
         let copy = CopyCase {
             index: asked.as_ref().ok().copied(),
             settings: plan.settings,
-            is_latency: case.is_some_and(Case::is_latency),
+            is_latency: case.is_some_and(TestCase::is_latency),
             matrices: runs
                 .map(|case| case.matrices(&runner.numbers(case)))
                 .unwrap_or_default(),
@@ -149,7 +150,7 @@ pub fn run(plan: &Plan, has_gpus: bool, ctx: BenchContext) -> Result<()> {
         } else {
             Backend::Cpu
         };
-        let group_size = if case.is_some_and(Case::is_multinode) {
+        let group_size = if case.is_some_and(TestCase::is_multinode) {
             job.size()
         } else {
             1
@@ -160,7 +161,7 @@ pub fn run(plan: &Plan, has_gpus: bool, ctx: BenchContext) -> Result<()> {
         })));
         heartbeat::step(name);
         match runs {
-            Some(case) if case.is_multinode() => runner.run_shared(case)?,
+            Some(case) if case.is_multinode() => runner.run_multinode(case)?,
             Some(case) => runner.run_local(case)?,
             None => continue,
         }
@@ -170,12 +171,12 @@ pub fn run(plan: &Plan, has_gpus: bool, ctx: BenchContext) -> Result<()> {
         });
     }
     report::gpus(runner.gpus.as_ref(), ctx)?;
-    let shared = runner.shared.and_then(|shared| shared.rig.ok());
+    let multinode = runner.multinode.and_then(|multinode| multinode.copier.ok());
     job.agree(
-        shared
+        multinode
             .into_iter()
             .chain(runner.local)
-            .try_for_each(Rig::close),
+            .try_for_each(GpuCopier::close),
     )
 }
 
@@ -183,51 +184,51 @@ struct Runner<'a> {
     plan: &'a Plan,
     ctx: BenchContext<'a>,
     gpus: Option<Gpus>,
-    /// Only a host's first process has this and `host`.
-    local: Option<Rig<'a>>,
-    host: Option<HostRig>,
-    shared: Option<Shared<'a>>,
+    /// Only the first process of each host has `local` and `host`.
+    local: Option<GpuCopier<'a>>,
+    host: Option<HostCopier>,
+    multinode: Option<Multinode<'a>>,
 }
 
 impl Runner<'_> {
-    fn equip(&mut self, cases: &[&Case]) -> Result<()> {
+    fn set_up(&mut self, cases: &[&TestCase]) -> Result<()> {
         let (plan, ctx) = (self.plan, self.ctx);
-        let those = |wanted: &dyn Fn(&Case) -> bool| {
+        let those = |wanted: &dyn Fn(&TestCase) -> bool| {
             Vec::from_iter(cases.iter().copied().filter(|case| wanted(case)))
         };
-        let multinode = those(&Case::is_multinode);
-        if let Some(gpus) = self.gpus.as_ref().filter(|_| !multinode.is_empty()) {
-            self.shared = Some(gpus.shared_rig(&multinode, plan, ctx)?);
+        let multinode_cases = those(&TestCase::is_multinode);
+        if let Some(gpus) = self.gpus.as_ref().filter(|_| !multinode_cases.is_empty()) {
+            self.multinode = Some(gpus.multinode_copier(&multinode_cases, plan, ctx)?);
         }
         let local = those(&|case| {
             !case.is_multinode() && case.engine != Engine::Cpu && self.waiver(case).is_none()
         });
         let needs_host = cases.iter().any(|case| case.engine == Engine::Cpu);
-        on_each_host(ctx, |note| {
+        on_each_host(ctx, |emit| {
             let gpus = self.gpus.as_mut().filter(|_| !local.is_empty());
             self.local = gpus
-                .map(|gpus| gpus.local_rig(&local, plan, ctx))
+                .map(|gpus| gpus.local_copier(&local, plan, ctx))
                 .transpose()?;
             self.host = needs_host
-                .then(|| HostRig::new(plan, ctx, note))
+                .then(|| HostCopier::new(plan, ctx, emit))
                 .transpose()?;
             Ok(())
         })
     }
 
     /// Why this process could not run the case.
-    fn waiver(&self, case: &Case) -> Option<String> {
-        match (&self.gpus, &self.shared) {
+    fn waiver(&self, case: &TestCase) -> Option<String> {
+        match (&self.gpus, &self.multinode) {
             _ if case.engine == Engine::Cpu => None,
             (None, _) => Some(NO_GPU.into()),
-            _ if case.shape == Shape::CountedLatency => Some(COUNTED_WRITES.into()),
-            (_, Some(shared)) if case.is_multinode() => shared.waiver(case),
+            _ if case.pattern == CopyPattern::CountedLatency => Some(COUNTED_WRITES.into()),
+            (_, Some(multinode)) if case.is_multinode() => multinode.waiver(case),
             (Some(gpus), _) => gpus.waiver(case),
         }
     }
 
-    /// Of the case's GPUs or NUMA nodes.
-    fn numbers(&self, case: &Case) -> Vec<usize> {
+    /// The numbers of the case's GPUs or NUMA nodes.
+    fn numbers(&self, case: &TestCase) -> Vec<usize> {
         match (&self.host, &self.gpus) {
             (Some(host), _) if case.engine == Engine::Cpu => host.numbers(),
             _ if case.is_multinode() => (0..self.ctx.job.size()).collect(),
@@ -235,78 +236,83 @@ impl Runner<'_> {
         }
     }
 
-    fn run_local(&mut self, case: &Case) -> Result<()> {
+    fn run_local(&mut self, case: &TestCase) -> Result<()> {
         let (settings, host, is_waived) = (
             self.plan.settings,
             &self.ctx.job.host,
             self.waiver(case).is_some(),
         );
-        on_each_host(self.ctx, |note| {
-            if let (Shape::Memory(task), Some(rig)) = (case.shape, &mut self.host) {
-                rig.run(case, task, note);
-            } else if let (Some(rig), Some(gpus), false) =
+        on_each_host(self.ctx, |emit| {
+            if let (CopyPattern::Memory(task), Some(copier)) = (case.pattern, &mut self.host) {
+                copier.run(case, task, emit);
+            } else if let (Some(copier), Some(gpus), false) =
                 (&mut self.local, &mut self.gpus, is_waived)
             {
-                for trial in trial::trials(case, &rig.topology, settings.buffer_bytes) {
-                    let outcome = rig.run(case, &trial)?;
+                for trial in trial::trials(case, &copier.topology, settings.buffer_bytes) {
+                    let result = copier.run(case, &trial)?;
                     trial
                         .transfers
                         .iter()
                         .take(1)
-                        .for_each(|first| gpus.look_at(first.by));
-                    tell(case, &settings, &trial, &outcome, Some(host), note);
+                        .for_each(|first| gpus.update_health(first.by));
+                    report_trial(case, &settings, &trial, &result, Some(host), emit);
                 }
             }
             Ok(())
         })
     }
 
-    fn run_shared(&mut self, case: &Case) -> Result<()> {
+    fn run_multinode(&mut self, case: &TestCase) -> Result<()> {
         let (settings, job) = (self.plan.settings, self.ctx.job);
-        let (Some(Shared { rig: Ok(rig), .. }), Some(gpus)) = (&mut self.shared, &mut self.gpus)
+        let (
+            Some(Multinode {
+                copier: Ok(copier), ..
+            }),
+            Some(gpus),
+        ) = (&mut self.multinode, &mut self.gpus)
         else {
             return Ok(());
         };
-        for trial in trial::trials(case, &rig.topology, settings.buffer_bytes) {
-            let Some(all) = job.gather(&rig.run(case, &trial)?)? else {
+        for trial in trial::trials(case, &copier.topology, settings.buffer_bytes) {
+            let Some(all) = job.gather(&copier.run(case, &trial)?)? else {
                 continue;
             };
-            let mut outcome = Outcome::default();
-            for own in all {
-                outcome.seconds.extend(own.seconds);
-                outcome.mismatches.extend(own.mismatches);
+            let mut result = TrialResult::default();
+            for of_rank in all {
+                result.seconds.extend(of_rank.seconds);
+                result.mismatches.extend(of_rank.mismatches);
             }
-            tell(case, &settings, &trial, &outcome, None, &mut |note| {
-                send(note, self.ctx)
+            report_trial(case, &settings, &trial, &result, None, &mut |event| {
+                send(event, self.ctx)
             });
         }
-        gpus.look_at(gpus.own);
+        gpus.update_health(gpus.own_gpu);
         Ok(())
     }
 }
 
-fn tell(
-    case: &Case,
+fn report_trial(
+    case: &TestCase,
     settings: &CopySettings,
     trial: &Trial,
-    outcome: &Outcome,
+    result: &TrialResult,
     host: Option<&String>,
-    note: &mut dyn FnMut(Note),
+    emit: &mut dyn FnMut(HostEvent),
 ) {
-    for row in figures::rows(case, settings, trial, outcome) {
-        note(Note::Row(Box::new(Row {
+    for row in figures::rows(case, settings, trial, result) {
+        emit(HostEvent::Row(Box::new(Row {
             host: host.cloned(),
             ..row
         })));
     }
-    if let Some((index, mismatch)) = outcome.mismatches.first() {
+    if let Some((index, mismatch)) = result.mismatches.first() {
         let transfer = trial.transfers[*index];
         let kind = if host.is_some() {
-            Note::Corruption
+            HostEvent::Corruption
         } else {
-            Note::Finding
+            HostEvent::Finding
         };
-        note(kind(mismatch.finding(
+        emit(kind(mismatch.finding(
             case,
             &transfer.from.place.end(case),
             &transfer.to.place.end(case),
@@ -314,11 +320,11 @@ fn tell(
     }
 }
 
-fn send(note: Note, ctx: BenchContext) {
-    ctx.sink.send(match note {
-        Note::Row(row) => Event::Row(row),
-        Note::Finding(finding) => Event::Finding(finding),
-        Note::Corruption(finding) => {
+fn send(event: HostEvent, ctx: BenchContext) {
+    ctx.sink.send(match event {
+        HostEvent::Row(row) => Event::Row(row),
+        HostEvent::Finding(finding) => Event::Finding(finding),
+        HostEvent::Corruption(finding) => {
             ctx.sink.send(Event::Suspect(Suspect {
                 host: finding.host.clone(),
                 reason: finding.message.clone(),
@@ -332,31 +338,31 @@ fn send(note: Note, ctx: BenchContext) {
 /// Every process calls this. The first of each host does the work, and the others sleep.
 fn on_each_host(
     ctx: BenchContext,
-    work: impl FnOnce(&mut dyn FnMut(Note)) -> Result<()>,
+    work: impl FnOnce(&mut dyn FnMut(HostEvent)) -> Result<()>,
 ) -> Result<()> {
     let (job, mut kept) = (ctx.job, Vec::new());
-    let mut note = |note| {
+    let mut emit = |event| {
         if job.rank() == 0 {
-            send(note, ctx)
+            send(event, ctx)
         } else {
-            kept.push(note)
+            kept.push(event)
         }
     };
-    let outcome = match (job.local_rank == 0).then(|| work(&mut note)) {
-        // An orderly end would wait for the GPU that is stuck.
+    let result = match (job.local_rank == 0).then(|| work(&mut emit)) {
+        // Return at once, because a normal shutdown would wait for the GPU that is stuck.
         Some(Err(error)) if error.kind == ErrorKind::Timeout => return Err(error),
-        outcome => outcome.unwrap_or(Ok(())),
+        result => result.unwrap_or(Ok(())),
     };
     job.sleeping_barrier()?;
     job.gather(&kept)?
         .into_iter()
         .flatten()
         .flatten()
-        .for_each(|note| send(note, ctx));
-    job.agree(outcome)
+        .for_each(|event| send(event, ctx));
+    job.agree(result)
 }
 
-/// Past a control group's limit, the kernel would kill the process without a word.
+/// Check before allocating. Above the cgroup's limit, the kernel kills the process with no message.
 fn check_memory(bytes: usize, machine: &Machine) -> Result<()> {
     match machine.available_memory() {
         Some(available) if bytes > available => Err(ErrorKind::Unsupported.error(

@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::gpus::Gpus;
-use super::{CASES, Case, NO_GPU, Plan};
+use super::{CASES, NO_GPU, Plan, TestCase};
 use crate::backend::nvml;
 use crate::bench::BenchContext;
 use crate::error::Result;
 use crate::record::{Code, Event, Finding, GpuState, GpuVersions, Rank};
 
-/// A single process has a rank for each GPU.
+/// Report the ranks. A job of one process gets a rank for each GPU.
 pub fn ranks(gpus: Option<&Gpus>, ctx: BenchContext) -> Result<()> {
     let job = ctx.job;
     let rank = |rank, state: Option<&GpuState>| Rank {
@@ -21,15 +21,18 @@ pub fn ranks(gpus: Option<&Gpus>, ctx: BenchContext) -> Result<()> {
         group: 0,
         gpu: state.map(|state| state.gpu.clone()),
     };
-    let own = match gpus {
+    let local_ranks = match gpus {
         Some(gpus) if job.size() == 1 => gpus
             .states
             .iter()
             .map(|state| rank(state.gpu.index, Some(state)))
             .collect(),
-        _ => vec![rank(job.rank(), gpus.map(|gpus| &gpus.states[gpus.own]))],
+        _ => vec![rank(
+            job.rank(),
+            gpus.map(|gpus| &gpus.states[gpus.own_gpu]),
+        )],
     };
-    let Some(all) = job.gather(&(own, gpus.map_or(0, |gpus| gpus.states.len())))? else {
+    let Some(all) = job.gather(&(local_ranks, gpus.map_or(0, |gpus| gpus.states.len())))? else {
         return Ok(());
     };
     let mut hosts: BTreeMap<&str, (usize, HashSet<&String>)> = BTreeMap::new();
@@ -68,8 +71,8 @@ pub fn ranks(gpus: Option<&Gpus>, ctx: BenchContext) -> Result<()> {
     Ok(())
 }
 
-/// Flags that will do less than they promise.
-pub fn flags(plan: &Plan, cases: &[&Case], ctx: BenchContext) -> Result<()> {
+/// Warn about flags that will not have their full effect.
+pub fn flags(plan: &Plan, cases: &[&TestCase], ctx: BenchContext) -> Result<()> {
     let (job, settings) = (ctx.job, plan.settings);
     let is_refused = settings.huge_pages && job.local_rank == 0 && !ctx.machine.has_huge_pages();
     let Some(hosts) = job.gather(&is_refused.then_some(&job.host).cloned())? else {
@@ -107,16 +110,16 @@ pub fn flags(plan: &Plan, cases: &[&Case], ctx: BenchContext) -> Result<()> {
     Ok(())
 }
 
-/// Each GPU once, as the first process to see it saw it.
+/// Report each GPU once, as the first process that sees it describes it.
 pub fn gpus(gpus: Option<&Gpus>, ctx: BenchContext) -> Result<()> {
-    let own = gpus.map(|gpus| match ctx.job.local_rank {
+    let local_states = gpus.map(|gpus| match ctx.job.local_rank {
         0 => gpus.states.clone(),
-        _ => vec![gpus.states[gpus.own].clone()],
+        _ => vec![gpus.states[gpus.own_gpu].clone()],
     });
     let mut all: Vec<GpuState> = Vec::new();
     for state in ctx
         .job
-        .gather(&own)?
+        .gather(&local_states)?
         .into_iter()
         .flatten()
         .flatten()
@@ -138,29 +141,29 @@ pub fn gpus(gpus: Option<&Gpus>, ctx: BenchContext) -> Result<()> {
     Ok(())
 }
 
-/// `own` has this process's reason against each case that exists. Returns the job's, for all that
-/// was asked: a case is waived only if no host can run it.
+/// `reasons` has this process's waiver, if any, for each known case. Returns the job's waiver for
+/// each entry of `asked`. A case is waived only if no host can run it.
 pub fn waivers(
     asked: &[std::result::Result<usize, String>],
-    own: Vec<Option<String>>,
+    reasons: Vec<Option<String>>,
     ctx: BenchContext,
 ) -> Result<Vec<Option<String>>> {
     let (job, known) = (ctx.job, Vec::from_iter(asked.iter().flatten().copied()));
     let send = |finding| ctx.sink.send(Event::Finding(finding));
-    let own = (job.local_rank == 0).then(|| (job.host.clone(), own));
-    let waivers: Vec<Option<String>> = job.decide(&own, |all| {
+    let of_host = (job.local_rank == 0).then(|| (job.host.clone(), reasons));
+    let waivers: Vec<Option<String>> = job.decide(&of_host, |all| {
         let hosts = Vec::from_iter(all.into_iter().flatten());
         let common = |at: usize| {
             hosts[0].1[at]
                 .clone()
-                .filter(|_| hosts.iter().all(|(_, own)| own[at].is_some()))
+                .filter(|_| hosts.iter().all(|(_, reasons)| reasons[at].is_some()))
         };
         let waivers = Vec::from_iter((0..known.len()).map(common));
-        for (host, own) in &hosts {
-            let alone = own
+        for (host, reasons) in &hosts {
+            let alone = reasons
                 .iter()
                 .zip(&waivers)
-                .map(|(own, common)| own.as_ref().filter(|_| common.is_none()));
+                .map(|(reason, common)| reason.as_ref().filter(|_| common.is_none()));
             for (reason, cases) in by_reason(&known, alone) {
                 let message =
                     format!("host {host} cannot run {cases}, though others can: {reason}");
@@ -210,7 +213,7 @@ pub fn waivers(
         .collect())
 }
 
-/// Each reason, with its cases: by name if they are few.
+/// Groups the cases by reason. Up to three cases are listed by name, and more by index.
 fn by_reason<'a>(
     indices: &[usize],
     reasons: impl Iterator<Item = Option<&'a String>>,

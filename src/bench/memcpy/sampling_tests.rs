@@ -1,4 +1,4 @@
-//! The pairs that are sampled and the verdict on them, together.
+//! Tests the sampling of pairs together with the verdict on them.
 
 use std::collections::BTreeSet;
 

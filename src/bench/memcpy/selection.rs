@@ -1,6 +1,6 @@
 //! Which cases are listed, and which are run.
 
-use super::catalogue::{CASES, Case, Engine, Shape};
+use super::catalogue::{CASES, CopyPattern, Engine, TestCase};
 use super::{Plan, Selection};
 use crate::backend::cuda::Driver;
 use crate::error::{ErrorKind, Result};
@@ -10,8 +10,9 @@ pub fn select(plan: &Plan, has_gpus: bool) -> Result<Vec<std::result::Result<usi
     // Scripts written for nvbandwidth get the cases that they would get from it.
     let upstream_first = has_gpus || plan.as_nvbandwidth;
     let matches = |prefix: &str| {
-        let mut all =
-            indices(|case| case.shape != Shape::CountedLatency && case.name.starts_with(prefix));
+        let mut all = indices(|case| {
+            case.pattern != CopyPattern::CountedLatency && case.name.starts_with(prefix)
+        });
         if upstream_first && all.iter().any(|&index| CASES[index].is_upstream()) {
             all.retain(|&index| CASES[index].is_upstream());
         }
@@ -43,13 +44,14 @@ pub fn select(plan: &Plan, has_gpus: bool) -> Result<Vec<std::result::Result<usi
     Ok(indices.into_iter().map(Ok).collect())
 }
 
-/// SuperBench fails if a case on nvbandwidth's list does not run by default, so that list leaves
-/// out what such GPUs are not built for. Cases that lack peer access stay: that may be a fault.
+/// The cases that `--list` shows. SuperBench fails if a case on nvbandwidth's list does not run by
+/// default, so that list leaves out the cases that these GPUs do not support. Cases that only lack
+/// peer access stay, because that may be a fault.
 pub fn listed(as_nvbandwidth: bool, ranks: usize) -> Vec<usize> {
     if !as_nvbandwidth {
         return indices(|_| true);
     }
-    // A list needs no GPU, and a driver's error is for the run to report.
+    // Listing must work without a GPU. A real run reports the driver's error.
     let capabilities = compute_capabilities().unwrap_or_default();
     let has_bulk_copies = capabilities.iter().all(|&capability| capability >= 90);
     indices(|case| {
@@ -58,7 +60,7 @@ pub fn listed(as_nvbandwidth: bool, ranks: usize) -> Vec<usize> {
             false => !case.needs_peers() || capabilities.len() != 1,
         };
         case.is_upstream()
-            && case.shape != Shape::CountedLatency
+            && case.pattern != CopyPattern::CountedLatency
             && has_enough_gpus
             && (case.engine != Engine::Tma || has_bulk_copies)
     })
@@ -70,6 +72,6 @@ fn compute_capabilities() -> Result<Vec<u32>> {
     (0..driver.device_count()?).map(capability).collect()
 }
 
-fn indices(is_wanted: impl Fn(&Case) -> bool) -> Vec<usize> {
+fn indices(is_wanted: impl Fn(&TestCase) -> bool) -> Vec<usize> {
     Vec::from_iter((0..CASES.len()).filter(|&index| is_wanted(&CASES[index])))
 }

@@ -4,9 +4,9 @@ use crate::measure::pattern::mix;
 
 #[derive(Clone, Debug)]
 pub struct Topology {
-    /// Whether each can use each other's memory.
+    /// `peers[a][b]` is true if GPUs a and b can access each other's memory.
     pub peers: Vec<Vec<bool>>,
-    /// The only pairs that pairwise cases take.
+    /// If this is set, pairwise cases measure only these pairs.
     pub chosen: Option<Vec<(usize, usize)>>,
 }
 
@@ -20,12 +20,12 @@ impl Topology {
         }
     }
 
-    /// So many ordered pairs, the same for every rank and run. They come in rounds, in each of
-    /// which every GPU is paired with the one a fixed distance on, so all GPUs have an equal share
-    /// of both roles. The first round has taken in every GPU by its middle.
+    /// Choose `pairs` ordered pairs. The choice is the same for every rank and every run. In each
+    /// round, every GPU is paired with the GPU at a fixed distance, so all GPUs are source and
+    /// destination equally often. The first half of the first round already covers every GPU.
     pub fn sampled(gpus: usize, pairs: usize) -> Self {
         let mut distances = Vec::from_iter(1..gpus);
-        // Scattered, so that a GPU's partners are not those of one host.
+        // Shuffle the distances, so that a GPU's partners are not all on one host.
         distances.sort_by_key(|&distance| (distance != gpus / 2, mix(distance as u32)));
         let round = |distance| (0..gpus).map(move |gpu| (gpu, (gpu + distance) % gpus));
         let mut chosen = Vec::from_iter(distances.into_iter().flat_map(round).take(pairs));
@@ -40,7 +40,7 @@ impl Topology {
         (0..self.peers.len()).filter(move |&peer| self.peers[gpu][peer])
     }
 
-    /// All that have peer access.
+    /// All ordered pairs that have peer access.
     pub fn pairs(&self) -> impl Iterator<Item = (usize, usize)> {
         (0..self.peers.len()).flat_map(|gpu| self.peers_of(gpu).map(move |peer| (gpu, peer)))
     }

@@ -1,15 +1,16 @@
-//! From a case to the copies that it makes and the figures that they give. No GPU is involved.
+//! Lists the copies that a case makes, and the figures that they give. This needs no GPU.
 
 use std::collections::BTreeMap;
 
-use super::catalogue::{Case, Engine, Shape, Verb};
+use super::catalogue::{Access, CopyPattern, Engine, TestCase};
 use super::topology::Topology;
 use crate::record::{Cell, End};
 
-/// Of the chain that a latency case follows.
+/// The size of the ring of pointers that a latency case follows.
 const RING_BYTES: usize = 2 << 20;
 
-/// An allocation. GPUs have their index in the process, or in a multinode case their rank.
+/// An allocation. A GPU is identified by its index in the process, or by its rank in a multinode
+/// case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Place {
     /// Pinned memory near this GPU.
@@ -33,15 +34,16 @@ pub struct Transfer {
     pub to: Region,
     /// The GPU that issues it.
     pub by: usize,
-    /// One kernel moves the first half forth and the second half back.
+    /// One kernel copies the first half from `from` to `to`, and the second half in the other
+    /// direction.
     pub both_ways: bool,
 }
 
 /// How a figure comes from the transfers' times.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reading {
-    Own(usize),
-    /// The sum of each one's own rate.
+pub enum RateFormula {
+    Single(usize),
+    /// The sum of the rates of all transfers.
     Sum,
     /// All the bytes, over the time from the common start to the last finish.
     Together,
@@ -50,7 +52,7 @@ pub enum Reading {
 #[derive(Clone, Debug)]
 pub struct Figure {
     pub cell: Cell,
-    pub reading: Reading,
+    pub formula: RateFormula,
     pub src: End,
     pub dst: End,
 }
@@ -64,14 +66,14 @@ pub struct Trial {
 
 impl Place {
     /// The GPU that fills and checks it.
-    pub fn keeper(self) -> Option<usize> {
+    pub fn owner(self) -> Option<usize> {
         match self {
             Self::Host(gpu) | Self::Gpu(gpu) | Self::Replica(gpu) => Some(gpu),
             Self::Multicast => None,
         }
     }
 
-    pub fn end(self, case: &Case) -> End {
+    pub fn end(self, case: &TestCase) -> End {
         match self {
             Self::Host(_) => End::Part("host".into()),
             Self::Gpu(gpu) | Self::Replica(gpu) if case.is_multinode() => End::Rank(gpu),
@@ -82,7 +84,7 @@ impl Place {
 }
 
 impl Region {
-    /// Of multicast memory: the part that this GPU holds.
+    /// The part of a multicast region that this GPU holds.
     pub fn replica(self, gpu: usize) -> Self {
         Self {
             place: Place::Replica(gpu),
@@ -102,7 +104,7 @@ impl Transfer {
     }
 
     /// Each source, with a region that must equal it afterwards.
-    pub fn legs(&self, gpus: usize) -> Vec<[Region; 2]> {
+    pub fn expected_copies(&self, gpus: usize) -> Vec<[Region; 2]> {
         let half = |region: Region, number| Region {
             offset: region.offset + number * self.bytes(),
             bytes: self.bytes(),
@@ -122,140 +124,144 @@ impl Transfer {
 }
 
 /// How large each place must be for any of these trials.
-pub fn room(trials: impl Iterator<Item = Trial>) -> BTreeMap<Place, usize> {
-    let mut room = BTreeMap::new();
+pub fn allocation_sizes(trials: impl Iterator<Item = Trial>) -> BTreeMap<Place, usize> {
+    let mut allocation_sizes = BTreeMap::new();
     for region in trials
         .flat_map(|trial| trial.transfers)
         .flat_map(|transfer| [transfer.from, transfer.to])
     {
-        let bytes = room.entry(region.place).or_default();
+        let bytes = allocation_sizes.entry(region.place).or_default();
         *bytes = (region.offset + region.bytes).max(*bytes);
     }
-    room
+    allocation_sizes
 }
 
-pub fn trials(case: &Case, topology: &Topology, bytes: usize) -> Vec<Trial> {
+pub fn trials(case: &TestCase, topology: &Topology, bytes: usize) -> Vec<Trial> {
     let gpus = topology.peers.len();
-    let draft = || Draft {
+    let builder = || TrialBuilder {
         case,
         bytes: if case.is_latency() { RING_BYTES } else { bytes },
         trial: Trial::default(),
         used: BTreeMap::new(),
     };
-    let build = |fill: &dyn Fn(&mut Draft)| {
-        let mut draft = draft();
-        fill(&mut draft);
-        draft.trial
+    let build = |fill: &dyn Fn(&mut TrialBuilder)| {
+        let mut builder = builder();
+        fill(&mut builder);
+        builder.trial
     };
-    let each_gpu = |fill: &dyn Fn(&mut Draft, usize)| {
+    let each_gpu = |fill: &dyn Fn(&mut TrialBuilder, usize)| {
         Vec::from_iter(
             (0..gpus)
-                .map(|gpu| build(&|draft| fill(draft, gpu)))
+                .map(|gpu| build(&|builder| fill(builder, gpu)))
                 .filter(|trial| !trial.transfers.is_empty()),
         )
     };
-    let each_pair = |fill: &dyn Fn(&mut Draft, usize, usize)| {
+    let each_pair = |fill: &dyn Fn(&mut TrialBuilder, usize, usize)| {
         Vec::from_iter(
             topology
                 .measured_pairs()
                 .into_iter()
-                .map(|(row, column)| build(&|draft| fill(draft, row, column))),
+                .map(|(row, column)| build(&|builder| fill(builder, row, column))),
         )
     };
-    match case.shape {
-        Shape::Host(verb, load) => each_gpu(&|draft, column| {
+    match case.pattern {
+        CopyPattern::Host(verb, load) => each_gpu(&|builder, column| {
             let others = (0..gpus).filter(|&other| load.other_gpus && other != column);
             for gpu in std::iter::once(column).chain(others) {
-                draft.with_host(gpu, verb, load.reverse);
+                builder.with_host(gpu, verb, load.reverse);
             }
-            draft.own(0, [0, 0, column]);
+            builder.single_figure(0, [0, 0, column]);
         }),
-        Shape::HostLatency => each_gpu(&|draft, column| {
-            draft.access(column, Verb::Read, Place::Host(column), 1);
-            draft.own(0, [0, 0, column]);
+        CopyPattern::HostLatency => each_gpu(&|builder, column| {
+            builder.access(column, Access::Read, Place::Host(column), 1);
+            builder.single_figure(0, [0, 0, column]);
         }),
-        Shape::Local | Shape::LocalOnly(_) => each_gpu(&|draft, column| {
-            draft.access(column, Verb::Write, Place::Gpu(column), 1);
-            draft.own(0, [0, 0, column]);
+        CopyPattern::Local | CopyPattern::LocalOnly(_) => each_gpu(&|builder, column| {
+            builder.access(column, Access::Write, Place::Gpu(column), 1);
+            builder.single_figure(0, [0, 0, column]);
         }),
-        Shape::Pair(_) | Shape::PeerLatency | Shape::CountedLatency => {
-            each_pair(&|draft, row, column| {
-                let verb = if matches!(case.shape, Shape::Pair(Verb::Write) | Shape::CountedLatency)
-                {
-                    Verb::Write
+        CopyPattern::Pair(_) | CopyPattern::PeerLatency | CopyPattern::CountedLatency => {
+            each_pair(&|builder, row, column| {
+                let verb = if matches!(
+                    case.pattern,
+                    CopyPattern::Pair(Access::Write) | CopyPattern::CountedLatency
+                ) {
+                    Access::Write
                 } else {
-                    Verb::Read
+                    Access::Read
                 };
-                draft.access(row, verb, Place::Gpu(column), 1);
-                draft.own(0, [0, row, column]);
+                builder.access(row, verb, Place::Gpu(column), 1);
+                builder.single_figure(0, [0, row, column]);
             })
         }
-        Shape::Duplex(verb) => each_pair(&|draft, row, column| {
-            // nvbandwidth's first matrix of writes is the column's within a host, but not between.
-            let first = if verb == Verb::Write && !case.is_multinode() {
+        CopyPattern::Duplex(verb) => each_pair(&|builder, row, column| {
+            // In nvbandwidth's first matrix of writes, the column's GPU writes within a host, but
+            // the row's GPU writes in a multinode case.
+            let first = if verb == Access::Write && !case.is_multinode() {
                 column
             } else {
                 row
             };
             for (matrix, by) in [first, row + column - first].into_iter().enumerate() {
-                draft.access(by, verb, Place::Gpu(row + column - by), 1);
-                draft.own(matrix, [matrix, row, column]);
+                builder.access(by, verb, Place::Gpu(row + column - by), 1);
+                builder.single_figure(matrix, [matrix, row, column]);
             }
             let [src, dst] = [row, column].map(|gpu| Place::Gpu(gpu).end(case));
-            draft.figure(Reading::Sum, [2, row, column], src, dst);
+            builder.figure(RateFormula::Sum, [2, row, column], src, dst);
         }),
-        Shape::AllToOne(verb) | Shape::OneToAll(verb) => each_gpu(&|draft, hub| {
-            let hub_issues = matches!(case.shape, Shape::OneToAll(_));
+        CopyPattern::AllToOne(verb) | CopyPattern::OneToAll(verb) => each_gpu(&|builder, hub| {
+            let hub_issues = matches!(case.pattern, CopyPattern::OneToAll(_));
             for peer in topology.peers_of(hub) {
                 let (by, of) = if hub_issues { (hub, peer) } else { (peer, hub) };
-                draft.access(by, verb, Place::Gpu(of), 1);
+                builder.access(by, verb, Place::Gpu(of), 1);
             }
             let mut ends = [Place::Gpu(hub).end(case), all()];
-            ends.rotate_left(usize::from(hub_issues != (verb == Verb::Write)));
-            let ([src, dst], reading) = (
+            ends.rotate_left(usize::from(hub_issues != (verb == Access::Write)));
+            let ([src, dst], formula) = (
                 ends,
                 if case.is_multinode() {
-                    Reading::Sum
+                    RateFormula::Sum
                 } else {
-                    Reading::Together
+                    RateFormula::Together
                 },
             );
-            draft.figure(reading, [0, 0, hub], src, dst);
+            builder.figure(formula, [0, 0, hub], src, dst);
         }),
-        Shape::Broadcast => each_gpu(&|draft, column| {
-            draft.access(column, Verb::Write, Place::Multicast, 1);
-            draft.own(0, [0, 0, column]);
+        CopyPattern::Broadcast => each_gpu(&|builder, column| {
+            builder.access(column, Access::Write, Place::Multicast, 1);
+            builder.single_figure(0, [0, 0, column]);
         }),
-        Shape::AllBroadcast => vec![build(&|draft| {
-            (0..gpus).for_each(|gpu| draft.access(gpu, Verb::Write, Place::Multicast, 1));
-            draft.figure(Reading::Sum, [0, 0, 0], all(), all());
+        CopyPattern::AllBroadcast => vec![build(&|builder| {
+            (0..gpus).for_each(|gpu| builder.access(gpu, Access::Write, Place::Multicast, 1));
+            builder.figure(RateFormula::Sum, [0, 0, 0], all(), all());
         })],
-        Shape::Multicast(verb) => vec![build(&|draft| {
-            draft.access(0, verb, Place::Multicast, 1);
-            draft.own(0, [0, 0, 0]);
+        CopyPattern::Multicast(verb) => vec![build(&|builder| {
+            builder.access(0, verb, Place::Multicast, 1);
+            builder.single_figure(0, [0, 0, 0]);
         })],
-        Shape::Bisect => vec![build(&|draft| {
+        CopyPattern::Bisect => vec![build(&|builder| {
             for gpu in 0..gpus {
-                draft.access(gpu, Verb::Write, Place::Gpu((gpu + gpus / 2) % gpus), 1);
-                draft.own(gpu, [0, gpu, 0]);
+                builder.access(gpu, Access::Write, Place::Gpu((gpu + gpus / 2) % gpus), 1);
+                builder.single_figure(gpu, [0, gpu, 0]);
             }
         })],
-        Shape::Memory(_) => Vec::new(),
+        CopyPattern::Memory(_) => Vec::new(),
     }
 }
 
-struct Draft<'a> {
-    case: &'a Case,
+struct TrialBuilder<'a> {
+    case: &'a TestCase,
     bytes: usize,
     trial: Trial,
     used: BTreeMap<Place, usize>,
 }
 
-impl Draft<'_> {
-    /// No two transfers share a region: one could then be served from the other's cache lines.
-    fn access(&mut self, by: usize, verb: Verb, other: Place, times: usize) {
-        let bytes = times * self.bytes;
-        let [own, other] = [Place::Gpu(by), other].map(|place| {
+impl TrialBuilder<'_> {
+    /// Add a transfer. Each gets its own regions, so that it cannot be served from another's cache
+    /// lines.
+    fn access(&mut self, by: usize, verb: Access, other: Place, size_factor: usize) {
+        let bytes = size_factor * self.bytes;
+        let [local, other] = [Place::Gpu(by), other].map(|place| {
             let used = self.used.entry(place).or_default();
             *used += bytes;
             Region {
@@ -264,10 +270,10 @@ impl Draft<'_> {
                 bytes,
             }
         });
-        let (from, to) = if verb == Verb::Read {
-            (other, own)
+        let (from, to) = if verb == Access::Read {
+            (other, local)
         } else {
-            (own, other)
+            (local, other)
         };
         self.trial.transfers.push(Transfer {
             from,
@@ -277,8 +283,9 @@ impl Draft<'_> {
         });
     }
 
-    /// The trial's first transfer is measured. The rest are twice as large, so as to outlast it.
-    fn with_host(&mut self, gpu: usize, verb: Verb, reverse: bool) {
+    /// Only the trial's first transfer is measured. The others are twice as large, so that they run
+    /// until it has ended.
+    fn with_host(&mut self, gpu: usize, verb: Access, reverse: bool) {
         let in_one_kernel = reverse && self.case.engine == Engine::Sm;
         let is_equal = in_one_kernel || self.trial.transfers.is_empty();
         self.access(gpu, verb, Place::Host(gpu), if is_equal { 1 } else { 2 });
@@ -286,10 +293,10 @@ impl Draft<'_> {
             Some(transfer) if in_one_kernel => transfer.both_ways = true,
             _ if reverse => self.access(
                 gpu,
-                if verb == Verb::Read {
-                    Verb::Write
+                if verb == Access::Read {
+                    Access::Write
                 } else {
-                    Verb::Read
+                    Access::Read
                 },
                 Place::Host(gpu),
                 2,
@@ -298,24 +305,30 @@ impl Draft<'_> {
         }
     }
 
-    fn own(&mut self, index: usize, cell: [usize; 3]) {
+    fn single_figure(&mut self, index: usize, cell: [usize; 3]) {
         let Transfer { from, to, .. } = self.trial.transfers[index];
         self.figure(
-            Reading::Own(index),
+            RateFormula::Single(index),
             cell,
             from.place.end(self.case),
             to.place.end(self.case),
         );
     }
 
-    fn figure(&mut self, reading: Reading, [matrix, row, column]: [usize; 3], src: End, dst: End) {
+    fn figure(
+        &mut self,
+        formula: RateFormula,
+        [matrix, row, column]: [usize; 3],
+        src: End,
+        dst: End,
+    ) {
         self.trial.figures.push(Figure {
             cell: Cell {
                 matrix,
                 row,
                 column,
             },
-            reading,
+            formula,
             src,
             dst,
         });
@@ -345,7 +358,7 @@ mod tests {
                         for region in [from, to] {
                             let is_apart = |old: &Region| old.place != region.place || old.offset + old.bytes <= region.offset || region.offset + region.bytes <= old.offset;
                             prop_assert!(regions.iter().all(is_apart), "{case:?}");
-                            prop_assert!(region.place.keeper().is_none_or(|gpu| gpu == by || topology.peers[by][gpu]));
+                            prop_assert!(region.place.owner().is_none_or(|gpu| gpu == by || topology.peers[by][gpu]));
                             regions.push(region);
                         }
                     }

@@ -1,4 +1,4 @@
-//! Rank 0's side of each step: it gives the command, plays its own part, and collects the reports.
+//! Rank 0's side of each step: it broadcasts a command, executes it too, and collects the reports.
 
 use super::plan::Plan;
 use super::protocol::{Command, Flow, Measurement, Report};
@@ -7,17 +7,18 @@ use crate::error::{ErrorKind, Result};
 use crate::job::Job;
 use crate::record::{Mode, Pairing};
 
-/// A count grows by at most this from one run to the next: a link's first bytes can pass in a burst.
-const GROWTH: f64 = 64.0;
+/// A count grows by at most this factor between runs. A link can pass its first bytes in a burst,
+/// so a short run may overestimate its rate.
+const MAX_GROWTH: f64 = 64.0;
 const MAX_RUNS: usize = 6;
-/// Each has a sample of its own.
+/// Limits the round trips of a latency run, because a sample is stored for each.
 const MAX_TRIPS: usize = 1_000_000;
 
 pub struct Controller<'a, 'b> {
     plan: &'a Plan,
     worker: &'a mut Worker<'b>,
     job: &'a Job,
-    /// Of the flows that are connected.
+    /// One for each connected flow.
     measurements: Vec<Measurement>,
 }
 
@@ -33,12 +34,12 @@ impl<'a, 'b> Controller<'a, 'b> {
 
     pub fn connect(&mut self, flows: &[Flow]) -> Result<()> {
         self.measurements = vec![Measurement::default(); flows.len()];
-        self.command(&Command::Connect(flows.into()))
+        self.execute(&Command::Connect(flows.into()))
     }
 
-    /// Run the connected flows at once. Without `-n`, each one's count grows until it fills the
-    /// duration, so that a slow flow takes no longer than a fast one and all load the fabric
-    /// throughout. The last run counts.
+    /// Run the connected flows at the same time. Without `-n`, each flow's count grows until the
+    /// flow lasts for the duration. A slow flow then takes no longer than a fast one, and all flows
+    /// load the fabric the whole time. Only the last run is reported.
     pub fn measure(&mut self, bytes: usize) -> Result<Vec<Measurement>> {
         let (plan, duration) = (self.plan, self.plan.duration.as_secs_f64());
         let most = if plan.mode == Mode::Latency {
@@ -60,7 +61,7 @@ impl<'a, 'b> Controller<'a, 'b> {
                     0
                 }
             });
-            self.command(&Command::Run {
+            self.execute(&Command::Run {
                 bytes,
                 counts: counts.collect(),
             })?;
@@ -92,7 +93,8 @@ impl<'a, 'b> Controller<'a, 'b> {
             {
                 break;
             }
-            // A load lasts as long as its slowest flow needs for one message.
+            // A bisection or an incast must last at least as long as its slowest flow needs for one
+            // message.
             let one_message = live()
                 .map(|measurement| measurement.seconds / measurement.count as f64)
                 .fold(0.0, f64::max);
@@ -103,7 +105,7 @@ impl<'a, 'b> Controller<'a, 'b> {
             };
             for measurement in &mut self.measurements {
                 measurement.count = ((measurement.count as f64
-                    * (goal / measurement.seconds).min(GROWTH))
+                    * (goal / measurement.seconds).min(MAX_GROWTH))
                 .round() as usize)
                     .clamp(1, most);
             }
@@ -122,31 +124,37 @@ impl<'a, 'b> Controller<'a, 'b> {
         Ok(self.measurements.clone())
     }
 
-    pub fn measure_anew(&mut self, flows: &[Flow]) -> Result<Vec<Measurement>> {
+    pub fn connect_and_measure(&mut self, flows: &[Flow]) -> Result<Vec<Measurement>> {
         self.connect(flows)?;
         self.measure(self.plan.largest_size())
     }
 
     pub fn stop(&mut self) -> Result<()> {
-        self.command(&Command::Stop)
+        self.execute(&Command::Stop)
     }
 
-    fn command(&mut self, command: &Command) -> Result<()> {
+    fn execute(&mut self, command: &Command) -> Result<()> {
         self.job.announce(command)?;
-        let own = self.worker.execute(command)?;
+        let own_reports = self.worker.execute(command)?;
         for Report {
             flow,
             seconds,
             latency,
             mismatch,
             failure,
-        } in self.job.gather(&own)?.into_iter().flatten().flatten()
+        } in self
+            .job
+            .gather(&own_reports)?
+            .into_iter()
+            .flatten()
+            .flatten()
         {
             let measurement = &mut self.measurements[flow];
             measurement.seconds = measurement.seconds.max(seconds.unwrap_or(0.0));
             measurement.latency = latency.map(Box::new).or(measurement.latency.take());
             measurement.mismatch = measurement.mismatch.or(mismatch);
-            // One end's timeout is often only the echo of the other's error.
+            // Prefer any other error to a timeout, because an error at one end often makes the
+            // other end time out.
             if failure.is_some()
                 && measurement
                     .failure

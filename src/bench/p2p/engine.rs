@@ -2,7 +2,7 @@
 
 use super::memory::Memory;
 use super::protocol::Flow;
-use super::task::Part;
+use super::task::Role;
 use crate::error::Result;
 
 /// This rank's end of a flow.
@@ -18,17 +18,17 @@ pub struct End {
 pub enum Timed {
     No,
     Seconds(f64),
-    /// In microseconds.
+    /// The time of each round trip, in microseconds.
     Trips(Vec<f64>),
 }
 
-/// A backend. Every process makes each call. The outer error ends the job, and an inner one is an
-/// end's own.
+/// A library that moves data. Every process makes each call. An outer error ends the job, and an
+/// inner error affects only one end of a flow.
 pub trait Engine {
     fn connect(&mut self, ends: &mut [End]) -> Result<Vec<Result<()>>>;
 
     /// It starts when all ranks are ready, and returns when all have finished.
-    fn run(&mut self, ends: &[End], parts: &[Option<Part>]) -> Result<Vec<Result<Timed>>>;
+    fn run(&mut self, ends: &[End], roles: &[Option<Role>]) -> Result<Vec<Result<Timed>>>;
 
     fn disconnect(&mut self) -> Result<()>;
 

@@ -1,5 +1,5 @@
-//! Which ports take part, and the rank and GPU that drive each. It is a pure function of what the
-//! ranks offer.
+//! Decides which ports take part, and which rank and GPU drive each. It is a pure function of the
+//! ranks' GPUs and NICs.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -8,18 +8,18 @@ use serde::{Deserialize, Serialize};
 use crate::record::{Code, Finding, PairPort, Severity, Suspect};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Offer {
+pub struct RankInventory {
     pub host: String,
-    /// Containers of one machine have the same.
+    /// Containers on one machine have the same boot id.
     pub boot_id: Option<String>,
     /// The PCI addresses of the GPUs that the rank may use, by their index.
     pub gpus: Vec<String>,
-    /// Its host's. Empty where the library chooses.
-    pub nics: Vec<NicOffer>,
+    /// The NICs of the rank's host. Empty if the library chooses the NIC.
+    pub nics: Vec<NicInfo>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct NicOffer {
+pub struct NicInfo {
     pub device: String,
     pub link_gb_s: Option<f64>,
     pub nearest_gpus: Vec<String>,
@@ -28,20 +28,20 @@ pub struct NicOffer {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Shape {
+pub struct LayoutOptions {
     /// Only two ports are wanted.
     pub is_pair: bool,
-    /// Each rank has a way of its own into the network, as under NCCL.
+    /// Each rank has its own path into the network, as with NCCL.
     pub rank_is_rail: bool,
-    /// Of a pair, the receiver takes the second of the NICs that were named.
-    pub names_two: bool,
+    /// Two NICs were named. In a pair, the receiver uses the second.
+    pub has_two_named_nics: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Layout {
-    /// By node, then rail.
+pub struct PortLayout {
+    /// Sorted by node, then by rail.
     pub ports: Vec<PairPort>,
-    /// The host of each.
+    /// The host name of each node.
     pub nodes: Vec<String>,
     pub rails: usize,
     /// The job has one host, so its ranks stand in for hosts.
@@ -49,47 +49,48 @@ pub struct Layout {
 }
 
 #[derive(Debug, Default)]
-pub struct Remarks {
+pub struct LayoutProblems {
     pub findings: Vec<Finding>,
     pub suspects: Vec<Suspect>,
 }
 
-impl Layout {
-    pub fn new(offers: &[Offer], shape: Shape) -> (Self, Remarks) {
+impl PortLayout {
+    pub fn new(inventories: &[RankInventory], options: LayoutOptions) -> (Self, LayoutProblems) {
         let (mut hosts, mut numbers): (Vec<Vec<usize>>, HashMap<&String, usize>) =
             Default::default();
-        for (rank, offer) in offers.iter().enumerate() {
-            let number = *numbers.entry(&offer.host).or_insert(hosts.len());
+        for (rank, inventory) in inventories.iter().enumerate() {
+            let number = *numbers.entry(&inventory.host).or_insert(hosts.len());
             hosts.resize(hosts.len().max(number + 1), Vec::new());
             hosts[number].push(rank);
         }
         let nodes_are_ranks = hosts.len() == 1;
         let mut nodes = if nodes_are_ranks {
-            (0..offers.len()).map(|rank| vec![rank]).collect()
+            (0..inventories.len()).map(|rank| vec![rank]).collect()
         } else {
             hosts
         };
-        nodes.truncate(if shape.is_pair { 2 } else { usize::MAX });
+        nodes.truncate(if options.is_pair { 2 } else { usize::MAX });
         let mut layout = Self {
             nodes: nodes
                 .iter()
-                .map(|ranks| offers[ranks[0]].host.clone())
+                .map(|ranks| inventories[ranks[0]].host.clone())
                 .collect(),
             nodes_are_ranks,
             ..Self::default()
         };
-        let (mut remarks, mut loads) = (Remarks::default(), Loads::default());
+        let (mut problems, mut loads) = (LayoutProblems::default(), Loads::default());
 
-        let rails = rail_names(nodes.iter().map(|ranks| &offers[ranks[0]].nics[..]));
+        let rails = rail_names(nodes.iter().map(|ranks| &inventories[ranks[0]].nics[..]));
         let mut machines = HashMap::new();
         for (node, ranks) in nodes.iter().enumerate() {
-            let Offer {
+            let RankInventory {
                 host,
                 nics,
                 boot_id,
                 ..
-            } = &offers[ranks[0]];
-            // From a NIC to itself nothing reaches the wire, so nodes that share theirs take them in turn.
+            } = &inventories[ranks[0]];
+            // Traffic from a NIC to itself never reaches the wire. So nodes that share their NICs
+            // each start at a different one.
             let machine = boot_id
                 .as_ref()
                 .filter(|_| !nodes_are_ranks)
@@ -100,17 +101,21 @@ impl Layout {
             let shift = std::mem::replace(sharers, *sharers + 1);
             let usable = Vec::from_iter(nics.iter().filter(|nic| nic.fault.is_none()));
             let chosen = if nics.is_empty() {
-                let count = if shape.rank_is_rail && !shape.is_pair {
+                let count = if options.rank_is_rail && !options.is_pair {
                     ranks.len()
                 } else {
                     1
                 };
                 (0..count).map(|rail| (rail, None)).collect()
-            } else if shape.is_pair || nodes_are_ranks {
-                let turn = if shape.names_two { node } else { shift };
+            } else if options.is_pair || nodes_are_ranks {
+                let turn = if options.has_two_named_nics {
+                    node
+                } else {
+                    shift
+                };
                 Vec::from_iter(usable.iter().cycle().nth(turn).map(|&nic| (0, Some(nic))))
             } else {
-                let rail = |place, nic: &NicOffer| {
+                let rail = |place, nic: &NicInfo| {
                     rails
                         .as_ref()
                         .and_then(|names| names.iter().position(|name| *name == nic.device))
@@ -135,9 +140,9 @@ impl Layout {
                 } else {
                     &ranks[rail..=rail]
                 };
-                let (rank, gpu, is_far) = loads.assign(ranks, nic, offers);
+                let (rank, gpu, is_far) = loads.assign(ranks, nic, inventories);
                 let device = nic.map(|nic| nic.device.clone());
-                remarks
+                problems
                     .findings
                     .extend(is_far.then(|| far_gpu(host, device.as_deref().unwrap_or_default())));
                 layout.ports.push(PairPort {
@@ -150,39 +155,39 @@ impl Layout {
                     rail,
                 });
             }
-            if !shape.is_pair && (node == 0 || !nodes_are_ranks) {
+            if !options.is_pair && (node == 0 || !nodes_are_ranks) {
                 nics.iter().for_each(|nic| {
                     nic.fault
                         .iter()
-                        .for_each(|fault| remarks.unusable(host, Some(&nic.device), fault))
+                        .for_each(|fault| problems.unusable(host, Some(&nic.device), fault))
                 });
             }
         }
         let loops = machines
             .iter()
             .find(|((_, nics), sharers)| **sharers > nics.len() && !nics.is_empty());
-        remarks.findings.extend(loops.map(|_| Finding::new(Code::Loopback, "more ranks or hosts share a machine than it has NICs, so some flows never leave one", "Place one in each machine to measure the wire.")));
-        if nodes_are_ranks && !shape.is_pair {
-            let is_idle = |nic: &&NicOffer| {
+        problems.findings.extend(loops.map(|_| Finding::new(Code::Loopback, "more ranks or hosts share a machine than it has NICs, so some flows never leave one", "Place one in each machine to measure the wire.")));
+        if nodes_are_ranks && !options.is_pair {
+            let is_idle = |nic: &&NicInfo| {
                 nic.fault.is_none()
                     && !layout
                         .ports
                         .iter()
                         .any(|port| port.device.as_ref() == Some(&nic.device))
             };
-            for nic in offers[0].nics.iter().filter(is_idle) {
+            for nic in inventories[0].nics.iter().filter(is_idle) {
                 let message = format!(
                     "{} of host {} is untested: it has no rank",
-                    nic.device, offers[0].host
+                    nic.device, inventories[0].host
                 );
-                remarks.findings.push(
+                problems.findings.push(
                     Finding::new(
                         Code::PortUntested,
                         message,
                         "With one host, start a rank for each NIC.",
                     )
                     .with_severity(Severity::Warning)
-                    .at(&offers[0].host),
+                    .at(&inventories[0].host),
                 );
             }
         }
@@ -193,13 +198,13 @@ impl Layout {
             .map(|port| port.rail + 1)
             .max()
             .unwrap_or(0);
-        if !shape.is_pair {
-            remarks.of_counts(
+        if !options.is_pair {
+            problems.check_port_counts(
                 &layout,
-                &Vec::from_iter(nodes.iter().map(|ranks| offers[ranks[0]].nics.len())),
+                &Vec::from_iter(nodes.iter().map(|ranks| inventories[ranks[0]].nics.len())),
             );
         }
-        (layout, remarks)
+        (layout, problems)
     }
 
     pub fn port(&self, node: usize, rail: usize) -> Option<usize> {
@@ -217,14 +222,15 @@ impl Layout {
     }
 }
 
-/// If hosts name their NICs alike, a rail goes by name, so that a missing NIC shifts no other.
-fn rail_names<'a>(hosts: impl Iterator<Item = &'a [NicOffer]> + Clone) -> Option<Vec<String>> {
+/// If all hosts use the same NIC names, the name identifies the rail. A missing NIC then does not
+/// shift the others to different rails.
+fn rail_names<'a>(hosts: impl Iterator<Item = &'a [NicInfo]> + Clone) -> Option<Vec<String>> {
     let fullest = hosts.clone().max_by_key(|nics| nics.len())?;
     let all = BTreeSet::from_iter(hosts.flatten().map(|nic| &nic.device));
     (all.len() == fullest.len()).then(|| fullest.iter().map(|nic| nic.device.clone()).collect())
 }
 
-/// The ports that each rank, and each host's GPU, has so far.
+/// How many ports have been assigned so far to each rank and to each GPU.
 #[derive(Default)]
 struct Loads<'a> {
     ranks: HashMap<usize, usize>,
@@ -232,19 +238,21 @@ struct Loads<'a> {
 }
 
 impl<'a> Loads<'a> {
-    /// Of equally near GPUs it takes the least busy: two NICs could fill one GPU's link. Also
-    /// returns whether no rank sees a nearest one.
+    /// Choose the rank and the GPU for a NIC. Among equally near GPUs it takes the least busy,
+    /// because two NICs could saturate one GPU's link. The last value is true if no rank sees one
+    /// of the nearest GPUs.
     fn assign(
         &mut self,
         ranks: &[usize],
-        nic: Option<&NicOffer>,
-        offers: &'a [Offer],
+        nic: Option<&NicInfo>,
+        inventories: &'a [RankInventory],
     ) -> (usize, Option<usize>, bool) {
         let choices = ranks
             .iter()
-            .flat_map(|&rank| (0..offers[rank].gpus.len().max(1)).map(move |gpu| (rank, gpu)));
-        let key =
-            |(rank, gpu): (usize, usize)| Some((&offers[rank].host, offers[rank].gpus.get(gpu)?));
+            .flat_map(|&rank| (0..inventories[rank].gpus.len().max(1)).map(move |gpu| (rank, gpu)));
+        let key = |(rank, gpu): (usize, usize)| {
+            Some((&inventories[rank].host, inventories[rank].gpus.get(gpu)?))
+        };
         let is_far = |choice| {
             nic.zip(key(choice)).is_some_and(|(nic, (_, gpu))| {
                 !nic.nearest_gpus.is_empty() && !nic.nearest_gpus.contains(gpu)
@@ -278,7 +286,7 @@ fn far_gpu(host: &str, device: &str) -> Finding {
     .at(host)
 }
 
-impl Remarks {
+impl LayoutProblems {
     fn unusable(&mut self, host: &str, device: Option<&String>, fault: &str) {
         let reason = format!(
             "{} of host {host} is untested: {fault}",
@@ -294,8 +302,9 @@ impl Remarks {
         });
     }
 
-    /// `counts` has each node's NICs, the unusable ones too.
-    fn of_counts(&mut self, layout: &Layout, counts: &[usize]) {
+    /// Report hosts that lack ports, and ports that have no peer. `counts` has the number of NICs
+    /// of each node, including unusable ones.
+    fn check_port_counts(&mut self, layout: &PortLayout, counts: &[usize]) {
         let mut sorted = counts.to_vec();
         sorted.sort_unstable();
         let usual = sorted[sorted.len() / 2];
@@ -338,20 +347,20 @@ impl Remarks {
 mod tests {
     use super::*;
 
-    const SCAN: Shape = Shape {
+    const SCAN: LayoutOptions = LayoutOptions {
         is_pair: false,
         rank_is_rail: false,
-        names_two: false,
+        has_two_named_nics: false,
     };
 
     /// Two PCI switches, each with two GPUs and four NICs.
-    fn offer(host: &str, gpus: std::ops::Range<usize>) -> Offer {
-        let nic = |index: usize| NicOffer {
+    fn inventory(host: &str, gpus: std::ops::Range<usize>) -> RankInventory {
+        let nic = |index: usize| NicInfo {
             device: format!("nic{index}"),
             nearest_gpus: [0, 1].map(|gpu| format!("g{}", index / 4 * 2 + gpu)).into(),
-            ..NicOffer::default()
+            ..NicInfo::default()
         };
-        Offer {
+        RankInventory {
             host: host.into(),
             gpus: gpus.map(|gpu| format!("g{gpu}")).collect(),
             nics: (0..8).map(nic).collect(),
@@ -359,7 +368,7 @@ mod tests {
         }
     }
 
-    fn drivers(layout: &Layout, node: usize) -> Vec<(usize, usize)> {
+    fn drivers(layout: &PortLayout, node: usize) -> Vec<(usize, usize)> {
         layout
             .ports
             .iter()
@@ -370,9 +379,9 @@ mod tests {
 
     #[test]
     fn every_nic_gets_one_of_its_nearest_gpus_and_each_gpu_its_share() {
-        let mut offers = vec![offer("a", 0..4)];
-        offers.extend((0..4).map(|gpu| offer("b", gpu..gpu + 1)));
-        let (layout, remarks) = Layout::new(&offers, SCAN);
+        let mut inventories = vec![inventory("a", 0..4)];
+        inventories.extend((0..4).map(|gpu| inventory("b", gpu..gpu + 1)));
+        let (layout, problems) = PortLayout::new(&inventories, SCAN);
         assert_eq!(
             drivers(&layout, 0),
             [0, 1, 0, 1, 2, 3, 2, 3].map(|gpu| (0, gpu))
@@ -381,9 +390,9 @@ mod tests {
             drivers(&layout, 1),
             [1, 2, 1, 2, 3, 4, 3, 4].map(|rank| (rank, 0))
         );
-        assert!(remarks.findings.is_empty());
+        assert!(problems.findings.is_empty());
         assert_eq!(
-            Layout::new(&offers[..2], SCAN).1.findings.len(),
+            PortLayout::new(&inventories[..2], SCAN).1.findings.len(),
             4,
             "far GPUs"
         );
@@ -391,12 +400,12 @@ mod tests {
 
     #[test]
     fn containers_of_one_machine_do_not_meet_on_the_same_nic() {
-        let offers = ["a", "b"].map(|host| Offer {
+        let inventories = ["a", "b"].map(|host| RankInventory {
             boot_id: Some("1".into()),
-            ..offer(host, 0..4)
+            ..inventory(host, 0..4)
         });
         for is_pair in [false, true] {
-            let layout = Layout::new(&offers, Shape { is_pair, ..SCAN }).0;
+            let layout = PortLayout::new(&inventories, LayoutOptions { is_pair, ..SCAN }).0;
             let device = |node, rail| &layout.ports[layout.port(node, rail).unwrap()].device;
             assert!((0..layout.rails).all(|rail| device(0, rail) != device(1, rail)));
         }
@@ -404,10 +413,10 @@ mod tests {
 
     #[test]
     fn a_port_that_is_down_or_missing_is_a_suspect_and_shifts_no_rail() {
-        let mut offers = ["a", "b", "c"].map(|host| offer(host, 0..4));
-        offers[1].nics[2].fault = Some("it is DOWN".into());
-        offers[2].nics.remove(0);
-        let (layout, remarks) = Layout::new(&offers, SCAN);
+        let mut inventories = ["a", "b", "c"].map(|host| inventory(host, 0..4));
+        inventories[1].nics[2].fault = Some("it is DOWN".into());
+        inventories[2].nics.remove(0);
+        let (layout, problems) = PortLayout::new(&inventories, SCAN);
         assert!(
             layout.ports.len() == 22
                 && layout
@@ -416,7 +425,7 @@ mod tests {
                     .all(|port| port.device == Some(format!("nic{}", port.rail)))
         );
         assert_eq!(
-            Vec::from_iter(remarks.suspects.iter().map(|suspect| &suspect.reason)),
+            Vec::from_iter(problems.suspects.iter().map(|suspect| &suspect.reason)),
             [
                 "nic2 of host b is untested: it is DOWN",
                 "a port of host c is untested: it has 7 fabric ports, where most hosts have 8"

@@ -15,8 +15,8 @@ use crate::measure::simd;
 
 /// The driver exports only whole pages, and gives an allocation of this size pages of its own.
 const GPU_PAGE: usize = 2 << 20;
-/// At the end of each box, for NCCL's acknowledgements.
-const SPARE: usize = 16;
+/// Extra bytes at the end of the outbox and the inbox, for acknowledgements sent through NCCL.
+const ACK_BYTES: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Side {
@@ -34,7 +34,7 @@ pub struct Gpu {
 
 pub struct Memory {
     kind: Kind,
-    /// Of each box.
+    /// The size of the outbox, and of the inbox.
     bytes: usize,
 }
 
@@ -44,9 +44,9 @@ enum Kind {
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Mismatch {
+pub struct InboxMismatch {
     pub wrong: u64,
-    /// Of the first, in bytes.
+    /// The offset of the first wrong element, in bytes.
     pub offset: usize,
     pub expected: u64,
     pub found: u64,
@@ -72,7 +72,7 @@ impl Gpu {
 impl Memory {
     /// Host memory comes from the calling thread's NUMA node.
     pub fn new(bytes: usize, gpu: Option<Rc<Gpu>>) -> Result<Self> {
-        let bytes = (bytes + SPARE).next_multiple_of(GPU_PAGE / 2);
+        let bytes = (bytes + ACK_BYTES).next_multiple_of(GPU_PAGE / 2);
         let kind = if let Some(gpu) = gpu {
             let buffer = DeviceBuffer::new(gpu.context, 2 * bytes)?;
             let file = buffer.dma_buf();
@@ -95,7 +95,7 @@ impl Memory {
                 dma_buf: None,
             },
             Kind::Gpu(buffer, file, gpu) => {
-                // Libraries ask the driver about the pointer.
+                // Libraries query the CUDA driver about the pointer, which needs a current context.
                 gpu.context.make_current()?;
                 ChannelBuffers {
                     address: buffer.span().address(),
@@ -107,12 +107,13 @@ impl Memory {
         })
     }
 
-    /// Of GPU memory: the start of a box, or with `None` its spare byte.
+    /// The first `bytes` of the outbox or inbox, or its acknowledgement byte if `bytes` is `None`.
+    /// Host memory has no span.
     pub fn span(&self, side: Side, bytes: Option<usize>) -> Option<Span<'_>> {
         let Kind::Gpu(buffer, ..) = &self.kind else {
             return None;
         };
-        let start = side as usize * self.bytes + bytes.map_or(self.bytes - SPARE, |_| 0);
+        let start = side as usize * self.bytes + bytes.map_or(self.bytes - ACK_BYTES, |_| 0);
         Some(buffer.span().slice(start..start + bytes.unwrap_or(1)))
     }
 
@@ -130,7 +131,7 @@ impl Memory {
         Ok(())
     }
 
-    pub fn verify_inbox(&self, bytes: usize, pattern: Pattern) -> Result<Option<Mismatch>> {
+    pub fn verify_inbox(&self, bytes: usize, pattern: Pattern) -> Result<Option<InboxMismatch>> {
         let (range, width) = (self.bytes..self.bytes + bytes, pattern.width as usize);
         let (wrong, offset, mut found) = match &self.kind {
             Kind::Host(buffer) => {
@@ -162,7 +163,7 @@ impl Memory {
             }
         };
         found.resize(8, 0);
-        Ok(Some(Mismatch {
+        Ok(Some(InboxMismatch {
             wrong,
             offset,
             expected: pattern.element(offset / width),

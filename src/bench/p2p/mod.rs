@@ -1,9 +1,10 @@
 //! Transfers between pairs of ports.
 //!
-//! `layout` gives each NIC a rank and a GPU. Rank 0 then follows a pattern (`patterns`, `scan`).
-//! Its `controller` sends a command for each step, and every rank's `worker` carries it out with
-//! an `engine`: `queued` for verbs, libfabric and MPI, or `nccl`.
+//! `layout` gives each NIC a rank and a GPU. Rank 0 then runs a traffic pattern (`patterns` or
+//! `scan`). Its `controller` sends a command for each step, and every rank's `worker` executes it
+//! with an `engine`: `channel_engine` for verbs, libfabric and MPI, or `nccl`.
 
+mod channel_engine;
 mod controller;
 mod engine;
 mod layout;
@@ -12,7 +13,6 @@ mod nccl;
 mod patterns;
 mod plan;
 mod protocol;
-mod queued;
 mod report;
 mod scan;
 mod survey;
@@ -55,7 +55,7 @@ fn run(plan: &Plan, has_gpus: bool, wire: Wire, ctx: BenchContext) -> Result<Car
     heartbeat::step("the opening of ports");
     let (layout, switches) = survey::take(plan, method, host, ctx)?;
     let mut worker = Worker::open(plan, method, &layout, host, ctx)?;
-    let outcome = if job.rank() == 0 {
+    let result = if job.rank() == 0 {
         let mut controller = Controller::new(plan, &mut worker, job);
         let reporter = report::Reporter {
             plan,
@@ -63,10 +63,10 @@ fn run(plan: &Plan, has_gpus: bool, wire: Wire, ctx: BenchContext) -> Result<Car
             layout: &layout,
             send: &|event| ctx.sink.send(event),
         };
-        let outcome = match plan.pattern {
+        let result = match plan.pattern {
             Pairing::Pair => patterns::pair(&mut controller, &reporter)?,
             Pairing::Scan => Ok(scan::run(
-                &mut |flows| controller.measure_anew(flows),
+                &mut |flows| controller.connect_and_measure(flows),
                 &switches,
                 &reporter,
             )?),
@@ -74,12 +74,12 @@ fn run(plan: &Plan, has_gpus: bool, wire: Wire, ctx: BenchContext) -> Result<Car
             Pairing::Incast => Ok(patterns::incast(&mut controller, &reporter)?),
         };
         controller.stop()?;
-        outcome
+        result
     } else {
-        Ok(worker.follow()?)
+        Ok(worker.serve()?)
     };
     let observed = job.agree(worker.close())?;
-    job.agree_with_first(outcome.err())?;
+    job.agree_with_first(result.err())?;
     Ok(Carrier {
         backend: method.backend,
         observed: Some(observed),

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::engine::{End, Engine, Timed};
 use super::memory::{Gpu, Side};
 use super::plan::Plan;
-use super::task::{Part, Watch};
+use super::task::{IdleTimeout, Role};
 use crate::backend::cuda::Event;
 use crate::backend::nccl::{Comm, Config, Nccl};
 use crate::error::{Error, Result};
@@ -14,9 +14,9 @@ use crate::job::Job;
 use crate::measure::heartbeat;
 use crate::record::Mode;
 
-/// Launches between two waits. The driver blocks a thread that queues many more, and a blocked
-/// thread cannot give up.
-const LAUNCHES: usize = 128;
+/// The driver blocks a thread that queues many more launches than this, and a blocked thread cannot
+/// time out.
+const LAUNCHES_PER_WAIT: usize = 128;
 
 pub struct NcclEngine<'a> {
     plan: &'a Plan,
@@ -44,7 +44,7 @@ impl<'a> NcclEngine<'a> {
         })
     }
 
-    /// `None` for the bytes is an acknowledgement.
+    /// If `bytes` is `None`, this transfers an acknowledgement.
     fn transfer(&self, end: &End, is_send: bool, bytes: Option<usize>) -> Result<()> {
         let span = end
             .memory
@@ -64,65 +64,69 @@ impl<'a> NcclEngine<'a> {
     }
 
     fn wait(&self) -> Result<()> {
-        let mut watch = Watch::new(self.plan.patience);
+        let mut idle_timeout = IdleTimeout::new(self.plan.timeout);
         let _wait = heartbeat::Call::gpu_wait();
         while !self.gpu.stream.is_idle()? {
             self.comm.check_health()?;
-            watch.poll(false)?;
+            idle_timeout.poll(false)?;
         }
         Ok(())
     }
 
-    /// All of this rank's flows advance together, a window at a time: in separate groups they
-    /// could wait for each other.
-    fn stream(&self, flows: &[(&End, Part)], count: impl Fn(Part) -> usize) -> Result<f64> {
+    /// All of this rank's flows advance together, one window of messages at a time. In separate
+    /// NCCL groups they could deadlock.
+    fn stream(&self, flows: &[(&End, Role)], count: impl Fn(Role) -> usize) -> Result<f64> {
         let (started, depth) = (Instant::now(), self.plan.queueing.depth);
-        let both = |end, part: Part, is_data: bool| {
-            let bytes = is_data.then_some(part.bytes);
-            [(part.leads, is_data), (part.peer_leads, !is_data)]
-                .into_iter()
-                .filter(|&(has, _)| has)
-                .try_for_each(|(_, is_send)| self.transfer(end, is_send, bytes))
+        let both = |end, role: Role, is_data: bool| {
+            let bytes = is_data.then_some(role.bytes);
+            [
+                (role.is_initiator, is_data),
+                (role.peer_is_initiator, !is_data),
+            ]
+            .into_iter()
+            .filter(|&(has, _)| has)
+            .try_for_each(|(_, is_send)| self.transfer(end, is_send, bytes))
         };
         let most = flows
             .iter()
-            .map(|&(_, part)| count(part))
+            .map(|&(_, role)| count(role))
             .max()
             .unwrap_or(0);
         for (launch, first) in (0..most).step_by(depth).enumerate() {
             self.group(|| {
-                flows.iter().try_for_each(|&(end, part)| {
-                    (first..count(part).min(first + depth)).try_for_each(|_| both(end, part, true))
+                flows.iter().try_for_each(|&(end, role)| {
+                    (first..count(role).min(first + depth)).try_for_each(|_| both(end, role, true))
                 })
             })?;
-            if launch % LAUNCHES == LAUNCHES - 1 {
+            if launch % LAUNCHES_PER_WAIT == LAUNCHES_PER_WAIT - 1 {
                 self.wait()?;
             }
         }
-        // A send is over when its data has left, so the receiver says when it has arrived.
+        // A send completes when its data has left, so the receiver acknowledges that it has
+        // arrived.
         self.group(|| {
             flows
                 .iter()
-                .try_for_each(|&(end, part)| both(end, part, false))
+                .try_for_each(|&(end, role)| both(end, role, false))
         })?;
         self.wait()?;
         Ok(started.elapsed().as_secs_f64())
     }
 
-    /// The GPU takes the times, so they leave out the wait for the host.
-    fn ping_pong(&self, end: &End, part: Part) -> Result<Vec<f64>> {
-        let (stream, trips) = (&self.gpu.stream, part.warmups + part.count);
-        let events: Vec<_> = (0..=LAUNCHES + 1)
+    /// The GPU records the times, so they do not include waiting for the host.
+    fn ping_pong(&self, end: &End, role: Role) -> Result<Vec<f64>> {
+        let (stream, trips) = (&self.gpu.stream, role.warmups + role.count);
+        let events: Vec<_> = (0..=LAUNCHES_PER_WAIT + 1)
             .map(|_| Event::new(self.gpu.context))
             .collect::<Result<_>>()?;
         let mut times = Vec::new();
-        for first in (0..trips).step_by(LAUNCHES) {
-            // One more, untimed, brings the two streams into step again.
-            let events = &events[..=LAUNCHES.min(trips - first)];
+        for first in (0..trips).step_by(LAUNCHES_PER_WAIT) {
+            // One extra, untimed round trip synchronises the two streams again.
+            let events = &events[..=LAUNCHES_PER_WAIT.min(trips - first)];
             for event in events {
-                [part.leads, !part.leads]
+                [role.is_initiator, !role.is_initiator]
                     .into_iter()
-                    .try_for_each(|is_send| self.transfer(end, is_send, Some(part.bytes)))?;
+                    .try_for_each(|is_send| self.transfer(end, is_send, Some(role.bytes)))?;
                 stream.record(event)?;
             }
             self.wait()?;
@@ -131,7 +135,7 @@ impl<'a> NcclEngine<'a> {
             }
         }
         events.into_iter().try_for_each(Event::close)?;
-        Ok(times.split_off(part.warmups))
+        Ok(times.split_off(role.warmups))
     }
 }
 
@@ -140,31 +144,31 @@ impl Engine for NcclEngine<'_> {
         Ok(ends.iter().map(|_| Ok(())).collect())
     }
 
-    fn run(&mut self, ends: &[End], parts: &[Option<Part>]) -> Result<Vec<Result<Timed>>> {
+    fn run(&mut self, ends: &[End], roles: &[Option<Role>]) -> Result<Vec<Result<Timed>>> {
         let flows = Vec::from_iter(
             ends.iter()
-                .zip(parts)
-                .filter_map(|(end, &part)| Some((end, part?))),
+                .zip(roles)
+                .filter_map(|(end, &role)| Some((end, role?))),
         );
         self.job.barrier()?;
         let timed = match flows[..] {
             [] => Ok(Timed::No),
-            [(end, part)] if self.plan.mode == Mode::Latency => {
-                self.ping_pong(end, part).map(Timed::Trips)
+            [(end, role)] if self.plan.mode == Mode::Latency => {
+                self.ping_pong(end, role).map(Timed::Trips)
             }
             _ => self
-                .stream(&flows, |part| part.warmups)
-                .and_then(|_| self.stream(&flows, |part| part.count))
+                .stream(&flows, |role| role.warmups)
+                .and_then(|_| self.stream(&flows, |role| role.count))
                 .map(Timed::Seconds),
         };
         if timed.is_ok() {
             self.job.sleeping_barrier()?;
         }
-        Ok(parts
+        Ok(roles
             .iter()
-            .map(|part| {
+            .map(|role| {
                 timed.clone().map(|timed| {
-                    if part.is_some_and(|part| part.leads) {
+                    if role.is_some_and(|role| role.is_initiator) {
                         timed
                     } else {
                         Timed::No

@@ -7,12 +7,13 @@ use crate::error::Result;
 use crate::record::{Backend, Code, Event, PairTotals, Pairing, Stage};
 use crate::verdict::fault_location::quantile;
 
-/// Into one port. Each has an endpoint there, and EFA has 256.
+/// The most senders to one port. Each needs an endpoint there, and EFA has 256 endpoints.
 const MAX_SENDERS: usize = 128;
-/// Flows that collide on a link get a half or a third, and seldom this little.
-const STARVED: f64 = 0.2;
+/// A flow below this fraction of the median is reported. Flows that only collide on a link get a
+/// half or a third, and seldom this little.
+const STARVED_FRACTION: f64 = 0.2;
 
-/// The inner error is the pair's, after which the job can still end in good order.
+/// The inner error is a failure of the pair. The job can still shut down normally after it.
 pub fn pair(controller: &mut Controller, reporter: &Reporter) -> Result<Result<()>> {
     const FLOW: Flow = [0, 1];
     reporter.start("p2p_pair");
@@ -23,7 +24,7 @@ pub fn pair(controller: &mut Controller, reporter: &Reporter) -> Result<Result<(
         if let Some(error) = &measurement.failure {
             return Ok(Err(report::between(reporter.layout, FLOW, error)));
         }
-        reporter.trouble(FLOW, bytes, &measurement);
+        reporter.report_failure(FLOW, bytes, &measurement);
     }
     reporter.finish();
     Ok(Ok(()))
@@ -91,7 +92,7 @@ fn load(
 ) -> Result<()> {
     let (bytes, measurements) = (
         reporter.plan.largest_size(),
-        controller.measure_anew(flows)?,
+        controller.connect_and_measure(flows)?,
     );
     let live = || {
         measurements
@@ -118,7 +119,7 @@ fn load(
     reporter.start(name);
     for (&flow, measurement) in flows.iter().zip(&measurements) {
         reporter.row(flow, bytes, measurement, Stage::First);
-        reporter.trouble(flow, bytes, measurement);
+        reporter.report_failure(flow, bytes, measurement);
     }
     let rates = Vec::from_iter(live().filter_map(|measurement| reporter.gb_s(bytes, measurement)));
     let (worst, usual) = (
@@ -126,7 +127,7 @@ fn load(
         quantile(rates, 0.5).unwrap_or(0.0),
     );
     // In an incast, flows compete by design.
-    if reporter.plan.pattern == Pairing::Bisection && worst < STARVED * usual {
+    if reporter.plan.pattern == Pairing::Bisection && worst < STARVED_FRACTION * usual {
         let message =
             format!("the worst flow of {name} reaches {worst:.3} GB/s, and the median {usual:.3}");
         reporter.finding(
@@ -135,7 +136,7 @@ fn load(
             "--pattern scan tells a slow part from congestion.",
         );
     }
-    // A sum of rates would flatter: a flow runs faster once others have ended.
+    // A sum of the rates would be too high, because a flow runs faster once others have ended.
     let moved = live()
         .map(|measurement| (measurement.count * bytes) as f64)
         .sum::<f64>();

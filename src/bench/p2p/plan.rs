@@ -1,4 +1,4 @@
-//! What `p2p_perf` has been asked to do, and the method that this comes to on the job's machines.
+//! What `p2p_perf` has been asked to do, and how the job's machines will do it.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -13,18 +13,18 @@ use crate::record::{Backend, Buffers, Mode, Pairing, Queueing, Verb, Wire};
 #[derive(Clone, Debug, Serialize)]
 pub struct Plan {
     pub pattern: Pairing,
-    /// `None` is the best that the backend has.
+    /// `None` selects the best operation that the backend has.
     pub verb: Option<Verb>,
     pub mode: Mode,
     pub backend: Option<Backend>,
     pub buffers: Option<Buffers>,
     pub sizes: Vec<usize>,
-    /// `None` is as many as fill `duration`.
+    /// `None` runs as many iterations as fit in `duration`.
     pub iterations: Option<usize>,
     pub warmups: Option<usize>,
     pub duration: Duration,
     pub queueing: Queueing,
-    /// Hosts may differ in this and in the route.
+    /// This and `route` are not serialised, because they may differ between hosts.
     #[serde(skip)]
     pub devices: Vec<String>,
     pub provider: Option<String>,
@@ -37,20 +37,24 @@ pub struct Plan {
     /// `SLURM_TOPOLOGY_ADDR`
     #[serde(skip)]
     pub topology_address: Option<String>,
-    /// For a verbs or libfabric pair, which can be given up without ending the job.
-    pub pair_patience: Duration,
-    pub patience: Duration,
+    /// The timeout for one verbs or libfabric pair. Such a pair can be abandoned without ending the
+    /// job.
+    #[serde(rename = "pair_patience")]
+    pub pair_timeout: Duration,
+    /// `--stall-timeout`. The serialised names appear in messages, so they must not change.
+    #[serde(rename = "patience")]
+    pub timeout: Duration,
     /// It was started by srun.
     #[serde(skip)]
     pub is_srun: bool,
-    /// How to start it again, with the flags that bear on a rate.
+    /// The command line that repeats this run, with the flags that affect the rate.
     #[serde(skip)]
     pub command: Vec<String>,
 }
 
-/// What a plan comes to on these machines.
+/// The backend, the memory and the operation that a plan uses on these machines.
 #[derive(Clone, Debug)]
-pub struct Method {
+pub struct TransferMethod {
     pub backend: Backend,
     pub buffers: Buffers,
     pub verb: Verb,
@@ -72,7 +76,7 @@ impl Plan {
     }
 
     /// Every process calls this.
-    pub fn method(&self, wire: Wire, has_gpus: bool, ctx: BenchContext) -> Result<Method> {
+    pub fn method(&self, wire: Wire, has_gpus: bool, ctx: BenchContext) -> Result<TransferMethod> {
         let job = ctx.job;
         let buffers = if has_gpus {
             Buffers::Gpu
@@ -115,7 +119,7 @@ impl Plan {
                 "Use --provider tcp.",
             ))
         } else {
-            Ok(Method {
+            Ok(TransferMethod {
                 backend,
                 buffers,
                 verb,
@@ -125,8 +129,9 @@ impl Plan {
         })
     }
 
-    /// How many messages each iteration moves. A read's trip moves one, so its time is not halved.
-    pub fn ways(&self, verb: Verb) -> usize {
+    /// How many messages each iteration moves. A read moves only one in a round trip, so its time
+    /// is not halved.
+    pub fn messages_per_iteration(&self, verb: Verb) -> usize {
         let is_two =
             self.mode == Mode::Bidirectional || (self.mode == Mode::Latency && verb != Verb::Read);
         1 + usize::from(is_two)
@@ -137,7 +142,7 @@ impl Plan {
     }
 }
 
-impl Method {
+impl TransferMethod {
     /// Whether it drives RDMA ports itself.
     pub fn has_ports(&self) -> bool {
         let is_rdma =

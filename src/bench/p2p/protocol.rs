@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::memory::Mismatch;
+use super::memory::InboxMismatch;
 use crate::error::Error;
 use crate::record::PerIteration;
 
@@ -11,9 +11,9 @@ pub type Flow = [usize; 2];
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Command {
-    /// In place of the last ones.
+    /// Connect these flows, and disconnect the previous ones.
     Connect(Vec<Flow>),
-    /// With a count for each flow: 0 leaves it out.
+    /// Run the connected flows. `counts` has the iterations of each flow, and 0 skips the flow.
     Run {
         bytes: usize,
         counts: Vec<usize>,
@@ -21,13 +21,13 @@ pub enum Command {
     Stop,
 }
 
-/// What one end of a flow has to say.
+/// The result at one end of a flow.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Report {
     pub flow: usize,
     pub seconds: Option<f64>,
     pub latency: Option<PerIteration>,
-    pub mismatch: Option<Mismatch>,
+    pub mismatch: Option<InboxMismatch>,
     pub failure: Option<Error>,
 }
 
@@ -37,7 +37,7 @@ pub struct Measurement {
     pub count: usize,
     pub seconds: f64,
     pub latency: Option<Box<PerIteration>>,
-    /// The first, of any run.
-    pub mismatch: Option<Mismatch>,
+    /// The first mismatch in any of the runs.
+    pub mismatch: Option<InboxMismatch>,
     pub failure: Option<Box<Error>>,
 }

@@ -1,10 +1,10 @@
-//! From measurements to rows and findings.
+//! Converts measurements to rows and findings.
 
 use std::collections::HashSet;
 
-use super::layout::Layout;
-use super::memory::Mismatch;
-use super::plan::{Method, Plan};
+use super::layout::PortLayout;
+use super::memory::InboxMismatch;
+use super::plan::{Plan, TransferMethod};
 use super::protocol::Flow;
 use super::protocol::Measurement;
 use crate::error::Error;
@@ -14,20 +14,20 @@ use crate::record::{
 
 pub struct Reporter<'a> {
     pub plan: &'a Plan,
-    pub method: &'a Method,
-    pub layout: &'a Layout,
+    pub method: &'a TransferMethod,
+    pub layout: &'a PortLayout,
     pub send: &'a dyn Fn(Event),
 }
 
 /// An error that names both ends.
-pub fn between(layout: &Layout, flow: Flow, error: &Error) -> Error {
+pub fn between(layout: &PortLayout, flow: Flow, error: &Error) -> Error {
     Error {
         cause: format!("{}: {}", describe(layout, flow), error.cause),
         ..error.clone()
     }
 }
 
-fn describe(layout: &Layout, flow: Flow) -> String {
+fn describe(layout: &PortLayout, flow: Flow) -> String {
     let [from, to] = flow.map(|port| layout.ports[port].to_string());
     format!("from {from} to {to}")
 }
@@ -67,7 +67,7 @@ impl Reporter<'_> {
 
     /// The time of one message.
     fn seconds(&self, measurement: &Measurement) -> Option<f64> {
-        let messages = measurement.count * self.plan.ways(self.method.verb);
+        let messages = measurement.count * self.plan.messages_per_iteration(self.method.verb);
         measurement
             .failure
             .is_none()
@@ -111,15 +111,15 @@ impl Reporter<'_> {
         })));
     }
 
-    /// Of a flow that failed, or brought wrong data.
-    pub fn trouble(&self, flow: Flow, bytes: usize, measurement: &Measurement) {
+    /// Send a finding if the flow failed or delivered wrong data.
+    pub fn report_failure(&self, flow: Flow, bytes: usize, measurement: &Measurement) {
         if let Some(error) = &measurement.failure {
             self.finding(
                 Code::DeadFlow,
                 between(self.layout, flow, error).cause,
                 &error.remedy,
             );
-        } else if let Some(Mismatch {
+        } else if let Some(InboxMismatch {
             wrong,
             offset,
             expected,

@@ -1,11 +1,11 @@
-//! What each rank has to offer, settled into a layout before anything is opened.
+//! Collects each rank's GPUs and NICs, and agrees on a layout before anything is opened.
 
 use std::collections::HashMap;
 use std::io::Read;
 use std::path::Path;
 
-use super::layout::{Layout, NicOffer, Offer, Shape};
-use super::plan::{Method, Plan};
+use super::layout::{LayoutOptions, NicInfo, PortLayout, RankInventory};
+use super::plan::{Plan, TransferMethod};
 use crate::backend::cuda::Driver;
 use crate::backend::nccl::Nccl;
 use crate::backend::nvml;
@@ -23,15 +23,15 @@ const MAX_TOPOLOGY_BYTES: u64 = 16 << 20;
 /// Every process calls this. Only rank 0 gets the switches.
 pub fn take(
     plan: &Plan,
-    method: &Method,
+    method: &TransferMethod,
     host: &Host,
     ctx: BenchContext,
-) -> Result<(Layout, Vec<Switch>)> {
+) -> Result<(PortLayout, Vec<Switch>)> {
     let BenchContext { job, sink, .. } = ctx;
     let file = plan.topology.as_deref().filter(|_| job.rank() == 0);
     let file = job.agree(file.map(read_topology).transpose())?;
     let (mut ranks, versions) = job.agree(gpus(method, ctx))?;
-    let offer = Offer {
+    let inventory = RankInventory {
         host: job.host.clone(),
         boot_id: ctx.machine.boot_id(),
         gpus: ranks
@@ -40,38 +40,38 @@ pub fn take(
             .collect(),
         nics: job.agree(nics(plan, method, host))?,
     };
-    let shape = Shape {
+    let options = LayoutOptions {
         is_pair: plan.pattern == Pairing::Pair,
         rank_is_rail: method.backend == Backend::Nccl,
-        names_two: plan.devices.len() == 2,
+        has_two_named_nics: plan.devices.len() == 2,
     };
-    let mut layout = job.decide(&offer, |offers| {
-        let (layout, remarks) = Layout::new(&offers, shape);
-        remarks
+    let mut layout = job.decide(&inventory, |inventories| {
+        let (layout, problems) = PortLayout::new(&inventories, options);
+        problems
             .findings
             .into_iter()
             .for_each(|finding| sink.send(Event::Finding(finding)));
-        remarks
+        problems
             .suspects
             .into_iter()
             .for_each(|suspect| sink.send(Event::Suspect(suspect)));
         layout
     })?;
-    // The layout numbers a rank's GPUs as they were offered.
-    let own = layout
+    // The layout identifies a GPU by its position in the rank's inventory.
+    let own_gpu = layout
         .ports
         .iter()
         .find(|port| port.rank == job.rank())
         .and_then(|port| port.gpu);
-    let own = ranks.swap_remove(own.unwrap_or(0));
-    let all = job.all_gather(&own.gpu.as_ref().map(|gpu| gpu.index))?;
+    let own_rank = ranks.swap_remove(own_gpu.unwrap_or(0));
+    let all = job.all_gather(&own_rank.gpu.as_ref().map(|gpu| gpu.index))?;
     if method.backend == Backend::Nccl {
         layout
             .ports
             .iter_mut()
             .for_each(|port| port.gpu = all[port.rank]);
     }
-    let Some(all) = job.gather(&(own, plan.topology_address.clone()))? else {
+    let Some(all) = job.gather(&(own_rank, plan.topology_address.clone()))? else {
         return Ok((layout, Vec::new()));
     };
     let above = |node: usize| {
@@ -108,7 +108,7 @@ pub fn take(
     Ok((layout, switches(&above)))
 }
 
-/// Lower tiers first.
+/// Lists the switches, with the lower tiers first.
 fn switches(above: &[Vec<String>]) -> Vec<Switch> {
     let (mut switches, mut places) = (Vec::<Switch>::new(), HashMap::new());
     for tier in 0..above.iter().map(Vec::len).max().unwrap_or(0) {
@@ -152,7 +152,7 @@ pub fn read_topology(path: &Path) -> Result<Switches> {
 }
 
 /// This rank, once for each GPU that it may use.
-fn gpus(method: &Method, ctx: BenchContext) -> Result<(Vec<Rank>, GpuVersions)> {
+fn gpus(method: &TransferMethod, ctx: BenchContext) -> Result<(Vec<Rank>, GpuVersions)> {
     let job = ctx.job;
     let plain = host_rank(job);
     if method.buffers == Buffers::Host {
@@ -181,21 +181,21 @@ fn gpus(method: &Method, ctx: BenchContext) -> Result<(Vec<Rank>, GpuVersions)> 
     Ok((indices.map(rank).collect::<Result<_>>()?, versions))
 }
 
-/// A device's first port goes by the device's name alone.
+/// The name of a device alone means its first port.
 pub fn port_named<'a>(host: &'a Host, name: &str) -> Option<&'a Port> {
     host.ports
         .iter()
         .find(|port| port.device == name || port.name() == name)
 }
 
-fn nics(plan: &Plan, method: &Method, host: &Host) -> Result<Vec<NicOffer>> {
+fn nics(plan: &Plan, method: &TransferMethod, host: &Host) -> Result<Vec<NicInfo>> {
     if !method.has_ports() {
         return Ok(plan
             .devices
             .iter()
-            .map(|device| NicOffer {
+            .map(|device| NicInfo {
                 device: device.clone(),
-                ..NicOffer::default()
+                ..NicInfo::default()
             })
             .collect());
     }
@@ -208,13 +208,13 @@ fn nics(plan: &Plan, method: &Method, host: &Host) -> Result<Vec<NicOffer>> {
             .collect(),
     };
     ports.dedup_by_key(|port| port.name());
-    let offer = |port: &Port| NicOffer {
+    let describe = |port: &Port| NicInfo {
         device: if port.number == 1 {
             port.device.clone()
         } else {
             port.name()
         },
-        // A device that is only software reports a rate too.
+        // A software device also reports a rate. Ignore it, because there is no link behind it.
         link_gb_s: port
             .rate_gbit_s
             .filter(|_| port.pci.is_some())
@@ -228,16 +228,19 @@ fn nics(plan: &Plan, method: &Method, host: &Host) -> Result<Vec<NicOffer>> {
                 .then(|| "it cannot be opened, or has no address or library".into()),
         },
     };
-    let offers = Vec::from_iter(ports.into_iter().map(offer));
+    let nics = Vec::from_iter(ports.into_iter().map(describe));
     let is_pair = plan.pattern == Pairing::Pair;
-    let is_short = is_pair
+    let lacks_named_device = is_pair
         && !plan.devices.is_empty()
-        && (offers.iter().any(|nic| nic.fault.is_some())
+        && (nics.iter().any(|nic| nic.fault.is_some())
             || plan
                 .devices
                 .iter()
                 .any(|name| port_named(host, name).is_none()));
-    if offers.is_empty() || is_short || (is_pair && offers.iter().all(|nic| nic.fault.is_some())) {
+    if nics.is_empty()
+        || lacks_named_device
+        || (is_pair && nics.iter().all(|nic| nic.fault.is_some()))
+    {
         let all = Vec::from_iter(
             host.ports
                 .iter()
@@ -256,5 +259,5 @@ fn nics(plan: &Plan, method: &Method, host: &Host) -> Result<Vec<NicOffer>> {
         return Err(ErrorKind::Unsupported
             .error(cause, "Run busbw doctor there, or use another --backend."));
     }
-    Ok(offers)
+    Ok(nics)
 }

@@ -1,4 +1,5 @@
-//! One end's part in a run, over a channel. Nothing here allocates for a message.
+//! What one end of a flow does over its channel during a run. Nothing here allocates for each
+//! message.
 
 use std::time::{Duration, Instant};
 
@@ -8,48 +9,48 @@ use crate::measure::heartbeat;
 use crate::record::Verb;
 
 /// The clock is read once in this many idle polls.
-const POLLS: u32 = 64;
-/// After this, a wait is long enough that the core can be offered to others.
-const SPIN: Duration = Duration::from_micros(50);
+const POLLS_PER_CLOCK_READ: u32 = 64;
+/// After spinning for this long, the thread yields its core to others.
+const SPIN_TIME: Duration = Duration::from_micros(50);
 
 #[derive(Clone, Copy, Debug)]
-pub struct Part {
+pub struct Role {
     pub verb: Verb,
-    /// It posts the work, and takes the time.
-    pub leads: bool,
-    pub peer_leads: bool,
+    /// This end posts the work and measures the time.
+    pub is_initiator: bool,
+    pub peer_is_initiator: bool,
     pub bytes: usize,
-    /// At least one, which also brings the two ends into step.
+    /// This is at least 1, because the warm-up also synchronises the two ends.
     pub warmups: usize,
     pub count: usize,
 }
 
 /// A stream of messages: first the warm-up, then the timed ones.
 ///
-/// A send may complete before it has arrived, so its receiver ends each phase with a note. When both
-/// ends lead, each does so, and the time is that of the slower direction.
+/// A send may complete before it has arrived, so the receiver acknowledges the end of each phase.
+/// If both ends are initiators, both acknowledge, and the time is that of the slower direction.
 pub struct Stream {
-    part: Part,
+    role: Role,
     counts: Counts,
     posted: usize,
     expected: usize,
-    notes_sent: usize,
+    acks_sent: usize,
     phase: usize,
     started: Instant,
     pub elapsed: Duration,
 }
 
-/// Notices that nothing is happening.
-pub struct Watch {
-    patience: Duration,
+/// Fails when a transfer has made no progress for too long.
+pub struct IdleTimeout {
+    timeout: Duration,
     idle_polls: u32,
     idle_since: Option<Instant>,
 }
 
-impl Watch {
-    pub fn new(patience: Duration) -> Self {
+impl IdleTimeout {
+    pub fn new(timeout: Duration) -> Self {
         Self {
-            patience,
+            timeout,
             idle_polls: 0,
             idle_since: None,
         }
@@ -63,29 +64,29 @@ impl Watch {
             return Ok(());
         }
         self.idle_polls = self.idle_polls.wrapping_add(1);
-        if self.idle_polls.is_multiple_of(POLLS) {
-            self.look()
+        if self.idle_polls.is_multiple_of(POLLS_PER_CLOCK_READ) {
+            self.check_clock()
         } else {
             Ok(())
         }
     }
 
     #[cold]
-    fn look(&mut self) -> Result<()> {
+    fn check_clock(&mut self) -> Result<()> {
         let idle = self.idle_since.get_or_insert_with(Instant::now).elapsed();
-        if idle > self.patience {
+        if idle > self.timeout {
             return Err(ErrorKind::Timeout.error(
                 format!("nothing moved for {:.1} s", idle.as_secs_f64()),
                 "Check both ports, their routes and any firewall or security group. For a very slow link, raise the timeout.",
             ));
-        } else if idle > SPIN {
+        } else if idle > SPIN_TIME {
             std::thread::yield_now();
         }
         Ok(())
     }
 }
 
-impl Part {
+impl Role {
     fn work(self) -> Work {
         match self.verb {
             Verb::Write => Work::Write,
@@ -95,11 +96,11 @@ impl Part {
     }
 
     fn receives(self) -> bool {
-        self.peer_leads && self.verb == Verb::Send
+        self.peer_is_initiator && self.verb == Verb::Send
     }
 
-    fn has_notes(self) -> bool {
-        self.verb == Verb::Send || (self.leads && self.peer_leads)
+    fn has_acks(self) -> bool {
+        self.verb == Verb::Send || (self.is_initiator && self.peer_is_initiator)
     }
 
     fn check_lengths(self, counts: Counts) -> Result<()> {
@@ -115,19 +116,23 @@ impl Part {
 }
 
 impl Stream {
-    /// It posts the first receives, so it comes before the peer may start.
-    pub fn new(part: Part, channel: &mut dyn Channel) -> Result<Self> {
+    /// This posts the first receives, so call it before the peer may start.
+    pub fn new(role: Role, channel: &mut dyn Channel) -> Result<Self> {
         let mut stream = Self {
-            part,
+            role,
             counts: Counts::default(),
             posted: 0,
             expected: 0,
-            notes_sent: 0,
+            acks_sent: 0,
             phase: 0,
             started: Instant::now(),
             elapsed: Duration::ZERO,
         };
-        for _ in 0..if part.leads && part.has_notes() { 2 } else { 0 } {
+        for _ in 0..if role.is_initiator && role.has_acks() {
+            2
+        } else {
+            0
+        } {
             if !channel.expect(Work::Control, 0)? {
                 return Err(Error::bug("a new channel has no room for a receive"));
             }
@@ -141,12 +146,12 @@ impl Stream {
     }
 
     fn expect(&mut self, channel: &mut dyn Channel) -> Result<()> {
-        let all = if self.part.receives() {
-            self.part.warmups + self.part.count
+        let all = if self.role.receives() {
+            self.role.warmups + self.role.count
         } else {
             0
         };
-        while self.expected < all && channel.expect(Work::Send, self.part.bytes)? {
+        while self.expected < all && channel.expect(Work::Send, self.role.bytes)? {
             self.expected += 1;
         }
         Ok(())
@@ -154,11 +159,11 @@ impl Stream {
 
     /// Returns whether anything happened.
     pub fn advance(&mut self, channel: &mut dyn Channel) -> Result<bool> {
-        let (part, before) = (self.part, self.counts);
-        let goal = part.warmups + self.phase * part.count;
-        while part.leads
+        let (role, before) = (self.role, self.counts);
+        let goal = role.warmups + self.phase * role.count;
+        while role.is_initiator
             && self.posted < goal
-            && channel.post(part.work(), part.bytes, goal - self.posted - 1)?
+            && channel.post(role.work(), role.bytes, goal - self.posted - 1)?
         {
             self.posted += 1;
         }
@@ -166,25 +171,25 @@ impl Stream {
         self.expect(channel)?;
 
         let (is_done, has_all) = (
-            !part.leads || self.counts.done >= goal,
-            !part.receives() || self.counts.arrived >= goal,
+            !role.is_initiator || self.counts.done >= goal,
+            !role.receives() || self.counts.arrived >= goal,
         );
-        let owes_note = |stream: &Self| {
-            part.peer_leads && part.has_notes() && stream.notes_sent == stream.phase
+        let owes_ack = |stream: &Self| {
+            role.peer_is_initiator && role.has_acks() && stream.acks_sent == stream.phase
         };
-        if owes_note(self)
-            && (if part.receives() { has_all } else { is_done })
+        if owes_ack(self)
+            && (if role.receives() { has_all } else { is_done })
             && channel.post(Work::Control, 0, 0)?
         {
-            self.notes_sent += 1;
+            self.acks_sent += 1;
         }
-        let awaits_note =
-            part.leads && part.has_notes() && self.counts.control_messages <= self.phase;
-        if is_done && has_all && !owes_note(self) && !awaits_note {
+        let awaits_ack =
+            role.is_initiator && role.has_acks() && self.counts.control_messages <= self.phase;
+        if is_done && has_all && !owes_ack(self) && !awaits_ack {
             let now = Instant::now();
             (self.elapsed, self.started) = (now - self.started, now);
             self.phase += 1;
-            part.check_lengths(self.counts)?;
+            role.check_lengths(self.counts)?;
             return Ok(true);
         }
         Ok(self.counts != before)
@@ -193,20 +198,20 @@ impl Stream {
 
 /// Round trips, one at a time: a message and its answer, or a read.
 pub struct PingPong {
-    part: Part,
+    role: Role,
     counts: Counts,
     expected: usize,
-    watch: Watch,
+    idle_timeout: IdleTimeout,
 }
 
 impl PingPong {
-    /// It posts the first receives, so it comes before the peer may start.
-    pub fn new(part: Part, channel: &mut dyn Channel, patience: Duration) -> Result<Self> {
+    /// This posts the first receives, so call it before the peer may start.
+    pub fn new(role: Role, channel: &mut dyn Channel, timeout: Duration) -> Result<Self> {
         let mut ping_pong = Self {
-            part,
+            role,
             counts: Counts::default(),
             expected: 0,
-            watch: Watch::new(patience),
+            idle_timeout: IdleTimeout::new(timeout),
         };
         ping_pong.expect(channel)?;
         Ok(ping_pong)
@@ -214,25 +219,25 @@ impl PingPong {
 
     /// A sample runs from one post to the next, so there is one more trip than samples.
     fn trips(&self) -> usize {
-        self.part.warmups + self.part.count + 1
+        self.role.warmups + self.role.count + 1
     }
 
     fn work(&self) -> Work {
-        if self.part.verb == Verb::Write {
+        if self.role.verb == Verb::Write {
             Work::WriteWithImm
         } else {
-            self.part.work()
+            self.role.work()
         }
     }
 
     fn expect(&mut self, channel: &mut dyn Channel) -> Result<()> {
-        // A few ahead is enough, and keeps a library's matching short.
-        let goal = if self.part.verb == Verb::Read {
+        // Posting a few receives ahead is enough, and it keeps the library's matching queue short.
+        let goal = if self.role.verb == Verb::Read {
             0
         } else {
             self.trips().min(self.counts.arrived + 4)
         };
-        while self.expected < goal && channel.expect(self.work(), self.part.bytes)? {
+        while self.expected < goal && channel.expect(self.work(), self.role.bytes)? {
             self.expected += 1;
         }
         Ok(())
@@ -242,28 +247,28 @@ impl PingPong {
     fn wait(&mut self, channel: &mut dyn Channel, is_over: impl Fn(&Counts) -> bool) -> Result<()> {
         while !is_over(&self.counts) {
             channel.poll(&mut self.counts)?;
-            self.watch.poll(false)?;
+            self.idle_timeout.poll(false)?;
             if self.expected == self.counts.arrived && !is_over(&self.counts) {
                 self.expect(channel)?;
             }
         }
-        self.watch.poll(true)
+        self.idle_timeout.poll(true)
     }
 
     /// Returns each timed trip in microseconds, for the end that leads.
-    pub fn play(mut self, channel: &mut dyn Channel) -> Result<Vec<f64>> {
-        let (part, trips, work) = (self.part, self.trips(), self.work());
-        if work == Work::Read && !part.leads {
+    pub fn run(mut self, channel: &mut dyn Channel) -> Result<Vec<f64>> {
+        let (role, trips, work) = (self.role, self.trips(), self.work());
+        if work == Work::Read && !role.is_initiator {
             return Ok(Vec::new());
         }
-        let mut stamps = vec![Instant::now(); if part.leads { trips } else { 0 }];
+        let mut stamps = vec![Instant::now(); if role.is_initiator { trips } else { 0 }];
         for trip in 0..trips {
-            if !part.leads {
+            if !role.is_initiator {
                 self.wait(channel, |counts| counts.arrived > trip)?;
             }
             while !channel.post(
                 work,
-                part.bytes,
+                role.bytes,
                 if work == Work::Read {
                     0
                 } else {
@@ -271,15 +276,16 @@ impl PingPong {
                 },
             )? {
                 channel.poll(&mut self.counts)?;
-                self.watch.poll(false)?;
+                self.idle_timeout.poll(false)?;
             }
-            // While the message is on its way, this costs it nothing.
+            // Read the clock while the message is in flight, so that this adds nothing to the
+            // latency.
             stamps
                 .get_mut(trip)
                 .into_iter()
                 .for_each(|stamp| *stamp = Instant::now());
             self.expect(channel)?;
-            if part.leads {
+            if role.is_initiator {
                 self.wait(channel, |counts| {
                     if work == Work::Read {
                         counts.done > trip
@@ -290,10 +296,10 @@ impl PingPong {
             }
         }
         self.wait(channel, |counts| counts.done == trips)?;
-        part.check_lengths(self.counts)?;
+        role.check_lengths(self.counts)?;
         let times = stamps
             .windows(2)
-            .skip(part.warmups)
+            .skip(role.warmups)
             .map(|pair| (pair[1] - pair[0]).as_secs_f64() * 1e6);
         Ok(times.collect())
     }
@@ -309,13 +315,13 @@ mod tests {
     use super::*;
     use crate::measure::pattern::mix;
 
-    /// Between two ends: what is on its way to each, and the receives that each has posted.
+    /// A simulated link: the messages in flight to each end, and the receives that each has posted.
     #[derive(Default)]
     struct Wire {
-        flying: [Vec<Work>; 2],
+        in_flight: [Vec<Work>; 2],
         receives: [usize; 2],
         landed: usize,
-        dice: u32,
+        random: u32,
     }
 
     /// It delivers late and in any order, and completes a send at once.
@@ -335,13 +341,13 @@ mod tests {
         }
 
         fn post(&mut self, work: Work, _: usize, _: usize) -> Result<bool> {
-            let flying = &mut self.wire.borrow_mut().flying[if work == Work::Write {
+            let in_flight = &mut self.wire.borrow_mut().in_flight[if work == Work::Write {
                 self.side
             } else {
                 1 - self.side
             }];
-            let has_room = flying.len() < 5;
-            flying.extend(has_room.then_some(work));
+            let has_room = in_flight.len() < 5;
+            in_flight.extend(has_room.then_some(work));
             self.done += usize::from(has_room && work == Work::Send);
             Ok(has_room)
         }
@@ -356,9 +362,9 @@ mod tests {
         fn poll(&mut self, counts: &mut Counts) -> Result<()> {
             let wire = &mut *self.wire.borrow_mut();
             counts.done += std::mem::take(&mut self.done);
-            wire.dice = mix(wire.dice.wrapping_add(1));
-            let (flying, pick) = (&mut wire.flying[self.side], wire.dice as usize % 8);
-            match flying.get(pick) {
+            wire.random = mix(wire.random.wrapping_add(1));
+            let (in_flight, pick) = (&mut wire.in_flight[self.side], wire.random as usize % 8);
+            match in_flight.get(pick) {
                 Some(Work::Control) => counts.control_messages += 1,
                 Some(Work::Write) => counts.done += 1,
                 Some(_) if wire.receives[self.side] > 0 => {
@@ -368,7 +374,7 @@ mod tests {
                 }
                 _ => return Ok(()),
             }
-            wire.landed += usize::from(flying.swap_remove(pick) != Work::Control);
+            wire.landed += usize::from(in_flight.swap_remove(pick) != Work::Control);
             Ok(())
         }
 
@@ -380,19 +386,19 @@ mod tests {
     proptest! {
         #![proptest_config(crate::seeded(200))]
         #[test]
-        fn the_clock_stops_only_when_every_message_has_landed(is_send: bool, both_lead: bool, warmups in 1..4usize, count in 1..30usize, dice: u32) {
-            let wire = Rc::new(RefCell::new(Wire { dice, ..Wire::default() }));
+        fn the_clock_stops_only_when_every_message_has_landed(is_send: bool, both_initiate: bool, warmups in 1..4usize, count in 1..30usize, random: u32) {
+            let wire = Rc::new(RefCell::new(Wire { random, ..Wire::default() }));
             let mut ends = [0, 1].map(|side| {
                 let verb = if is_send { Verb::Send } else { Verb::Write };
-                let part = Part { verb, leads: side == 0 || both_lead, peer_leads: side == 1 || both_lead, bytes: 8, warmups, count };
+                let role = Role { verb, is_initiator: side == 0 || both_initiate, peer_is_initiator: side == 1 || both_initiate, bytes: 8, warmups, count };
                 let mut channel = Unordered { wire: wire.clone(), side, done: 0 };
-                (Stream::new(part, &mut channel).unwrap(), channel)
+                (Stream::new(role, &mut channel).unwrap(), channel)
             });
             for _ in 0..100_000 {
                 for (stream, channel) in ends.iter_mut().filter(|(stream, _)| !stream.is_finished()) {
                     stream.advance(channel).unwrap();
-                    if stream.is_finished() && stream.part.leads {
-                        prop_assert_eq!(wire.borrow().landed, (warmups + count) * (1 + usize::from(both_lead)));
+                    if stream.is_finished() && stream.role.is_initiator {
+                        prop_assert_eq!(wire.borrow().landed, (warmups + count) * (1 + usize::from(both_initiate)));
                     }
                 }
             }

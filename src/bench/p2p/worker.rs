@@ -1,18 +1,18 @@
-//! A rank's part: it opens its ports, and carries out rank 0's commands.
+//! The worker on each rank. It opens the rank's ports and executes rank 0's commands.
 
 use std::collections::HashMap;
 use std::rc::Rc;
 
+use super::channel_engine::ChannelEngine;
 use super::engine::{End, Engine, Timed};
-use super::layout::Layout;
+use super::layout::PortLayout;
 use super::memory::{Gpu, Memory, Side};
 use super::nccl::NcclEngine;
-use super::plan::{Method, Plan};
+use super::plan::{Plan, TransferMethod};
 use super::protocol::{Command, Flow, Report};
-use super::queued::QueuedEngine;
 use super::report;
 use super::survey::port_named;
-use super::task::Part;
+use super::task::Role;
 use crate::backend::affinity;
 use crate::backend::channel::Nic;
 use crate::backend::cuda::Driver;
@@ -28,13 +28,13 @@ use crate::verdict::wire::ObservedWire;
 
 pub struct Worker<'a> {
     plan: &'a Plan,
-    method: &'a Method,
-    layout: &'a Layout,
+    method: &'a TransferMethod,
+    layout: &'a PortLayout,
     ctx: BenchContext<'a>,
     engine: Box<dyn Engine + 'a>,
     gpus: HashMap<usize, Rc<Gpu>>,
     ends: Vec<End>,
-    /// By port: buffers that are not in use, and the CPUs near it.
+    /// For each port: the buffers that are not in use, and the CPUs near it.
     spare: HashMap<usize, (Vec<Memory>, Vec<usize>)>,
     runs: u32,
     observed: ObservedWire,
@@ -44,20 +44,20 @@ impl<'a> Worker<'a> {
     /// Every process calls this.
     pub fn open(
         plan: &'a Plan,
-        method: &'a Method,
-        layout: &'a Layout,
+        method: &'a TransferMethod,
+        layout: &'a PortLayout,
         host: &Host,
         ctx: BenchContext<'a>,
     ) -> Result<Self> {
         let job = ctx.job;
-        let own = Vec::from_iter(
+        let own_ports = Vec::from_iter(
             layout
                 .ports
                 .iter()
                 .enumerate()
                 .filter(|(_, port)| port.rank == job.rank()),
         );
-        let mut indices = Vec::from_iter(own.iter().filter_map(|(_, port)| port.gpu));
+        let mut indices = Vec::from_iter(own_ports.iter().filter_map(|(_, port)| port.gpu));
         if method.backend == Backend::Nccl {
             indices = vec![job.local_rank % Driver::load()?.device_count()?];
         }
@@ -77,7 +77,7 @@ impl<'a> Worker<'a> {
                 ),
             )
         };
-        let spare = own
+        let spare = own_ports
             .iter()
             .map(|&(index, port)| (index, (Vec::new(), near(port).unwrap_or_default())))
             .collect();
@@ -86,13 +86,14 @@ impl<'a> Worker<'a> {
         let engine: Box<dyn Engine> = if method.backend == Backend::Nccl {
             Box::new(NcclEngine::open(plan, gpus[&indices[0]].clone(), job)?)
         } else {
-            let nics = HashMap::from_iter(own.iter().map(|&(index, port)| {
+            let nics = HashMap::from_iter(own_ports.iter().map(|&(index, port)| {
                 (
                     index,
                     open_nic(plan, method, port, host, ctx, &mut observed),
                 )
             }));
-            // A port that cannot be opened is one more thing for a scan to find, unless none can.
+            // A scan treats a port that cannot be opened as a fault to report. It is an error only
+            // for a single pair, or if no port can be opened.
             let has_any =
                 job.decide(&nics.values().any(Result::is_ok), |all| all.contains(&true))?;
             let first_error = nics
@@ -100,7 +101,7 @@ impl<'a> Worker<'a> {
                 .find_map(|nic| nic.as_ref().err())
                 .filter(|_| !has_any || plan.pattern == Pairing::Pair);
             job.agree(first_error.cloned().map_or(Ok(()), Err))?;
-            Box::new(QueuedEngine::new(
+            Box::new(ChannelEngine::new(
                 plan,
                 job,
                 nics,
@@ -126,8 +127,8 @@ impl<'a> Worker<'a> {
         self.method.backend == Backend::Nccl
     }
 
-    /// For every rank but 0: carry out its commands, until the last.
-    pub fn follow(&mut self) -> Result<()> {
+    /// Every rank except 0 calls this. It executes rank 0's commands until `Command::Stop`.
+    pub fn serve(&mut self) -> Result<()> {
         let job = self.ctx.job;
         loop {
             let command = job.broadcast(&Command::Stop)?;
@@ -154,7 +155,7 @@ impl<'a> Worker<'a> {
             .zip(&reports)
             .find_map(|(end, report)| Some((end.ports, report.failure.as_ref()?)));
         match failure {
-            // These libraries cannot give one pair up and go on.
+            // MPI and NCCL cannot abandon one pair and continue.
             Some((ports, error)) if matches!(self.method.backend, Backend::Mpi | Backend::Nccl) => {
                 Err(report::between(self.layout, ports, error))
             }
@@ -172,7 +173,8 @@ impl<'a> Worker<'a> {
                 let Some((spare, near)) = self.spare.get_mut(&port) else {
                     continue;
                 };
-                // The thread stays near its last port, which is its only one where latency counts.
+                // The thread stays bound near the last port. In a latency test, that is its only
+                // port.
                 affinity::run_on(near.iter().copied());
                 let gpu = self.layout.ports[port]
                     .gpu
@@ -189,14 +191,14 @@ impl<'a> Worker<'a> {
                 });
             }
         }
-        let outcomes = self.engine.connect(&mut self.ends)?;
+        let results = self.engine.connect(&mut self.ends)?;
         Ok(self
             .ends
             .iter()
-            .zip(outcomes)
-            .map(|(end, outcome)| Report {
+            .zip(results)
+            .map(|(end, result)| Report {
                 flow: end.flow,
-                failure: outcome.err(),
+                failure: result.err(),
                 ..Report::default()
             })
             .collect())
@@ -212,34 +214,35 @@ impl<'a> Worker<'a> {
         };
         let peer = |end: &End| end.ports[0] + end.ports[1] - end.port;
 
-        let receives = |end: &End| plan.ways(verb) == 2 || end.port == end.ports[1];
-        let part = |end: &End| {
+        let receives =
+            |end: &End| plan.messages_per_iteration(verb) == 2 || end.port == end.ports[1];
+        let role = |end: &End| {
             let (count, both) = (counts[end.flow], plan.mode == Mode::Bidirectional);
-            let leads = (end.port == end.ports[0]) != (verb == Verb::Read);
+            let is_initiator = (end.port == end.ports[0]) != (verb == Verb::Read);
             let warmups = plan.warmups.unwrap_or((count / 10).min(1000)).max(1);
-            (count > 0).then_some(Part {
+            (count > 0).then_some(Role {
                 verb,
-                leads: leads || both,
-                peer_leads: !leads || both,
+                is_initiator: is_initiator || both,
+                peer_is_initiator: !is_initiator || both,
                 bytes,
                 warmups,
                 count,
             })
         };
-        let parts = Vec::from_iter(self.ends.iter().map(part));
+        let roles = Vec::from_iter(self.ends.iter().map(role));
         for end in self.ends.iter_mut().filter(|end| counts[end.flow] > 0) {
             end.memory.fill(Side::Outbox, bytes, data(end.port))?;
             end.memory
                 .fill(Side::Inbox, bytes, data(peer(end)).inverted())?;
         }
 
-        let outcomes = self.engine.run(&self.ends, &parts)?;
-        let report = |(end, outcome): (&End, Result<Timed>)| {
+        let results = self.engine.run(&self.ends, &roles)?;
+        let report = |(end, result): (&End, Result<Timed>)| {
             let mut report = Report {
                 flow: end.flow,
                 ..Report::default()
             };
-            match outcome {
+            match result {
                 Err(error) => {
                     return Ok(Report {
                         failure: Some(error),
@@ -250,7 +253,9 @@ impl<'a> Worker<'a> {
                 Ok(Timed::Seconds(seconds)) => report.seconds = Some(seconds),
                 Ok(Timed::Trips(times)) => {
                     report.seconds = Some(1e-6 * times.iter().sum::<f64>());
-                    let one_way = times.into_iter().map(|us| us / plan.ways(verb) as f64);
+                    let one_way = times
+                        .into_iter()
+                        .map(|us| us / plan.messages_per_iteration(verb) as f64);
                     report.latency = Some(PerIteration {
                         times_us: Vec::new(),
                         ..stats::per_iteration(vec![one_way.collect()], 0)
@@ -263,10 +268,11 @@ impl<'a> Worker<'a> {
             }
             Ok(report)
         };
-        self.ends.iter().zip(outcomes).map(report).collect()
+        self.ends.iter().zip(results).map(report).collect()
     }
 
-    /// Every process calls this, after `Command::Stop`. Rank 0 gets what all have witnessed.
+    /// Every process calls this, after `Command::Stop`. Rank 0 gets the transport that all ranks
+    /// observed.
     pub fn close(self) -> Result<ObservedWire> {
         let all = self.ctx.job.gather(&self.observed)?.unwrap_or_default();
         self.engine.close()?;
@@ -279,11 +285,11 @@ impl<'a> Worker<'a> {
             .filter_map(Rc::into_inner)
             .try_for_each(Gpu::close)?;
         Ok(ObservedWire {
-            has_carried: all.iter().any(|own| own.has_carried),
+            has_carried: all.iter().any(|observed| observed.has_carried),
             gpu_memory: self.method.buffers == Buffers::Gpu,
-            provider: all.iter().find_map(|own| own.provider.clone()),
-            // The least of them, as with NCCL's connections.
-            wire: all.iter().filter_map(|own| own.wire).min(),
+            provider: all.iter().find_map(|observed| observed.provider.clone()),
+            // Report the lowest-ranked wire of any rank, as is done for NCCL's connections.
+            wire: all.iter().filter_map(|observed| observed.wire).min(),
             was_chosen: self.plan.provider.is_some() || !self.plan.devices.is_empty(),
         })
     }
@@ -291,7 +297,7 @@ impl<'a> Worker<'a> {
 
 fn open_nic(
     plan: &Plan,
-    method: &Method,
+    method: &TransferMethod,
     port: &PairPort,
     host: &Host,
     ctx: BenchContext,
@@ -325,9 +331,10 @@ fn open_nic(
         }
         (None, Some(rdma)) => {
             let best = rdma.gids.iter().flatten().next().map(|gid| gid.index as u8);
-            // NCCL's variable is for RoCE, and is often set for every job of a site.
+            // Apply the requested GID index only to a port that has RoCE GIDs. It may come from
+            // NCCL's variable, which sites often set for every job.
             let gid_index = best.and(plan.route.gid_index).or(best);
-            // The class is read only now, since gIB's script sets it.
+            // Read the traffic class only now, because gIB's script sets it during start-up.
             Ok(Box::new(VerbsNic::open(
                 &rdma.device,
                 rdma.number as u8,

@@ -5,7 +5,7 @@ mod perf;
 mod text;
 
 use super::View;
-use crate::bench::memcpy::{CASES, Case};
+use crate::bench::memcpy::{CASES, TestCase};
 use crate::record::{Benchmark, Gpu, Matrix, Record, Row};
 
 const BUILD: &str = concat!("busbw-", env!("CARGO_PKG_VERSION"));
@@ -105,7 +105,7 @@ impl Release {
     fn scale(self, benchmark: &Benchmark) -> f64 {
         let case = benchmark.copy().and_then(|case| CASES.get(case.index?));
         match self {
-            Self::V0_11 if case.is_some_and(Case::is_local_copy) => 2.0,
+            Self::V0_11 if case.is_some_and(TestCase::is_local_copy) => 2.0,
             _ => 1.0,
         }
     }

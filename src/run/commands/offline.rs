@@ -42,7 +42,7 @@ pub enum Task {
 /// Returns `busbw`'s exit code.
 pub fn run(request: Result<Request>) -> u8 {
     let console = Console::claim(PROGRAM, Convention::NcclTests, true);
-    let result = request.and_then(|request| request.carry_out(&console));
+    let result = request.and_then(|request| request.execute(&console));
     result.unwrap_or_else(|error| {
         console.notice(&console::finding(&error, None));
         if error.kind == ErrorKind::Usage { 2 } else { 4 }
@@ -50,15 +50,19 @@ pub fn run(request: Result<Request>) -> u8 {
 }
 
 impl Request {
-    fn carry_out(&self, console: &Console) -> Result<u8> {
+    fn execute(&self, console: &Console) -> Result<u8> {
         self.check_paths()?;
         match &self.task {
             Task::Import(path, outputs) => {
                 let mut record = self.load(path)?;
-                if record.benchmarks.iter().all(|own| own.expected.is_none()) {
+                if record
+                    .benchmarks
+                    .iter()
+                    .all(|benchmark| benchmark.expected.is_none())
+                {
                     expected::annotate(&mut record, 1.0, None);
                 }
-                deliver(&record, outputs, report::text::listing, console)?;
+                write_outputs(&record, outputs, report::text::listing, console)?;
                 Ok(exit_code_of(verdict::status_of_judgements(&[
                     check::validity(&record),
                 ])))
@@ -66,7 +70,7 @@ impl Request {
             Task::Check(path, rules, outputs) => {
                 let mut record = self.load(path)?;
                 check::apply(&mut record, rules);
-                deliver(&record, outputs, report::text::verdict, console)?;
+                write_outputs(&record, outputs, report::text::verdict, console)?;
                 Ok(exit_code_of(record.status))
             }
             Task::Compare {
@@ -75,8 +79,8 @@ impl Request {
                 json,
             } => {
                 let (old, new) = (
-                    self.load_aloud(old, console)?,
-                    self.load_aloud(new, console)?,
+                    self.load_and_warn(old, console)?,
+                    self.load_and_warn(new, console)?,
                 );
                 let comparison = compare::compare(&old, &new, *tolerance);
                 let text = match json {
@@ -93,7 +97,7 @@ impl Request {
             } => {
                 let mut runs = Vec::new();
                 for (path, name) in results.iter().zip(names(results)) {
-                    let mut record = self.load_aloud(path, console)?;
+                    let mut record = self.load_and_warn(path, console)?;
                     check::review(&mut record, rules);
                     runs.push(Run { name, record });
                 }
@@ -109,11 +113,11 @@ impl Request {
         let (inputs, outputs) = match &self.task {
             Task::Import(path, outputs) | Task::Check(path, _, outputs) => (
                 std::slice::from_ref(path),
-                Vec::from_iter(outputs.files.iter().map(|own| &own.1)),
+                Vec::from_iter(outputs.files.iter().map(|(_, path)| path)),
             ),
             Task::Compare { results, .. } => (&results[..], Vec::new()),
             Task::Report { results, files, .. } => {
-                (&results[..], files.iter().map(|own| &own.1).collect())
+                (&results[..], files.iter().map(|(_, path)| path).collect())
             }
         };
         let real = |path: &PathBuf| path.canonicalize().ok();
@@ -121,7 +125,7 @@ impl Request {
         if let Some(path) = outputs
             .into_iter()
             .filter_map(real)
-            .find(|own| sources.contains(own))
+            .find(|path| sources.contains(path))
         {
             let cause = format!("{} would be both read and replaced", path.display());
             return Err(ErrorKind::Usage.error(cause, "Write to another file."));
@@ -142,34 +146,38 @@ impl Request {
             _ => import::read_file(path, self.collective),
         };
         let mut record = read.map_err(|error| Error {
-            cause: format!("{}: {}", shown(path), error.cause),
+            cause: format!("{}: {}", display_name(path), error.cause),
             ..error
         })?;
-        // nccl-tests' JSON has the whole environment, secrets and all.
+        // nccl-tests' JSON has the whole environment, which may include secrets.
         record
             .environment
             .retain(|name, _| provenance::is_relevant(name));
         Ok(record)
     }
 
-    /// For commands whose own output does not say what was amiss in a log.
-    fn load_aloud(&self, path: &Path, console: &Console) -> Result<Record> {
+    /// Like `load`, but also prints the problems found in an imported log. It is for commands whose
+    /// output does not show them.
+    fn load_and_warn(&self, path: &Path, console: &Console) -> Result<Record> {
         let record = self.load(path)?;
-        let is_log = record.benchmarks.iter().any(|own| own.imported.is_some());
+        let is_log = record
+            .benchmarks
+            .iter()
+            .any(|benchmark| benchmark.imported.is_some());
         for finding in record
             .findings
             .iter()
-            .filter(|own| is_log && own.severity != Severity::Info)
+            .filter(|finding| is_log && finding.severity != Severity::Info)
         {
             let mut finding = finding.clone();
-            finding.message = format!("{}: {}", shown(path), finding.message);
+            finding.message = format!("{}: {}", display_name(path), finding.message);
             console.notice(&finding);
         }
         Ok(record)
     }
 }
 
-fn shown(path: &Path) -> String {
+fn display_name(path: &Path) -> String {
     match path.to_str() {
         Some(STDIN) => "standard input".into(),
         _ => path.display().to_string(),
@@ -178,14 +186,14 @@ fn shown(path: &Path) -> String {
 
 /// The files' names, with their folders only where that is needed to tell them apart.
 fn names(paths: &[PathBuf]) -> impl Iterator<Item = String> {
-    let count = |name| paths.iter().filter(|own| own.file_name() == name).count();
+    let count = |name| paths.iter().filter(|path| path.file_name() == name).count();
     paths.iter().map(move |path| match path.file_name() {
-        Some(name) if count(Some(name)) == 1 => shown(Path::new(name)),
-        _ => shown(path),
+        Some(name) if count(Some(name)) == 1 => display_name(Path::new(name)),
+        _ => display_name(path),
     })
 }
 
-fn deliver(
+fn write_outputs(
     record: &Record,
     outputs: &Outputs,
     table: fn(&Record) -> String,

@@ -9,10 +9,10 @@ use crate::run::console::{Console, Convention};
 pub fn prebuild(program: &str, folder: &Path) -> u8 {
     let console = Console::claim(program, Convention::NcclTests, true);
     match Nccl::load().and_then(|nccl| nccl.prebuild(folder)) {
-        Err(error) => console.refuse(&error),
+        Err(error) => console.report_error(&error),
         Ok(files) => {
             let lines = String::from_iter(files.iter().map(|file| format!("{}\n", file.display())));
-            // The files are there, whoever reads the list.
+            // The files have been built, so a failure to print their names is not an error.
             let _ = console.print(lines.as_bytes());
             0
         }

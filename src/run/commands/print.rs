@@ -22,7 +22,7 @@ pub fn show(mut record: Record, json: bool, console: &Console) -> Result<u8> {
     Ok(exit_code_of(record.status))
 }
 
-/// A reader that has left, as `head` does, changes nothing about the verdict.
+/// A broken pipe, as `head` causes, is ignored so that it does not change the exit code.
 pub fn print(text: &[u8], console: &Console) -> Result<()> {
     match console.print(text) {
         Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(ErrorKind::Internal.error(

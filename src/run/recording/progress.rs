@@ -1,4 +1,4 @@
-//! How far long work has come: a bar on a terminal, and otherwise a line now and then.
+//! Shows the progress of long work: a bar on a terminal, and otherwise an occasional line.
 
 use std::io::{IsTerminal, Write, stderr};
 use std::time::{Duration, Instant};
@@ -15,15 +15,15 @@ pub struct Progress {
 impl Progress {
     pub fn new() -> Self {
         // mpirun gives its ranks a pipe, and copies that to its own standard error.
-        let launchers = std::fs::read_link(format!(
+        let launcher_stderr = std::fs::read_link(format!(
             "/proc/{}/fd/2",
             std::os::unix::process::parent_id()
         ));
         let is_piped = std::fs::read_link("/proc/self/fd/2")
-            .is_ok_and(|own| own.to_string_lossy().starts_with("pipe:"));
+            .is_ok_and(|target| target.to_string_lossy().starts_with("pipe:"));
         let is_relayed = is_piped && std::env::var_os("OMPI_COMM_WORLD_SIZE").is_some();
         let is_terminal = stderr().is_terminal()
-            || (is_relayed && launchers.is_ok_and(|path| path.starts_with("/dev/pts")));
+            || (is_relayed && launcher_stderr.is_ok_and(|path| path.starts_with("/dev/pts")));
         Self {
             is_terminal,
             started: Instant::now(),

@@ -1,4 +1,4 @@
-//! Rank 0's Record, and the outputs that follow it as it grows.
+//! Builds the Record on rank 0, and updates the outputs as it grows.
 
 use std::collections::HashSet;
 use std::io;
@@ -17,26 +17,26 @@ use crate::run::startup::provenance;
 use crate::verdict;
 
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
-/// For each code. A broken machine can get every row wrong, for as long as the run lasts.
+/// The limit for each code. A broken machine can get every row wrong for as long as the run lasts.
 const MAX_FINDINGS: usize = 20;
 
 pub struct Recorder {
-    /// A snapshot shares it, until the next change.
+    /// Snapshots share this until the next change, which copies it.
     record: Arc<Record>,
     outputs: Outputs,
     console: Arc<Console>,
     min_busbw_gb_s: Option<f64>,
     progress: Progress,
     view: Box<dyn View>,
-    /// When the latest event came, unless it has been saved.
+    /// The time of the latest event. `None` if that event has been saved.
     unsaved_since_event: Option<Instant>,
     next_save: Instant,
     has_finished: bool,
 }
 
 impl Recorder {
-    /// Every file is written at once: a bad path shows before anything is measured, and an earlier
-    /// run's `passed` does not outlive the start of this one.
+    /// Writes every file immediately. A bad path then fails before anything is measured, and a file
+    /// from an earlier run no longer says `passed`.
     pub fn open(
         record: Record,
         mut outputs: Outputs,
@@ -141,7 +141,7 @@ impl Recorder {
                 self.progress.show(&self.console.program, done, total)
             }
             Event::Gpus(gpus) => {
-                // A host that a suite has left out keeps its own.
+                // Keep the GPUs of the other hosts, which a suite may have left out.
                 let hosts = HashSet::<&String>::from_iter(gpus.iter().map(|gpu| &gpu.host));
                 record.gpus.retain(|old| !hosts.contains(&old.host));
                 record.gpus.extend(gpus);
@@ -201,8 +201,8 @@ impl Recorder {
         }
     }
 
-    /// When to save if no event comes first. A save thus falls between two measurements, or into
-    /// one that is too long to notice it.
+    /// When to save if no event arrives first. A save then happens between two measurements, or
+    /// during one that is too long to be disturbed by it.
     pub fn save_deadline(&self) -> Option<Instant> {
         Some(
             self.next_save
@@ -210,7 +210,7 @@ impl Recorder {
         )
     }
 
-    /// One file's failure does not keep the results from the others.
+    /// If one file cannot be written, the others are still saved.
     pub fn save(&mut self) -> Result<()> {
         let started = Instant::now();
         let write = |(format, path): &(FileFormat, std::path::PathBuf)| {
@@ -233,7 +233,7 @@ impl Recorder {
         self.has_finished
     }
 
-    /// The caller reports it.
+    /// End the Record with a stall. The caller prints the stall's finding.
     pub fn stall(&mut self, report: StallReport) -> Result<Status> {
         if !self.has_finished {
             self.record_mut().suspects.extend(report.suspects);
@@ -246,7 +246,7 @@ impl Recorder {
     /// `error` is what ended the run early, if anything did. The caller reports it.
     pub fn finish(&mut self, error: Option<Finding>) -> Result<Status> {
         self.has_finished = true;
-        // A suite has judged its copies, to know which hosts go on.
+        // A suite has already judged its copies, to decide which hosts continue.
         let is_suite = !self.record.stages.is_empty();
         if self
             .record_mut()
@@ -279,7 +279,7 @@ impl Recorder {
                 .map(|()| Status::Aborted);
         }
         if is_suite && self.outputs.json {
-            self.console.remark(&self.view.ended(&self.record));
+            self.console.print_stderr(&self.view.ended(&self.record));
         }
         let last = match self.outputs.json {
             true => output::json(&self.record),

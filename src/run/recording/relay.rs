@@ -1,12 +1,12 @@
-//! What the libraries write to standard output, passed on without splitting the table.
+//! Forwards what the libraries write to standard output, without breaking up the table.
 //!
-//! A launcher forwards each rank's output in blocks that end anywhere, so one rank's log can land
-//! in the middle of another's row. While there is a table, ranks therefore hold their lines for
-//! rank 0 to print between rows. Before it, and when rows stop coming, each prints its own: that
-//! is when people need the log most.
+//! A launcher forwards each rank's output in blocks that can end anywhere, so one rank's log can
+//! land in the middle of another's row. So while a table is being printed, ranks hold their lines,
+//! and rank 0 prints them between rows. Before the table starts, and when rows stop coming, each
+//! rank prints its own lines, because that is when people need the log most.
 //!
-//! Every line is read for the proof of the transport, but only those that the user's own
-//! `NCCL_DEBUG` settings ask for go any further.
+//! Every line is parsed to prove the transport. Only the lines that the user's own `NCCL_DEBUG`
+//! settings ask for are printed.
 
 use std::fs::File;
 use std::io::{self, PipeReader, Read, Write};
@@ -21,10 +21,10 @@ use crate::transport::log::{ParsedLog, tuning};
 use crate::transport::logging::LogSettings;
 
 /// How long lines wait to be collected.
-const HOLD: Duration = Duration::from_secs(2);
+const MAX_HOLD_TIME: Duration = Duration::from_secs(2);
 /// How long a launcher is given to forward what a rank printed itself.
-const SETTLE: Duration = Duration::from_millis(100);
-/// Held by all the ranks together.
+const FORWARDING_DELAY: Duration = Duration::from_millis(100);
+/// The limit on held lines, for all ranks together.
 const MAX_HELD_BYTES: usize = 256 << 20;
 
 pub struct Relay(Arc<Mutex<State>>);
@@ -39,7 +39,7 @@ struct State {
     file: Option<File>,
     parsed: ParsedLog,
     tuning: Option<Tuning>,
-    /// The start of a line.
+    /// The start of a line whose newline has not arrived yet.
     unfinished: Vec<u8>,
     text: String,
     waiting_since: Option<Instant>,
@@ -71,7 +71,7 @@ impl Relay {
         let shared = Self(state.clone());
         thread::spawn(move || {
             loop {
-                let deadline = shared.lock().pass_on();
+                let deadline = shared.lock().forward();
                 process::wait_readable(&watched, deadline);
             }
         });
@@ -83,13 +83,13 @@ impl Relay {
         let mut state = self.lock();
         state.holding = true;
         if let Some(printed_at) = state.printed_at.take() {
-            thread::sleep(SETTLE.saturating_sub(printed_at.elapsed()));
+            thread::sleep(FORWARDING_DELAY.saturating_sub(printed_at.elapsed()));
         }
         state.read();
         state.take_lines()
     }
 
-    /// What has been read from the log so far, with any more lines.
+    /// Returns what has been parsed from the log so far. `add` can add more to it first.
     pub fn parsed(&self, add: impl FnOnce(&mut ParsedLog)) -> ParsedLog {
         let mut state = self.lock();
         state.read();
@@ -108,7 +108,7 @@ impl Relay {
     pub fn release(&self) {
         let mut state = self.lock();
         state.holding = false;
-        state.pass_on();
+        state.forward();
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
@@ -118,7 +118,8 @@ impl Relay {
 
 impl State {
     fn read(&mut self) {
-        // The pipe never ends: this stops when it would block, and keeps what it has read.
+        // The pipe has no end of file. This returns an error when it would block, and keeps what it
+        // has read.
         let _ = self.source.read_to_end(&mut self.unfinished);
         let end = self
             .unfinished
@@ -147,16 +148,16 @@ impl State {
         std::mem::take(&mut self.text)
     }
 
-    /// Print what should not wait. Returns how soon to look again.
-    fn pass_on(&mut self) -> Option<Duration> {
+    /// Print the lines that should not be held any longer. Returns how soon to call this again.
+    fn forward(&mut self) -> Option<Duration> {
         self.read();
         if self.holding && !self.text.is_empty() && self.text.len() <= self.max_held_bytes {
             let waited = self
                 .waiting_since
                 .get_or_insert_with(Instant::now)
                 .elapsed();
-            if waited < HOLD {
-                return Some(HOLD - waited);
+            if waited < MAX_HOLD_TIME {
+                return Some(MAX_HOLD_TIME - waited);
             }
         }
         let lines = self.take_lines();

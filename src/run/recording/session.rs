@@ -13,7 +13,7 @@ use super::log::CapturedLog;
 use super::recorder::Recorder;
 use super::relay::Relay;
 use super::stall_handler::StallHandler;
-use super::thread::{LAST_SAVE, RecorderHandle};
+use super::thread::{LAST_SAVE_TIMEOUT, RecorderHandle};
 use crate::backend::process;
 use crate::bench::{Abort, EventSink, NcclLog};
 use crate::error::{Error, ErrorKind, Origin, Result};
@@ -96,7 +96,8 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// The Record as it stands, on rank 0. While this is kept, the next event has to copy the Record.
+    /// A snapshot of the Record, on rank 0. Drop it soon: while it exists, the next event has to
+    /// copy the Record.
     pub fn record(&self) -> Option<Arc<Record>> {
         self.wait_for(RecorderHandle::snapshot)
     }
@@ -110,7 +111,8 @@ impl<'a> Session<'a> {
             Err(error) => self.report(&error),
             Ok(()) => self.conclude(),
         };
-        // No process leaves before rank 0 has written: launchers end a job at the first failure.
+        // No process exits before rank 0 has written its output, because launchers kill a job at
+        // the first failure.
         let code = self
             .job
             .broadcast(&code)
@@ -120,13 +122,13 @@ impl<'a> Session<'a> {
         self.stall_handler.watchdog.leave();
         self.release_logs();
         match finished {
-            Err(error) if code == 0 => self.console.refuse(&error),
+            Err(error) if code == 0 => self.console.report_error(&error),
             _ => code,
         }
     }
 
-    /// Timeouts and NCCL's errors often mean that a peer has stopped, so the watchdog first looks
-    /// for one. If it finds none, it gives `end` the time to report.
+    /// Timeouts and NCCL's errors often mean that a peer has stopped, so the watchdog first checks
+    /// that every rank is alive. If they all are, `end` gets extra time to report the error.
     fn give_up(&self, error: &Error, end: impl FnOnce() -> Infallible) -> ! {
         self.release_logs();
         match heartbeat::with_allowance(REPORT_WAIT / 3, || {
@@ -169,20 +171,21 @@ impl<'a> Session<'a> {
         );
         self.console.notice(&finding);
         let recorder = self.recorder.as_ref();
-        // The log may be one that the user did not ask to see.
+        // Report the causes found in the log, because the user may not have asked to see the log
+        // itself.
         for mut cause in wire::troubles(&self.log().parsed(), false) {
             cause.soften();
             let event = Event::Finding(cause.clone());
-            let recorded = recorder.and_then(|recorder| recorder.apply(event, LAST_SAVE));
+            let recorded = recorder.and_then(|recorder| recorder.apply(event, LAST_SAVE_TIMEOUT));
             if recorded.is_none() {
                 self.console.notice(&cause);
             }
         }
         if let Some(Err(unsaved)) =
-            recorder.and_then(|recorder| recorder.finish(Some(finding), LAST_SAVE))
+            recorder.and_then(|recorder| recorder.finish(Some(finding), LAST_SAVE_TIMEOUT))
             && unsaved.cause != error.cause
         {
-            self.console.refuse(&unsaved);
+            self.console.report_error(&unsaved);
         }
         self.console.mark_failure(&origin.host, Some(error.kind));
         self.console.exit_code(Some(error.kind))
@@ -218,7 +221,8 @@ impl Abort for Session<'_> {
 
     fn fail_stuck(&self, error: Error) -> ! {
         self.give_up(&error, || {
-            // Without MPI the ranks cannot agree on who reports, so the others wait for rank 0 to.
+            // Without MPI the ranks cannot agree on who reports, so the others wait for rank 0 to
+            // do it.
             if self.job.rank() > 0 {
                 thread::sleep(REPORT_WAIT);
             }
@@ -239,10 +243,10 @@ fn save_on_signal(mut signals: Signals, recorder: &RecorderHandle, stall_handler
             ),
             "Launchers send SIGTERM at a time limit, and when another rank has ended.",
         );
-        if let Some(saved) = recorder.finish(Some(finding.clone()), LAST_SAVE) {
+        if let Some(saved) = recorder.finish(Some(finding.clone()), LAST_SAVE_TIMEOUT) {
             console.notice(&finding);
             if let Err(error) = saved {
-                console.refuse(&error);
+                console.report_error(&error);
             }
         }
         // It fails only for a signal that it does not know.

@@ -42,7 +42,7 @@ struct Shutdown {
     /// Used when no Record can be had from rank 0 or from a file.
     empty_record: Record,
     is_rank_0: bool,
-    /// Once rank 0 has a Record: its start time, and on rank 0 its recorder.
+    /// Set once rank 0 has a Record. It holds the Record's start time, and on rank 0 the recorder.
     opened: OnceLock<(String, Option<RecorderHandle>)>,
     /// Rank 0 has printed all that it will.
     is_concluded: AtomicBool,
@@ -55,11 +55,12 @@ impl WatchdogSettings<'_> {
 
     fn spawn(self, end: impl Fn(StallNotice) + Send + 'static) -> Watchdog {
         let code = self.convention.exit_code(Some(ErrorKind::Timeout));
-        let turn = self.launch.map_or(Duration::ZERO, Launch::exit_delay);
-        Watchdog::start(self.timeout, self.rank(), turn, code, end)
+        let exit_delay = self.launch.map_or(Duration::ZERO, Launch::exit_delay);
+        Watchdog::start(self.timeout, self.rank(), exit_delay, code, end)
     }
 
-    /// Watch the survey of the host. The watchdog's thread then ends, so that variables can be set.
+    /// Run the survey of the host under a watchdog. The watchdog's thread ends afterwards, because
+    /// environment variables can be set safely only in a process with one thread.
     pub fn watch_survey<T>(self, survey: impl FnOnce() -> T) -> T {
         heartbeat::step("the survey of this host");
         let program = self.program.to_owned();
@@ -73,7 +74,7 @@ impl WatchdogSettings<'_> {
         result
     }
 
-    /// Watch until the process ends.
+    /// Start a watchdog that runs until the process ends.
     pub fn start(
         self,
         console: Arc<Console>,
@@ -89,7 +90,7 @@ impl WatchdogSettings<'_> {
             is_concluded: AtomicBool::new(false),
         });
         let for_watchdog = shutdown.clone();
-        let watchdog = self.spawn(move |ending| for_watchdog.handle(ending));
+        let watchdog = self.spawn(move |notice| for_watchdog.handle(notice));
         Arc::new(StallHandler { watchdog, shutdown })
     }
 }
@@ -114,10 +115,11 @@ impl StallHandler {
 }
 
 impl Shutdown {
-    fn handle(&self, ending: StallNotice) {
+    fn handle(&self, notice: StallNotice) {
         let console = &self.console;
-        let report = match ending {
-            // The rank that found it has reported it, but only this one has every row.
+        let report = match notice {
+            // The rank that found the stall has printed it. Still save here, because only rank 0
+            // has every row.
             StallNotice::Told(report) => {
                 self.send_to_recorder(report, true);
                 return;
@@ -141,7 +143,7 @@ impl Shutdown {
             self.console.mute();
         }
         if let Some(Err(error)) = recorder.stall(report) {
-            self.console.refuse(&error);
+            self.console.report_error(&error);
         }
         true
     }
@@ -155,7 +157,7 @@ impl Shutdown {
             report.clone().end_record(&mut record, provenance::now());
             output::json(&record)
         };
-        let mut fullest = None;
+        let mut saved_record = None;
         for (_, path) in self
             .outputs
             .files
@@ -165,19 +167,20 @@ impl Shutdown {
             let Some(record) = self.saved(path) else {
                 continue;
             };
-            let saved = ended(fullest.insert(record).clone());
+            let saved = ended(saved_record.insert(record).clone());
             if let Err(cause) = saved.and_then(|json| file::replace(path, &json)) {
-                self.console.refuse(&unwritable(path, &cause));
+                self.console.report_error(&unwritable(path, &cause));
             }
         }
         if self.outputs.json && !self.is_concluded.load(Relaxed) {
-            let json = ended(fullest.unwrap_or_else(|| self.empty_record.clone()));
+            let json = ended(saved_record.unwrap_or_else(|| self.empty_record.clone()));
             // The job is ending with an error already.
             let _ = json.and_then(|json| self.console.print(&json));
         }
     }
 
-    /// `None` for a file that may hold rows which this rank cannot read.
+    /// The Record to finish for this path. `None` if the file may hold rows that this rank cannot
+    /// read, and so must not be replaced.
     fn saved(&self, path: &Path) -> Option<Record> {
         match self.opened.get().filter(|_| path.exists()) {
             Some((start_time, _)) => import::read_file(path, None)

@@ -12,9 +12,9 @@ use crate::job::watchdog::StallReport;
 use crate::record::{Event, Finding, Record, Status};
 
 /// How long a job that is being ended waits for its last save.
-pub const LAST_SAVE: Duration = Duration::from_secs(5);
+pub const LAST_SAVE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Each has the channel for its answer.
+/// Each command carries the channel for its reply.
 enum Command {
     Apply(Box<Event>, Sender<Result<()>>),
     Snapshot(Sender<Arc<Record>>),
@@ -48,7 +48,10 @@ impl RecorderHandle {
     }
 
     pub fn stall(&self, report: StallReport) -> Option<Result<Status>> {
-        self.call(|reply| Command::Stall(Box::new(report), reply), LAST_SAVE)
+        self.call(
+            |reply| Command::Stall(Box::new(report), reply),
+            LAST_SAVE_TIMEOUT,
+        )
     }
 
     fn call<T>(&self, command: impl FnOnce(Sender<T>) -> Command, timeout: Duration) -> Option<T> {
@@ -64,7 +67,7 @@ fn serve(mut recorder: Recorder, commands: &Receiver<Command>) {
         // A caller that has stopped waiting needs no answer, so errors in sending are dropped.
         match commands.recv_timeout(recorder.save_deadline().map_or(Duration::MAX, until)) {
             Err(RecvTimeoutError::Disconnected) => return,
-            // If the fault lasts, the next save reports it.
+            // Ignore an error here. If it persists, the next save reports it.
             Err(RecvTimeoutError::Timeout) => drop(recorder.save()),
             Ok(Command::Stall(report, reply)) => drop(reply.send(recorder.stall(*report))),
             Ok(_) if recorder.has_finished() => {}

@@ -7,7 +7,8 @@ use super::setup::UserSettings;
 use crate::job::mpi_version;
 use crate::record::{Record, SCHEMA, Versions};
 
-/// Variables that steer the libraries. Results get shared, so the rest are left out.
+/// Prefixes of the variables that configure the libraries. Other variables are not recorded,
+/// because people share results.
 const RELEVANT: [&str; 13] = [
     "BUSBW_",
     "NCCL_",

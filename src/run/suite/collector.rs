@@ -1,4 +1,5 @@
-//! Where the teams' events become one Record, and a stage gets its outcome. Only rank 0's is used.
+//! Merges the teams' events into one Record, and decides each stage's outcome. Only the collector
+//! on rank 0 is used.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -31,7 +32,7 @@ impl TeamScope {
     };
 }
 
-/// What every process is reported about the faults of a stage.
+/// The faults of a stage, which rank 0 broadcasts to every process.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Blame {
     pub hosts: HashSet<String>,
@@ -50,7 +51,7 @@ struct State {
     /// For each rank of the latest benchmark, its number in the job.
     job_ranks: Vec<usize>,
     required: HashSet<Requirement>,
-    /// Many stages meet the same fault.
+    /// The findings already reported, because many stages can find the same fault.
     reported: HashSet<(Option<String>, String)>,
     stage: CurrentStage,
     soak: Option<SoakTally>,
@@ -61,9 +62,9 @@ struct CurrentStage {
     name: String,
     blames_hosts: bool,
     first_fault: Option<String>,
-    first_doubt: Option<String>,
-    /// Each host's first fault, unless it is a suspect already.
-    culprits: BTreeMap<String, Option<String>>,
+    first_unjudged: Option<String>,
+    /// Each host's first fault. `None` if the host is a suspect already.
+    faulty_hosts: BTreeMap<String, Option<String>>,
     has_dead_flow: bool,
 }
 
@@ -75,7 +76,7 @@ impl<'a> Collector<'a> {
         }
     }
 
-    /// From now on, a warning that this is not met fails the stage.
+    /// From now on, a warning that `requirement` is not met fails the stage.
     pub fn require(&self, requirement: Requirement) {
         lock(&self.state).required.insert(requirement);
     }
@@ -167,8 +168,8 @@ impl<'a> Collector<'a> {
     /// Make suspects of the hosts that the stage has found at fault so far, and return them.
     pub fn take_blame(&self) -> Blame {
         let stage = &mut lock(&self.state).stage;
-        let culprits = std::mem::take(&mut stage.culprits);
-        for (host, reason) in &culprits {
+        let faulty_hosts = std::mem::take(&mut stage.faulty_hosts);
+        for (host, reason) in &faulty_hosts {
             let suspect = reason.clone().map(|reason| Suspect {
                 host: Some(host.clone()),
                 reason,
@@ -179,17 +180,18 @@ impl<'a> Collector<'a> {
                 .for_each(|suspect| self.session.send(Event::Suspect(suspect)));
         }
         Blame {
-            hosts: culprits.into_keys().collect(),
+            hosts: faulty_hosts.into_keys().collect(),
             has_dead_flow: stage.has_dead_flow,
         }
     }
 
-    /// `outcome` and `detail` stand unless the stage has met a fault or a doubt.
+    /// Record the stage's result. `outcome` and `detail` are used unless the stage had a fault, or
+    /// something that could not be judged.
     pub fn end_stage(&self, outcome: Outcome, detail: String, suffix: &str) {
         let stage = std::mem::take(&mut lock(&self.state).stage);
-        let (outcome, detail) = match (stage.first_fault, stage.first_doubt) {
+        let (outcome, detail) = match (stage.first_fault, stage.first_unjudged) {
             (Some(fault), _) => (Outcome::Failed, fault),
-            (_, Some(doubt)) => (Outcome::Inconclusive, doubt),
+            (_, Some(unjudged)) => (Outcome::Inconclusive, unjudged),
             _ => (outcome, detail),
         };
         let judgement = outcome.of(stage.name, detail + suffix);
@@ -223,23 +225,25 @@ impl State {
             stage.has_dead_flow |= finding.code == Code::DeadFlow;
             if let Some(host) = finding.host.clone().filter(|_| stage.blames_hosts) {
                 let reason = format!("{}: {}", stage.name, finding.message);
-                stage.culprits.entry(host).or_insert(Some(reason));
+                stage.faulty_hosts.entry(host).or_insert(Some(reason));
             }
         } else if finding.code == Code::Unjudged {
-            // Every host or rail would have the same doubt.
-            if stage.first_doubt.is_some() {
+            // Report only the first, because every host or rail would give the same finding.
+            if stage.first_unjudged.is_some() {
                 return false;
             }
-            stage.first_doubt = Some(finding.message.clone());
+            stage.first_unjudged = Some(finding.message.clone());
         }
-        // A soak can bring wrong data without end, and the Record keeps only the first few.
+        // Do not remember findings of wrong data. A soak can produce any number of them, and the
+        // Record keeps only the first few.
         finding.code == Code::WrongData
             || self
                 .reported
                 .insert((finding.host.clone(), finding.message.clone()))
     }
 
-    /// A benchmark that takes one GPU in each process may take one that is another's here.
+    /// Find a benchmark's rank in the job, by its GPU first. A benchmark with one GPU per process
+    /// may use a GPU that the suite assigned to another process.
     fn job_rank(&self, rank: &Rank) -> usize {
         let uuid = |rank: &Rank| rank.gpu.as_ref().map(|gpu| gpu.uuid.clone());
         let neighbours = self.ranks_by_host.get(&rank.host).into_iter().flatten();
@@ -282,12 +286,12 @@ impl CurrentStage {
             .get_or_insert_with(|| suspect.reason.clone());
         // A bad link within one host is that host's fault too.
         if let Some(host) = suspect.host.clone().filter(|_| self.blames_hosts) {
-            self.culprits.insert(host, None);
+            self.faulty_hosts.insert(host, None);
         }
     }
 }
 
-/// A wire that an earlier stage has proven stands, unless this one has seen connections too.
+/// Keep the transport that an earlier stage has proven, unless this stage has seen connections too.
 fn keep_proven(new: &mut Transport, old: &Transport) {
     if old.proven && !new.proven {
         *new = Transport {

@@ -186,7 +186,8 @@ pub fn no_local_peers(suite: &Suite) -> Option<&'static str> {
     is_alone.then_some("each host has one rank")
 }
 
-/// With GPUs they run in child processes, so that a host where NCCL fails or hangs ends nothing else.
+/// With GPUs, the collectives run in child processes. If NCCL fails or hangs on one host, the rest
+/// of the job can then continue.
 pub fn node_collectives(suite: &mut Suite) -> StageResult {
     let SuiteContext {
         plan,

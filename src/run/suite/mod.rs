@@ -81,8 +81,8 @@ pub(super) fn run(
     stages::run_all(&mut Suite::new(context)?)
 }
 
-/// The scan drives the NICs itself, so it needs variables besides NCCL's and MPI's. A host whose
-/// setup has failed must still start MPI as the others do, in order to say so.
+/// The scan drives the NICs itself, so it needs variables besides those of NCCL and MPI. A host
+/// whose setup has failed must still start MPI like the others, so that it can report the failure.
 pub(super) fn add_scan_variables(
     setup: Result<Setup>,
     data_path: DataPath,
@@ -90,7 +90,7 @@ pub(super) fn add_scan_variables(
     user: &UserSettings,
     machine: &Machine,
 ) -> Result<Setup> {
-    let widened = setup.and_then(|mut setup| {
+    let extended = setup.and_then(|mut setup| {
         let Setup { host, choice, .. } = &setup;
         if choice.wire.port_kind().is_some() {
             let direct = settings::derive(
@@ -111,8 +111,8 @@ pub(super) fn add_scan_variables(
         }
         Ok(setup)
     });
-    if widened.is_err() && data_path == DataPath::NcclUnderMpi {
+    if extended.is_err() && data_path == DataPath::NcclUnderMpi {
         process::set_variables(&settings::bootstrap_only(&user.environment));
     }
-    widened
+    extended
 }

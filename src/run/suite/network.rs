@@ -65,7 +65,8 @@ fn new_proof(
     Proof::begin(context.setup()?, request, network_use, ctx, drop)
 }
 
-/// The copies have tested a host's own GPUs. In host memory, its ranks can stand in for hosts.
+/// One host with GPUs needs no scan, because the copy stage has tested them. In host memory, the
+/// ranks of one host can act as separate hosts.
 pub fn no_pairs(suite: &Suite) -> Option<&'static str> {
     let is_alone = suite.nodes.len() == 1 && (suite.context.has_gpus || suite.processes() == 1);
     is_alone.then_some(ONE_HOST)
@@ -77,7 +78,8 @@ pub fn pairs(suite: &mut Suite, plan: &p2p::Plan) -> StageResult {
         required: Vec::new(),
         ..plain_transport(suite)
     };
-    // The NICs of one host may be in rails that never meet.
+    // Use MPI within one host, because its NICs may be on rails that are not connected to each
+    // other.
     let backend = (suite.nodes.len() == 1).then_some(Backend::Mpi);
     let plan = p2p::Plan {
         backend: backend.or(plan.backend),
@@ -131,7 +133,7 @@ pub fn rails(suite: &mut Suite, network_only: bool) -> StageResult {
         kind: ScopeKind::Rail,
         network_only,
     };
-    // A GPU's NICs have a fraction of its NVLink's rate.
+    // Use smaller sizes, because a GPU's NICs are much slower than its NVLink.
     let largest = plan
         .max_bytes
         .unwrap_or(plan.largest(suite.nodes.len(), has_gpus) / 4);
@@ -157,7 +159,7 @@ pub fn rails(suite: &mut Suite, network_only: bool) -> StageResult {
     suite.run_and_judge(context.job.local_rank, scope, run)
 }
 
-/// Over the whole job.
+/// Run one collective over the whole job.
 pub fn collective(suite: &mut Suite, name: &str) -> StageResult {
     let context = suite.context;
     let largest = context.plan.largest(suite.ranks(), context.has_gpus);
@@ -236,7 +238,7 @@ fn describe(
     }
 }
 
-/// It is listed in the verdict only if it fails.
+/// Agree on a transport. The verdict lists this stage only if it fails.
 pub fn begin_proof(suite: &mut Suite) -> Result<()> {
     let (context, request) = (suite.context, job_transport(suite));
     let (team, mut proof) = (suite.team(0, TeamScope::JOB)?, None);

@@ -1,4 +1,4 @@
-//! What a suite has been asked to do, and what each level makes of the benchmarks.
+//! What a suite has been asked to do, and the benchmark settings for each level.
 
 use std::time::Duration;
 
@@ -13,11 +13,11 @@ use crate::verdict::suite::{Inventory, Standard};
 
 const MIB: usize = 1 << 20;
 const GIB: usize = 1 << 30;
-/// For collectives in child processes. Their ranks start a little apart, which would show in
-/// smaller sizes.
+/// The smallest size for collectives in child processes. Their ranks start at slightly different
+/// times, which would distort the results for smaller sizes.
 pub const MIN_CHILD_BYTES: usize = MIB;
-/// Each GPU of an NVLink domain writes to so many others, and as many write to it. Slow GPUs are
-/// then told from their partners for as long as there are two fewer than this.
+/// Each GPU of an NVLink domain writes to this many others, and as many write to it. Up to
+/// `PARTNERS - 2` slow GPUs can then be distinguished from their partners.
 const PARTNERS: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ValueEnum)]
@@ -40,7 +40,8 @@ pub enum Part {
     Experts,
 }
 
-/// The benchmarks' plans are those of their own executables, and are fitted to the job later.
+/// It holds the same plans that the benchmarks' own executables use. They are adjusted to the job
+/// later.
 #[derive(Clone, Debug, Serialize)]
 pub struct Plan {
     pub level: Level,
@@ -52,7 +53,8 @@ pub struct Plan {
     pub sweep: Sweep,
     pub scan: p2p::Plan,
     pub bisection: p2p::Plan,
-    pub patience: Duration,
+    #[serde(rename = "patience")]
+    pub timeout: Duration,
 }
 
 impl Level {
@@ -65,7 +67,7 @@ impl Level {
 }
 
 impl Plan {
-    /// Large enough to fill the fastest links, however many ranks share them.
+    /// The largest size of a sweep. It saturates the fastest links, however many ranks share them.
     pub(super) fn largest(&self, ranks: usize, has_gpus: bool) -> usize {
         let usual = match has_gpus {
             true => (ranks * 32 * MIB)
@@ -76,11 +78,11 @@ impl Plan {
         self.max_bytes.unwrap_or(usual)
     }
 
-    /// It ends at `largest`, and starts at `least` or just above.
+    /// It ends at `largest`, and starts at `smallest` or just above.
     pub(super) fn collective(
         &self,
         name: &str,
-        least: usize,
+        smallest: usize,
         largest: usize,
         gpus: usize,
     ) -> Result<collective::Plan> {
@@ -90,14 +92,14 @@ impl Plan {
             collective: Collective::named(name).ok_or_else(|| Error::bug("no such collective"))?,
             sweep: Sweep {
                 min_bytes: sizes
-                    .take_while(|&size| size >= least)
+                    .take_while(|&size| size >= smallest)
                     .last()
                     .unwrap_or(largest),
                 max_bytes: largest,
                 step_factor,
                 gpus_per_thread: gpus,
-                timeout_s: Some(self.patience.as_secs().max(1))
-                    .filter(|_| self.patience < Duration::MAX),
+                timeout_s: Some(self.timeout.as_secs().max(1))
+                    .filter(|_| self.timeout < Duration::MAX),
                 ..self.sweep.clone()
             },
             flows: None,
@@ -136,7 +138,8 @@ impl Plan {
         self.copies(&[quick, self.level.pick(&[], more)].concat())
     }
 
-    /// Every pair of an NVL72 would be 5,112 copies, one after the other.
+    /// Only a sample of the pairs is measured, because all pairs of an NVL72 would take 5,112
+    /// copies in sequence.
     pub(super) fn nvlink_copies(&self, ranks: usize) -> memcpy::Plan {
         let mut plan = self.copies(&[
             "multinode_device_to_device_memcpy_write_ce",
@@ -164,7 +167,7 @@ impl Plan {
             selection: memcpy::Selection::Cases(cases.iter().map(|&case| case.into()).collect()),
             as_nvbandwidth: false,
             is_launched: true,
-            patience: self.patience,
+            timeout: self.timeout,
         }
     }
 
@@ -177,10 +180,10 @@ impl Plan {
         } else {
             self.level.pick(64, 512)
         };
-        let room = self.max_bytes.map_or(tokens, |bytes| bytes / shape.hidden);
+        let max_tokens = self.max_bytes.map_or(tokens, |bytes| bytes / shape.hidden);
         expert::Plan {
-            shape: expert::Shape {
-                tokens: room.clamp(1, tokens),
+            shape: expert::MoeShape {
+                tokens: max_tokens.clamp(1, tokens),
                 experts: shape.experts.next_multiple_of(ranks),
                 ..shape
             },
@@ -189,8 +192,8 @@ impl Plan {
                 .pick(usual.datatypes.clone(), expert::Plan::default().datatypes),
             iterations: self.level.pick(5, usual.iterations),
             warmups: self.level.pick(2, usual.warmups),
-            gpu_patience: usual.gpu_patience.min(self.patience),
-            cpu_patience: usual.cpu_patience.min(self.patience),
+            gpu_timeout: usual.gpu_timeout.min(self.timeout),
+            cpu_timeout: usual.cpu_timeout.min(self.timeout),
             ..usual
         }
     }

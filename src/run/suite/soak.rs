@@ -12,11 +12,11 @@ use crate::bench::{EventSink, collective};
 use crate::record::{Event, Outcome};
 use crate::verdict::soak;
 
-/// Each turn of a benchmark connects anew, so turns are long. But a short soak needs shorter ones,
-/// so that each benchmark runs both near its start and near its end.
+/// A turn is one run of one benchmark. Each turn connects again, so turns are long. But a short
+/// soak needs shorter turns, so that each benchmark runs both near its start and near its end.
 const USUAL_TURN: Duration = Duration::from_secs(60);
 const MIN_TURNS: u32 = 20;
-/// For each turn. Their rows may have to wait in a rank's memory until the turn ends.
+/// The limit for each turn, because its rows may have to stay in a rank's memory until it ends.
 const MAX_CYCLES: f64 = 2000.0;
 
 pub fn run(suite: &mut Suite) -> StageResult {

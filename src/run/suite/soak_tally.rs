@@ -39,7 +39,8 @@ impl SoakTally {
                     .entry(name)
                     .or_insert_with_key(|name| Series::new(name.clone()));
                 let is_corrupt = row.failed_checks > 0 || row.wrong > Some(0);
-                // What NCCL leaves undefined in place cannot be checked, and does not count.
+                // Skip in-place rows whose result NCCL leaves undefined, because they cannot be
+                // checked.
                 if let Some(time_us) = row.time_us.filter(|_| row.wrong.is_some()) {
                     series.add(time_us, is_corrupt, self.started.elapsed(), self.length);
                 }

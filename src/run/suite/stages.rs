@@ -21,7 +21,7 @@ struct Stage {
     /// What `--skip` calls it.
     part: Option<Part>,
     /// Why it cannot be run in this job. It is then listed as not tested.
-    obstacle: fn(&Suite) -> Option<&'static str>,
+    skip_reason: fn(&Suite) -> Option<&'static str>,
     /// Whether a host that has a fault here is left out of the later stages.
     blames_hosts: fn(&Suite) -> bool,
     run: fn(&mut Suite) -> StageResult,
@@ -31,14 +31,14 @@ const STEPS: &[Step] = &[
     Step::Stage(Stage {
         name: "doctor",
         part: None,
-        obstacle: |_| None,
+        skip_reason: |_| None,
         blames_hosts: |_| true,
         run: hosts::doctor,
     }),
     Step::Stage(Stage {
         name: "GPUs",
         part: None,
-        obstacle: |suite| (!suite.context.has_gpus).then_some("this run measures host memory"),
+        skip_reason: |suite| (!suite.context.has_gpus).then_some("this run measures host memory"),
         blames_hosts: |_| true,
         run: hosts::claim_gpus,
     }),
@@ -46,35 +46,35 @@ const STEPS: &[Step] = &[
     Step::Stage(Stage {
         name: "inventory",
         part: None,
-        obstacle: hosts::no_inventory,
+        skip_reason: hosts::no_inventory,
         blames_hosts: |_| true,
         run: hosts::inventory,
     }),
     Step::Stage(Stage {
         name: "node collectives",
         part: Some(Part::Node),
-        obstacle: hosts::no_local_peers,
+        skip_reason: hosts::no_local_peers,
         blames_hosts: |_| true,
         run: hosts::node_collectives,
     }),
     Step::Stage(Stage {
         name: "copies",
         part: Some(Part::Copies),
-        obstacle: |_| None,
+        skip_reason: |_| None,
         blames_hosts: |_| true,
         run: hosts::local_copies,
     }),
     Step::Stage(Stage {
         name: "pair scan",
         part: Some(Part::Scan),
-        obstacle: network::no_pairs,
+        skip_reason: network::no_pairs,
         blames_hosts: has_three_hosts,
         run: |suite| network::pairs(suite, &suite.context.plan.scan),
     }),
     Step::Stage(Stage {
         name: "bisection",
         part: Some(Part::Bisection),
-        obstacle: network::no_pairs,
+        skip_reason: network::no_pairs,
         blames_hosts: has_three_hosts,
         run: |suite| network::pairs(suite, &suite.context.plan.bisection),
     }),
@@ -92,14 +92,14 @@ const STEPS: &[Step] = &[
     Step::Stage(Stage {
         name: "dispatch/combine",
         part: Some(Part::Experts),
-        obstacle: |_| None,
+        skip_reason: |_| None,
         blames_hosts: |_| false,
         run: network::experts,
     }),
     Step::Stage(Stage {
         name: "soak",
         part: None,
-        obstacle: |suite| {
+        skip_reason: |suite| {
             suite
                 .context
                 .plan
@@ -114,7 +114,7 @@ const STEPS: &[Step] = &[
     Step::Stage(Stage {
         name: "transport",
         part: None,
-        obstacle: network::no_traffic,
+        skip_reason: network::no_traffic,
         blames_hosts: |_| true,
         run: network::finish_proof,
     }),
@@ -125,14 +125,14 @@ const MULTI_NODE_NVLINK: &[Step] = &[
     Step::Stage(Stage {
         name: "NVLink copies",
         part: Some(Part::Copies),
-        obstacle: |suite| (!is_full(suite)).then_some("they are part of --level full"),
+        skip_reason: |suite| (!is_full(suite)).then_some("they are part of --level full"),
         blames_hosts: |_| true,
         run: hosts::nvlink_copies,
     }),
     Step::Stage(Stage {
         name: "NIC collectives",
         part: Some(Part::Rails),
-        obstacle: network::cannot_switch_nvlink_off,
+        skip_reason: network::cannot_switch_nvlink_off,
         blames_hosts: |_| false,
         run: |suite| network::rails(suite, true),
     }),
@@ -141,7 +141,7 @@ const MULTI_NODE_NVLINK: &[Step] = &[
 const RAILS: &[Step] = &[Step::Stage(Stage {
     name: "rail collectives",
     part: Some(Part::Rails),
-    obstacle: network::no_rails,
+    skip_reason: network::no_rails,
     blames_hosts: |_| false,
     run: |suite| network::rails(suite, false),
 })];
@@ -154,7 +154,7 @@ const fn collective(name: &'static str, run: fn(&mut Suite) -> StageResult) -> S
     Step::Stage(Stage {
         name,
         part: Some(Part::Collectives),
-        obstacle: |_| None,
+        skip_reason: |_| None,
         blames_hosts: |_| false,
         run,
     })
@@ -194,12 +194,14 @@ fn run_stage(stage: &Stage, suite: &mut Suite) -> Result<()> {
     collector.begin_stage(name, (stage.blames_hosts)(suite));
     let skipped = stage.part.filter(|&part| suite.skips(part));
     let skipped = skipped.map(|_| "--skip names it");
-    if let Some(reason) = suite.halt.or(skipped).or((stage.obstacle)(suite)) {
+    if let Some(reason) = suite.halt.or(skipped).or((stage.skip_reason)(suite)) {
         collector.end_stage(Outcome::NotTested, reason.into(), "");
         return Ok(());
     }
     if job.rank() == 0 {
-        session.console.remark(&format!("# busbw: stage: {name}\n"));
+        session
+            .console
+            .print_stderr(&format!("# busbw: stage: {name}\n"));
     }
     heartbeat::step(format!("the stage {name}"));
     let suffix = match suite.nodes.len() {

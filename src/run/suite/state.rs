@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::record::{Event, GpuVersions, Outcome, Rank};
 use crate::run::proof::Proof;
 
-/// A stage's outcome and its line in the verdict. Both stand only if the stage has met no fault.
+/// A stage's outcome and its line in the verdict. A fault during the stage overrides both.
 pub type StageResult = Result<(Outcome, String)>;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -33,7 +33,7 @@ pub struct Suite<'a> {
     pub gpus_per_process: usize,
     /// The index of this process's first GPU.
     pub first_gpu: usize,
-    /// From the stage that claims the GPUs until the ranks are in the Record.
+    /// Holds the result of the stage that claims the GPUs, until the ranks are in the Record.
     pub claimed_gpus: Option<(Vec<Rank>, GpuVersions)>,
     pub job_proof: Option<JobProof<'a>>,
     /// Why no further stage can run.

@@ -1,4 +1,4 @@
-//! Some of the job's processes, running a benchmark as if they were all of it.
+//! A subset of the job's processes that runs a benchmark as if it were the whole job.
 
 use std::sync::Mutex;
 
@@ -13,27 +13,28 @@ use crate::transport::log::ParsedLog;
 use crate::transport::logging::LogSettings;
 use crate::verdict::wire;
 
-/// Its events reach the collector at once if it has the job's rank 0, and otherwise when all teams have
-/// finished. So teams that run side by side never mix their rows.
+/// If the team has the job's rank 0, its events reach the collector at once. Otherwise they are
+/// held until all teams have finished, so that concurrent teams never mix their rows.
 pub struct Team<'a> {
     context: SuiteContext<'a>,
     job: Job,
     is_member: bool,
     scope: TeamScope,
     held: Mutex<Vec<Event>>,
-    /// A host's or a rail's children have other settings, so their logs stay out of the job's proof.
-    own_log: Option<Mutex<(ParsedLog, LogSettings)>>,
+    /// The child processes of a host or a rail have different settings. Their logs are kept here,
+    /// so that they do not affect the job's proof of the transport.
+    team_log: Option<Mutex<(ParsedLog, LogSettings)>>,
 }
 
 impl<'a> Team<'a> {
     /// Every process calls this and the other methods. Those with no group only wait.
     pub fn form(context: SuiteContext<'a>, group: Option<usize>, scope: TeamScope) -> Result<Self> {
-        let own_log = || Mutex::new((ParsedLog::default(), context.log_settings.clone()));
+        let team_log = || Mutex::new((ParsedLog::default(), context.log_settings.clone()));
         Ok(Self {
             job: context.job.split(group.map_or(0, |group| group + 1))?,
             is_member: group.is_some(),
             held: Mutex::default(),
-            own_log: (scope.kind != ScopeKind::Job).then(own_log),
+            team_log: (scope.kind != ScopeKind::Job).then(team_log),
             context,
             scope,
         })
@@ -107,20 +108,23 @@ impl NcclLog for Team<'_> {
     }
 
     fn parsed(&self) -> ParsedLog {
-        match &self.own_log {
+        match &self.team_log {
             Some(log) => lock(log).0.clone(),
             None => self.context.session.log().parsed(),
         }
     }
 
     fn add_line(&self, line: &str) {
-        let Some(log) = &self.own_log else {
+        let Some(log) = &self.team_log else {
             return self.context.session.log().add_line(line);
         };
         let (parsed, settings) = &mut *lock(log);
         parsed.add_line(line);
         if let Some(line) = settings.filter(line) {
-            self.context.session.console.remark(&format!("{line}\n"));
+            self.context
+                .session
+                .console
+                .print_stderr(&format!("{line}\n"));
         }
     }
 

@@ -8,7 +8,7 @@ use super::lane::{Lane, MemoryGauge};
 use super::survey::Survey;
 use crate::backend::nccl::{Comm, Config, Nccl, UniqueId};
 use crate::bench::BenchContext;
-use crate::bench::collective::fitted_plan::{FittedPlan, Group};
+use crate::bench::collective::resolved_plan::{Group, ResolvedPlan};
 use crate::error::Result;
 use crate::measure::heartbeat;
 use crate::record::Registration;
@@ -26,7 +26,7 @@ impl ConnectInfo {
     /// Every process calls this.
     pub fn new(
         survey: &Survey,
-        fitted: &FittedPlan,
+        resolved: &ResolvedPlan,
         group: Group,
         ctx: BenchContext,
     ) -> Result<Self> {
@@ -34,7 +34,7 @@ impl ConnectInfo {
         let id = ctx.job.agree(id.transpose())?.unwrap_or_default();
         Ok(Self {
             id: group.job.broadcast(&id)?,
-            ranks: fitted.ranks,
+            ranks: resolved.ranks,
             config: survey.config,
             registration: survey.registration,
         })
@@ -43,15 +43,15 @@ impl ConnectInfo {
 
 pub fn connect(
     nccl: Nccl,
-    link: &ConnectInfo,
+    connect_info: &ConnectInfo,
     lanes: Vec<Lane>,
-) -> Result<(Vec<(Lane, Comm)>, Cost)> {
+) -> Result<(Vec<(Lane, Comm)>, ConnectCost)> {
     let ConnectInfo {
         ref id,
         ranks,
         config,
         registration,
-    } = *link;
+    } = *connect_info;
     heartbeat::step("NCCL's set-up");
     let gauge = MemoryGauge::new(lanes.iter().map(|lane| lane.context))?;
     let started = Instant::now();
@@ -63,16 +63,16 @@ pub fn connect(
             pairs.try_for_each(|(comm, lane)| comm.register(&lane.buffers, registration))
         })?;
     }
-    let cost = Cost {
+    let cost = ConnectCost {
         time: started.elapsed(),
-        bytes: gauge.largest_fall()?,
+        bytes: gauge.largest_decrease()?,
     };
     Ok((lanes.into_iter().zip(comms).collect(), cost))
 }
 
-/// Of creating communicators and registering buffers with them.
+/// The time and the GPU memory that it took to create the communicators and register buffers.
 #[derive(Clone, Copy)]
-pub struct Cost {
+pub struct ConnectCost {
     pub time: Duration,
     pub bytes: f64,
 }

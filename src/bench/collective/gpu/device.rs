@@ -1,4 +1,4 @@
-//! `-D`: our own kernels in the place of NCCL's, over its windows and GPU-initiated puts.
+//! `-D`: busbw's own kernels replace NCCL's. They use NCCL's windows and GPU-initiated puts.
 
 use std::time::Duration;
 
@@ -11,23 +11,24 @@ use crate::bench::gpus;
 use crate::error::{Error, ErrorKind, Result};
 use crate::record::{DataType, DeviceKernel, GinBackend, Host};
 
-/// A kernel cannot be interrupted, so it gives up even without `-T`.
-const PATIENCE: Duration = Duration::from_secs(300);
+/// A kernel cannot be interrupted, so it needs a timeout even without `-T`.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 const CONTEXTS: usize = 4;
-/// For the data, and for entering.
+/// One signal is for the data, and one is for the barrier at the start of an operation.
 const SIGNALS: usize = 2;
 
 /// What a number after `-D` means for a collective.
 #[derive(Clone, Copy, Debug)]
-pub struct Recipe {
-    /// For the members of this GPU's team. A barrier stands for none: all get puts.
+pub struct KernelSpec {
+    /// The kernel for the peers in this GPU's load/store team. `Barrier` means that there is no
+    /// such kernel, and that all peers are reached by puts.
     kernel: PeerKernel,
     is_vectorised: bool,
     pub has_puts: bool,
     blocks: usize,
 }
 
-impl Recipe {
+impl KernelSpec {
     pub fn of(collective: &str, asked: DeviceKernel) -> Result<Self> {
         use PeerKernel::*;
         let (kernel, is_vectorised, has_puts) = match (collective, asked.implementation) {
@@ -65,36 +66,41 @@ impl Recipe {
 
 /// One rank's kernels.
 pub struct DeviceLane {
-    recipe: Recipe,
+    kernel_spec: KernelSpec,
     flags: Allocation,
     peers: Peers,
     gin: Option<Gin>,
-    /// All but the sizes and places.
+    /// A template for the puts. Each call adds the sizes and offsets.
     puts: Puts,
 }
 
 /// What every thread needs to open its lanes.
-pub struct Setting<'a> {
+pub struct DeviceKernelSetup<'a> {
     pub nccl: Nccl,
-    pub recipe: Recipe,
+    pub kernel_spec: KernelSpec,
     pub cubin: &'a [u8],
     pub ranks: usize,
     pub timeout_s: Option<u64>,
     pub host: &'a Host,
 }
 
-impl Setting<'_> {
-    /// Every rank takes part.
+impl DeviceKernelSetup<'_> {
+    /// Every rank must call this.
     pub fn open(&self, lanes: &mut [(Lane, Comm)]) -> Result<Vec<DeviceLane>> {
-        let Self { nccl, recipe, .. } = *self;
-        // nccl-tests calls all of these invalid usage.
+        let Self {
+            nccl, kernel_spec, ..
+        } = *self;
+        // nccl-tests reports all of these errors as invalid usage.
         let team = self.team(&lanes[0].1).map_err(|error| Error {
             kind: ErrorKind::Usage,
             ..error
         })?;
         let zeroed = |(lane, _): &(Lane, Comm)| {
-            let flags =
-                Allocation::new(nccl, lane.context, Peers::flag_bytes(recipe.blocks, team))?;
+            let flags = Allocation::new(
+                nccl,
+                lane.context,
+                Peers::flag_bytes(kernel_spec.blocks, team),
+            )?;
             lane.stream.set(flags.span(), 0)?;
             lane.stream.synchronize().map(|()| flags)
         };
@@ -105,8 +111,8 @@ impl Setting<'_> {
                 .zip(&flags)
                 .try_for_each(|((_, comm), flags)| comm.register_extra_window(flags.span()))
         })?;
-        let multicast = recipe.kernel == PeerKernel::AllReduceMulticast;
-        let gin = recipe.has_puts.then_some(GinRequirements {
+        let multicast = kernel_spec.kernel == PeerKernel::AllReduceMulticast;
+        let gin = kernel_spec.has_puts.then_some(GinRequirements {
             signals: SIGNALS,
             contexts: CONTEXTS,
             is_railed: false,
@@ -127,29 +133,29 @@ impl Setting<'_> {
     }
 
     fn team(&self, comm: &Comm) -> Result<usize> {
-        let (abilities, recipe) = (comm.properties()?, self.recipe);
-        if recipe.has_puts {
-            gpus::check_gin(self.nccl, abilities.gin_to_all, self.host)?;
-        } else if abilities.team.is_some_and(|team| team < self.ranks) {
+        let (properties, kernel_spec) = (comm.properties()?, self.kernel_spec);
+        if kernel_spec.has_puts {
+            gpus::check_gin(self.nccl, properties.gin_to_all, self.host)?;
+        } else if properties.team.is_some_and(|team| team < self.ranks) {
             let cause = "this -D needs load and store between all ranks";
             return Err(ErrorKind::Usage.error(
                 cause,
                 "Run it in one node or NVLink domain; alltoall_perf -D 4 can span them.",
             ));
         }
-        gpus::check_windows(self.nccl, abilities)?;
-        if recipe.kernel == PeerKernel::AllReduceMulticast && !abilities.has_multicast {
-            let cause = "this -D needs multimem, which NCCL does not resources for these GPUs";
+        gpus::check_windows(self.nccl, properties)?;
+        if kernel_spec.kernel == PeerKernel::AllReduceMulticast && !properties.has_multicast {
+            let cause = "this -D needs multimem, which NCCL does not offer for these GPUs";
             return Err(
                 ErrorKind::Usage.error(cause, "It needs NVSwitches with NVLS. Use -D 1 or 2.")
             );
         }
-        Ok(abilities.team.unwrap_or(1))
+        Ok(properties.team.unwrap_or(1))
     }
 
     fn load(&self, lane: &Lane, comm: &Comm, flags: Allocation, team: usize) -> Result<DeviceLane> {
-        let (recipe, rank) = (self.recipe, lane.rank);
-        let table = |side| match recipe.kernel {
+        let (kernel_spec, rank) = (self.kernel_spec, lane.rank);
+        let table = |side| match kernel_spec.kernel {
             PeerKernel::AllReduceMulticast => Ok(vec![comm.window(side).multicast()?; team]),
             _ => comm.window(side).members(team),
         };
@@ -158,27 +164,27 @@ impl Setting<'_> {
             table(Side::Send)?,
             table(Side::Receive)?,
         ];
-        let limit = self.timeout_s.map_or(PATIENCE, Duration::from_secs);
-        let near = if recipe.kernel == PeerKernel::Barrier {
+        let limit = self.timeout_s.map_or(DEFAULT_TIMEOUT, Duration::from_secs);
+        let near = if kernel_spec.kernel == PeerKernel::Barrier {
             0
         } else {
             team
         };
         Ok(DeviceLane {
-            recipe,
+            kernel_spec,
             // SAFETY: each rank zeroed its flags before registering them, and they are closed last.
             peers: unsafe {
                 Peers::load(
                     &lane.stream,
-                    recipe.kernel,
-                    recipe.blocks,
+                    kernel_spec.kernel,
+                    kernel_spec.blocks,
                     rank,
                     &tables,
                     limit,
                 )?
             },
             flags,
-            gin: recipe
+            gin: kernel_spec
                 .has_puts
                 .then(|| Gin::load(comm, self.cubin, SIGNALS, &lane.stream))
                 .transpose()?,
@@ -214,7 +220,7 @@ impl DeviceLane {
                 (start - lane.buffers.whole(place.side).address()) as usize,
             )
         });
-        let (bytes, stream, patience) = (
+        let (bytes, stream, timeout) = (
             call.count * frame.width,
             &lane.stream,
             self.peers.wait_limit(),
@@ -227,20 +233,22 @@ impl DeviceLane {
             row_bytes: bytes,
             ..self.puts.clone()
         };
-        // SAFETY: `span` has held the call against the buffers, which are alike on every rank.
+        // SAFETY: `span` has checked that the call fits in the buffers, which have the same size on
+        // every rank.
         unsafe {
             if let Some(gin) = &self.gin {
-                // No put may land before its receiver has finished the work ahead in its stream.
+                // This is a barrier. A put must not arrive before its receiver has finished the
+                // earlier work in its stream.
                 let entry = Puts {
                     signal: 1,
                     ..self.puts.clone()
                 };
                 gin.put(stream, windows, &entry)?;
-                gin.wait(stream, &entry, false, patience)?;
+                gin.wait(stream, &entry, false, timeout)?;
                 gin.put(stream, windows, &data)?;
             }
-            if self.recipe.kernel != PeerKernel::Barrier {
-                let is_vectorised = self.recipe.is_vectorised;
+            if self.kernel_spec.kernel != PeerKernel::Barrier {
+                let is_vectorised = self.kernel_spec.is_vectorised;
                 self.peers.run(
                     stream,
                     PeerCall {
@@ -254,7 +262,7 @@ impl DeviceLane {
         }
         self.gin
             .iter()
-            .try_for_each(|gin| gin.wait(stream, &data, true, patience))
+            .try_for_each(|gin| gin.wait(stream, &data, true, timeout))
     }
 
     pub fn check(&self) -> Result<()> {
@@ -265,7 +273,7 @@ impl DeviceLane {
         self.gin.as_ref().map(|gin| gin.backend)
     }
 
-    /// After its communicator.
+    /// Call this after the communicator has been closed.
     pub fn close(self) -> Result<()> {
         self.gin.map(Gin::close).transpose()?;
         self.peers.close()?;

@@ -1,4 +1,4 @@
-//! One thread's GPUs as an engine.
+//! The `Engine` for the GPUs of one thread.
 
 use std::ops::Range;
 use std::time::Instant;
@@ -8,7 +8,7 @@ use super::lane::Lane;
 use crate::backend::cuda::{Context, Event, Graph, Stream};
 use crate::backend::nccl::{Comm, Nccl, profiler};
 use crate::backend::step::{Capabilities, Frame, Place, Side};
-use crate::bench::collective::engine::{Engine, Operation, Wrong};
+use crate::bench::collective::engine::{Engine, Operation, WrongElements};
 use crate::bench::collective::plan::timed_out;
 use crate::bench::collective::schedule::Region;
 use crate::error::Result;
@@ -26,7 +26,7 @@ pub struct GpuEngine {
     timeout_s: Option<u64>,
     operation: Operation,
     slowest_lane: usize,
-    /// By mark, then lane.
+    /// Timestamps, indexed by mark and then by lane.
     marks: Vec<Vec<Event>>,
     graphs: Vec<Graph>,
 }
@@ -103,7 +103,7 @@ impl Engine for GpuEngine {
         lane: usize,
         frame: Frame,
         regions: &[(Region, Pattern)],
-    ) -> Result<Option<Wrong>> {
+    ) -> Result<Option<WrongElements>> {
         let Lane {
             stream,
             kernels,
@@ -123,7 +123,7 @@ impl Engine for GpuEngine {
         let start = Place::start_of(Side::Receive);
         let offset = differences.lowest_address - buffers.span(frame, start, 0).address();
         let element = offset as usize / frame.width;
-        Ok(Some(Wrong {
+        Ok(Some(WrongElements {
             count: differences.wrong,
             element,
             found: number::from_bytes(&stream.read(buffers.span(frame, start.plus(element), 1))?),
@@ -197,8 +197,8 @@ impl Engine for GpuEngine {
         self.slowest_lane
     }
 
-    /// Both switches are the whole process's, and only rank 0 logs.
-    fn ask_for_tuning(&mut self, is_on: bool) -> Result<()> {
+    /// Both settings apply to the whole process, and only rank 0 logs its tuning.
+    fn set_tuning_log(&mut self, is_on: bool) -> Result<()> {
         if self.ranks().start > 0 {
             return Ok(());
         }

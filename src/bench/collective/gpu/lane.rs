@@ -56,7 +56,7 @@ impl Lane {
                 kernels,
                 buffers,
             },
-            gauge.largest_fall()?,
+            gauge.largest_decrease()?,
         ))
     }
 }
@@ -72,7 +72,7 @@ impl MemoryGauge {
         readings.collect::<Result<_>>().map(Self)
     }
 
-    pub fn largest_fall(&self) -> Result<f64> {
+    pub fn largest_decrease(&self) -> Result<f64> {
         self.0.iter().try_fold(0.0, |largest, &(context, before)| {
             Ok((before as f64 - context.free_memory()? as f64).max(largest))
         })

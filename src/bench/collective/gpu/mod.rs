@@ -7,13 +7,13 @@ mod engine;
 mod lane;
 mod survey;
 
-use self::connect::{ConnectInfo, Cost, connect};
-pub use self::device::Recipe;
-use self::device::Setting;
+use self::connect::{ConnectCost, ConnectInfo, connect};
+use self::device::DeviceKernelSetup;
+pub use self::device::KernelSpec;
 use self::engine::GpuEngine;
 use self::lane::{Lane, MemoryGauge};
-use super::fitted_plan::{FittedPlan, Group};
 use super::plan::Plan;
+use super::resolved_plan::{Group, ResolvedPlan};
 use super::sweep;
 use crate::backend::nccl::{Comm, Nccl};
 use crate::bench::BenchContext;
@@ -25,40 +25,43 @@ use crate::record::{Event, GpuMemory};
 pub fn run(plan: &Plan, group: Group, ctx: BenchContext) -> Result<()> {
     let (job, sweep) = (ctx.job, &plan.sweep);
     let (survey, resources) = survey::take(plan, group, ctx)?;
-    let fitted = FittedPlan::start(plan, group, resources, ctx)?;
+    let resolved = ResolvedPlan::start(plan, group, resources, ctx)?;
 
-    // Buffers come before communicators: until then, a rank that fails can still tell the others.
+    // Allocate buffers before creating communicators. Until those exist, a rank that fails can
+    // still tell the others.
     let first_rank = group.job.rank() * sweep.ranks_per_process();
-    let (nccl, bytes) = (survey.nccl, fitted.buffer_bytes());
+    let (nccl, bytes) = (survey.nccl, resolved.buffer_bytes());
     let open = |(&device, rank)| Lane::open(nccl, device, rank, bytes, sweep.default_stream);
     let opened = survey.devices.iter().zip(first_rank..).map(open).collect();
     let (lanes, buffer_bytes): (Vec<_>, Vec<_>) = job.agree(opened)?;
     let buffer_bytes = job.max(buffer_bytes.into_iter().fold(0.0, f64::max))? as i64;
-    let link = ConnectInfo::new(&survey, &fitted, group, ctx)?;
+    let connect_info = ConnectInfo::new(&survey, &resolved, group, ctx)?;
 
     let threads = ThreadGroup::new(job, sweep.threads);
-    let setting = survey.recipe.map(|recipe| Setting {
+    let kernel_setup = survey.kernel_spec.map(|kernel_spec| DeviceKernelSetup {
         nccl,
-        recipe,
+        kernel_spec,
         cubin: &survey.cubin,
-        ranks: fitted.ranks,
+        ranks: resolved.ranks,
         timeout_s: sweep.timeout_s,
         host: ctx.host,
     });
-    let shared = Shared {
+    let shared = ThreadContext {
         nccl,
-        setting: setting.as_ref(),
-        fitted: &fitted,
-        link: &link,
+        kernel_setup: kernel_setup.as_ref(),
+        resolved: &resolved,
+        connect_info: &connect_info,
         ctx,
     };
     let mut starts = Vec::new();
     if sweep.parallel_init {
-        starts.extend(share_out(lanes, sweep.gpus_per_thread).map(Start::Unconnected));
+        starts.extend(into_chunks(lanes, sweep.gpus_per_thread).map(ThreadStart::Unconnected));
     } else {
-        let (lanes, cost) = connect(nccl, &link, lanes)?;
-        starts
-            .extend(share_out(lanes, sweep.gpus_per_thread).map(|own| Start::Connected(own, cost)));
+        let (lanes, cost) = connect(nccl, &connect_info, lanes)?;
+        starts.extend(
+            into_chunks(lanes, sweep.gpus_per_thread)
+                .map(|lanes| ThreadStart::Connected(lanes, cost)),
+        );
     }
     let work = |(thread, start)| {
         shared
@@ -67,10 +70,10 @@ pub fn run(plan: &Plan, group: Group, ctx: BenchContext) -> Result<()> {
     };
     let finished: Vec<_> = std::thread::scope(|scope| {
         let mut starts = starts.into_iter().enumerate();
-        let own = starts.next();
+        let first = starts.next();
         let others: Vec<_> = starts.map(|start| scope.spawn(|| work(start))).collect();
         let others = others.into_iter().filter_map(|thread| thread.join().ok());
-        own.map(work).into_iter().chain(others).collect()
+        first.map(work).into_iter().chain(others).collect()
     });
 
     heartbeat::step("NCCL's shutdown");
@@ -81,7 +84,7 @@ pub fn run(plan: &Plan, group: Group, ctx: BenchContext) -> Result<()> {
     finished
         .into_iter()
         .try_for_each(|(engine, _)| engine.close())?;
-    // No rank may fail in closing after rank 0 has said that all is well.
+    // Wait until every rank has closed, so that none can fail after rank 0 has reported success.
     job.barrier()?;
     ctx.log.flush()?;
     ctx.sink.send(Event::Finished {
@@ -92,8 +95,8 @@ pub fn run(plan: &Plan, group: Group, ctx: BenchContext) -> Result<()> {
 }
 
 fn check_rma(comm: &Comm) -> Result<()> {
-    let abilities = comm.properties()?;
-    if abilities.has_rma.unwrap_or(abilities.has_windows) {
+    let properties = comm.properties()?;
+    if properties.has_rma.unwrap_or(properties.has_windows) {
         return Ok(());
     }
     Err(ErrorKind::Usage.error(
@@ -102,38 +105,38 @@ fn check_rma(comm: &Comm) -> Result<()> {
     ))
 }
 
-fn share_out<T>(items: Vec<T>, each: usize) -> impl Iterator<Item = Vec<T>> {
+fn into_chunks<T>(items: Vec<T>, each: usize) -> impl Iterator<Item = Vec<T>> {
     let (shares, mut items) = (items.len() / each, items.into_iter());
     (0..shares).map(move |_| items.by_ref().take(each).collect())
 }
 
-/// What a thread is handed.
-enum Start {
+/// The lanes that a thread starts with. With `-p`, the thread connects them itself.
+enum ThreadStart {
     Unconnected(Vec<Lane>),
-    Connected(Vec<(Lane, Comm)>, Cost),
+    Connected(Vec<(Lane, Comm)>, ConnectCost),
 }
 
 #[derive(Clone, Copy)]
-struct Shared<'a> {
+struct ThreadContext<'a> {
     nccl: Nccl,
-    setting: Option<&'a Setting<'a>>,
-    fitted: &'a FittedPlan<'a>,
-    link: &'a ConnectInfo,
+    kernel_setup: Option<&'a DeviceKernelSetup<'a>>,
+    resolved: &'a ResolvedPlan<'a>,
+    connect_info: &'a ConnectInfo,
     ctx: BenchContext<'a>,
 }
 
-impl Shared<'_> {
-    fn work(self, start: Start, member: Member) -> Result<(GpuEngine, GpuMemory)> {
+impl ThreadContext<'_> {
+    fn work(self, start: ThreadStart, member: Member) -> Result<(GpuEngine, GpuMemory)> {
         let (mut lanes, cost) = match start {
-            Start::Connected(lanes, cost) => (lanes, cost),
-            Start::Unconnected(lanes) => connect(self.nccl, self.link, lanes)?,
+            ThreadStart::Connected(lanes, cost) => (lanes, cost),
+            ThreadStart::Unconnected(lanes) => connect(self.nccl, self.connect_info, lanes)?,
         };
-        if self.link.config.rma_contexts.is_some() {
+        if self.connect_info.config.rma_contexts.is_some() {
             check_rma(&lanes[0].1)?;
         }
         let devices = self
-            .setting
-            .map(|setting| setting.open(&mut lanes))
+            .kernel_setup
+            .map(|kernel_setup| kernel_setup.open(&mut lanes))
             .transpose()?;
         let init_time_us = member.max(cost.time.as_secs_f64() * 1e6)?;
         let BenchContext { sink, log, .. } = self.ctx;
@@ -141,11 +144,11 @@ impl Shared<'_> {
             log.flush()
                 .map(|()| sink.send(Event::Connected { init_time_us }))
         })?;
-        let mut engine = GpuEngine::new(self.nccl, lanes, self.fitted.plan.sweep.timeout_s);
+        let mut engine = GpuEngine::new(self.nccl, lanes, self.resolved.plan.sweep.timeout_s);
         engine.devices = devices.unwrap_or_default();
         let gauge = MemoryGauge::new(engine.contexts())?;
         sweep::run(
-            self.fitted,
+            self.resolved,
             &mut engine,
             member,
             &self.ctx.job.host,
@@ -160,7 +163,7 @@ impl Shared<'_> {
         let memory = GpuMemory {
             initialization_bytes: member.max(cost.bytes)? as i64,
             buffer_bytes: 0,
-            collective_bytes: member.max(gauge.largest_fall()?)? as i64,
+            collective_bytes: member.max(gauge.largest_decrease()?)? as i64,
         };
         Ok((engine, memory))
     }

@@ -1,11 +1,12 @@
-//! What the job's GPUs and libraries can do, settled among all processes before any connects.
+//! Finds out what the job's GPUs and libraries support. All processes agree on this before they
+//! connect.
 
-use super::device::Recipe;
+use super::device::KernelSpec;
 use crate::backend::cuda::Device;
 use crate::backend::nccl::{Config, Nccl};
 use crate::bench::BenchContext;
-use crate::bench::collective::fitted_plan::{Group, Resources, warn};
 use crate::bench::collective::plan::Plan;
+use crate::bench::collective::resolved_plan::{Group, Resources, warn};
 use crate::bench::gpus::{self, Claimed};
 use crate::error::{ErrorKind, Result};
 use crate::measure::sizes;
@@ -16,8 +17,8 @@ pub struct Survey {
     pub devices: Vec<Device>,
     pub config: Config,
     pub registration: Registration,
-    /// With `-D`, and the GIN kernels if it has puts.
-    pub recipe: Option<Recipe>,
+    /// Set with `-D`. If it uses puts, `cubin` holds the compiled GIN kernels.
+    pub kernel_spec: Option<KernelSpec>,
     pub cubin: Vec<u8>,
 }
 
@@ -31,10 +32,10 @@ pub fn take(plan: &Plan, group: Group, ctx: BenchContext) -> Result<(Survey, Res
     } = gpus::claim(plan.first_gpu, sweep.ranks_per_process(), group.number, ctx)?;
 
     let gpus = ranks.iter().filter_map(|rank| rank.gpu.as_ref());
-    let own: Vec<_> = gpus
+    let local_gpus: Vec<_> = gpus
         .map(|gpu| (gpu.memory_bytes, gpu.compute_capability))
         .collect();
-    let (memory_bytes, compute_capability) = job.decide(&own, |all| {
+    let (memory_bytes, compute_capability) = job.decide(&local_gpus, |all| {
         let least = |a: (usize, u32), b: (usize, u32)| (a.0.min(b.0), a.1.min(b.1));
         all.into_iter()
             .flatten()
@@ -42,8 +43,8 @@ pub fn take(plan: &Plan, group: Group, ctx: BenchContext) -> Result<(Survey, Res
     })?;
     let has_fp8 = nccl.has_fp8() && compute_capability >= 90;
     job.agree(check_rma(sweep.rma_contexts, nccl))?;
-    let recipe = Recipe::of_plan(plan)?;
-    let has_puts = recipe.is_some_and(|recipe| recipe.has_puts);
+    let kernel_spec = KernelSpec::of_plan(plan)?;
+    let has_puts = kernel_spec.is_some_and(|kernel_spec| kernel_spec.has_puts);
     let cubin = has_puts
         .then(|| gpus::gin_kernels(nccl, devices[0], ctx))
         .transpose()?;
@@ -51,8 +52,8 @@ pub fn take(plan: &Plan, group: Group, ctx: BenchContext) -> Result<(Survey, Res
         backend: Backend::Nccl,
         ranks,
         versions,
-        cap: job.agree(memory_cap(memory_bytes, sweep.check_rounds > 0))?,
-        datatypes: job.agree(datatypes(sweep.datatype, has_fp8, recipe))?,
+        memory_cap: job.agree(memory_cap(memory_bytes, sweep.check_rounds > 0))?,
+        datatypes: job.agree(datatypes(sweep.datatype, has_fp8, kernel_spec))?,
     };
     let survey = Survey {
         nccl,
@@ -64,7 +65,7 @@ pub fn take(plan: &Plan, group: Group, ctx: BenchContext) -> Result<(Survey, Res
             rma_contexts: sweep.rma_contexts.map(|contexts| contexts as i32),
         },
         registration: registration(sweep.registration, nccl, ctx),
-        recipe,
+        kernel_spec,
         cubin: cubin.unwrap_or_default(),
     };
     Ok((survey, resources))
@@ -83,9 +84,9 @@ fn memory_cap(memory_bytes: usize, checking: bool) -> Result<usize> {
 fn datatypes(
     asked: Option<DataType>,
     has_fp8: bool,
-    recipe: Option<Recipe>,
+    kernel_spec: Option<KernelSpec>,
 ) -> Result<Vec<DataType>> {
-    let is_taken = |datatype| recipe.is_none_or(|recipe| recipe.takes(datatype));
+    let is_taken = |datatype| kernel_spec.is_none_or(|kernel_spec| kernel_spec.takes(datatype));
     let usable = |datatype: &DataType| (has_fp8 || !datatype.is_fp8()) && is_taken(*datatype);
     match asked {
         None => Ok(DataType::ALL.into_iter().filter(usable).collect()),

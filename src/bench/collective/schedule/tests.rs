@@ -25,7 +25,7 @@ fn cells(region: &Region) -> Vec<Cell> {
 }
 
 /// What `calls[rank]` delivers, by the definition of its primitive.
-fn outcome(calls: &[Call], rank: usize, before: &mut [Buffers]) -> Vec<Cell> {
+fn delivered(calls: &[Call], rank: usize, before: &mut [Buffers]) -> Vec<Cell> {
     use Primitive::*;
     let Call {
         primitive,
@@ -62,7 +62,7 @@ fn outcome(calls: &[Call], rank: usize, before: &mut [Buffers]) -> Vec<Cell> {
     }
 }
 
-fn take(steps: &[&Step], buffers: &mut [Buffers], capabilities: Capabilities) {
+fn run_step(steps: &[&Step], buffers: &mut [Buffers], capabilities: Capabilities) {
     let mut before = buffers.to_vec();
     let as_call = |step: &&Step| {
         if let Step::Call(call) = step {
@@ -81,7 +81,7 @@ fn take(steps: &[&Step], buffers: &mut [Buffers], capabilities: Capabilities) {
                 let (read, written) = call.extents(steps.len());
                 assert!(read.max(written) <= capabilities.max_count);
                 assert_eq!((call.count, call.root), (calls[0].count, calls[0].root));
-                write(call.to, &outcome(&calls, rank, &mut before));
+                write(call.to, &delivered(&calls, rank, &mut before));
             }
             Step::Puts { ref signals, .. } => {
                 let mut sent = Vec::new();
@@ -95,7 +95,7 @@ fn take(steps: &[&Step], buffers: &mut [Buffers], capabilities: Capabilities) {
                         sent.push((peer, put.context));
                     }
                 }
-                // One too few would end the step early, and one too many would hang.
+                // A missing signal would end the step early, and an extra one would hang it.
                 let awaited = signals.iter().map(|signal| (signal.peer, signal.context));
                 assert_eq!(Vec::from_iter(awaited), sent);
             }
@@ -148,14 +148,14 @@ proptest! {
         for collective in &COLLECTIVES {
             let ranks = if collective.needs_power_of_two { 1 << ranks.ilog2() } else { ranks };
             let flows = collective.has_uneven_flows().then_some(Flows::Generated { spread });
-            let even = collective.shape(size, width, ranks);
-            let shape = flows.as_ref().map_or(even, |flows| flows.shape(even, ranks));
-            prop_assert!(shape.bytes <= size);
-            let (root, count, flows) = (root % ranks, shape.count, flows.as_ref());
-            let case = |rank| Case { rank, ranks, root, count, width, in_place, capabilities, flows };
-            let schedules: Vec<_> = (0..ranks).map(|rank| collective.schedule_of(&case(rank), rma_contexts)).collect();
+            let even = collective.operation_size(size, width, ranks);
+            let operation_size = flows.as_ref().map_or(even, |flows| flows.operation_size(even, ranks));
+            prop_assert!(operation_size.bytes <= size);
+            let (root, count, flows) = (root % ranks, operation_size.count, flows.as_ref());
+            let params = |rank| RankParams { rank, ranks, root, count, width, in_place, capabilities, flows };
+            let schedules: Vec<_> = (0..ranks).map(|rank| collective.schedule_of(&params(rank), rma_contexts)).collect();
 
-            let empty = vec![None; shape.bytes / width];
+            let empty = vec![None; operation_size.bytes / width];
             let mut buffers = vec![Buffers([empty.clone(), empty]); ranks];
             for (schedule, buffers) in schedules.iter().zip(&mut buffers) {
                 prop_assert_eq!(schedule.steps.len(), schedules[0].steps.len());
@@ -165,7 +165,7 @@ proptest! {
             }
             for step in 0..schedules[0].steps.len() {
                 let steps: Vec<_> = schedules.iter().map(|schedule| &schedule.steps[step]).collect();
-                take(&steps, &mut buffers, capabilities);
+                run_step(&steps, &mut buffers, capabilities);
             }
 
             let mut checked = 0;
@@ -180,7 +180,7 @@ proptest! {
                 "reduce" | "gather" | "scatter" | "reduce_scatter" => 1,
                 _ => ranks,
             };
-            prop_assert_eq!(checked, copies * shape.bytes, "{}", collective.name);
+            prop_assert_eq!(checked, copies * operation_size.bytes, "{}", collective.name);
         }
     }
 }

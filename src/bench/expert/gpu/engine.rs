@@ -1,4 +1,4 @@
-//! One GPU as an engine.
+//! The `Engine` for one GPU.
 
 use std::time::{Duration, Instant};
 
@@ -6,18 +6,19 @@ use crate::backend::cuda::{Device, DeviceBuffer, Event, Graph, Peers, Span, Stre
 use crate::backend::nccl::{Comm, Gin, Nccl, Puts};
 use crate::bench::expert::Plan;
 use crate::bench::expert::engine::{Engine, Graphs};
-use crate::bench::expert::layout::{Area, Bases, Layout, Team};
+use crate::bench::expert::layout::{Area, Bases, MemoryLayout, Team};
 use crate::error::{Error, ErrorKind, Result};
 use crate::measure::heartbeat;
 use crate::measure::tokens::Kernel;
 
-/// Writing this many times the second-level cache leaves nothing else in it. It also lasts long
-/// enough for the processor to queue a whole operation behind it.
-const CHILL: usize = 4;
-/// A kernel that gives up says what it waited for, so the processor lets it speak first.
-const GRACE: Duration = Duration::from_secs(2);
+/// Writing this many times the size of the L2 cache evicts everything else from it. The write also
+/// lasts long enough for the CPU to queue a whole operation behind it.
+const CACHE_FLUSH_FACTOR: usize = 4;
+/// A kernel that times out reports what it waited for. The CPU waits this much longer, so that the
+/// kernel's better message comes first.
+const KERNEL_REPORT_TIME: Duration = Duration::from_secs(2);
 
-/// What reaches other GPUs.
+/// The connections to other GPUs. Which ones exist depends on the path.
 #[derive(Default)]
 pub struct Links {
     pub nccl: Option<(Nccl, Comm)>,
@@ -33,18 +34,20 @@ pub struct GpuEngine<'a> {
     kernels: TokenKernels,
     private: DeviceBuffer,
     shared: Span<'a>,
-    chill: DeviceBuffer,
+    flush_buffer: DeviceBuffer,
     marks: Vec<Event>,
     graph: Option<Graph>,
     is_capturing: bool,
-    /// By hop.
+    /// The team of each hop.
     teams: Vec<Team>,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl<'a> GpuEngine<'a> {
-    pub fn check_room(device: Device, layout: &Layout) -> Result<()> {
-        let needed = layout.private_bytes + layout.shared_bytes + CHILL * device.cache_bytes()?;
+    pub fn check_free_memory(device: Device, layout: &MemoryLayout) -> Result<()> {
+        let needed = layout.private_bytes
+            + layout.shared_bytes
+            + CACHE_FLUSH_FACTOR * device.cache_bytes()?;
         match device.open()?.free_memory()? {
             free if free >= needed => Ok(()),
             free => Err(ErrorKind::Cuda.error(
@@ -56,7 +59,7 @@ impl<'a> GpuEngine<'a> {
 
     pub fn open(
         device: Device,
-        layout: &Layout,
+        layout: &MemoryLayout,
         shared: Span<'a>,
         rank: usize,
         plan: &Plan,
@@ -78,15 +81,15 @@ impl<'a> GpuEngine<'a> {
             kernels,
             private,
             shared,
-            chill: DeviceBuffer::new(context, CHILL * device.cache_bytes()?)?,
+            flush_buffer: DeviceBuffer::new(context, CACHE_FLUSH_FACTOR * device.cache_bytes()?)?,
             marks: (0..3).map(|_| Event::new(context)).collect::<Result<_>>()?,
             graph: None,
             is_capturing: false,
             teams: layout.hops.iter().map(|hop| hop.team).collect(),
-            patience: plan.cpu_patience,
+            timeout: plan.cpu_timeout,
         };
         layout
-            .wholes()
+            .allocations()
             .into_iter()
             .try_for_each(|area| engine.fill(area, 0))?;
         engine.wait()?;
@@ -113,9 +116,9 @@ impl<'a> GpuEngine<'a> {
                 .nccl
                 .iter()
                 .try_for_each(|(_, comm)| comm.check_health())?;
-            if started.elapsed().saturating_sub(GRACE) > self.patience {
+            if started.elapsed().saturating_sub(KERNEL_REPORT_TIME) > self.timeout {
                 return Err(ErrorKind::Timeout.error(
-                    format!("an operation did not finish within {:?}", self.patience),
+                    format!("an operation did not finish within {:?}", self.timeout),
                     "Look for a rank or a link that has stopped.",
                 ));
             }
@@ -133,7 +136,7 @@ impl<'a> GpuEngine<'a> {
         nccl.map(|(_, comm)| comm.close()).transpose()?;
         self.marks.into_iter().try_for_each(Event::close)?;
         self.private.close()?;
-        self.chill.close()?;
+        self.flush_buffer.close()?;
         self.kernels.close()?;
         self.stream.close()
     }
@@ -163,7 +166,8 @@ impl Engine for GpuEngine<'_> {
     }
 
     unsafe fn kernel(&mut self, kernel: &Kernel) -> Result<()> {
-        // SAFETY: its addresses are of areas of the layout, and barriers keep peers' stores apart.
+        // SAFETY: the caller guarantees that the addresses are areas of the layout, and that
+        // barriers keep peers from storing to them meanwhile.
         unsafe { self.kernels.launch(&self.stream, kernel, self.blocks) }
     }
 
@@ -189,17 +193,17 @@ impl Engine for GpuEngine<'_> {
 
     fn put(&mut self, puts: &Puts) -> Result<()> {
         let window = linked(&self.links.nccl)?.1.extra_window();
-        // SAFETY: the offsets are of shared areas, which every rank's window has alike.
+        // SAFETY: the offsets belong to shared areas, which are the same in every rank's window.
         unsafe { linked(&self.links.gin)?.put(&self.stream, [window; 2], puts) }
     }
 
     fn await_puts(&mut self, puts: &Puts, flushes: bool) -> Result<()> {
-        let patience = linked(&self.links.peers)?.wait_limit();
-        linked(&self.links.gin)?.wait(&self.stream, puts, flushes, patience)
+        let timeout = linked(&self.links.peers)?.wait_limit();
+        linked(&self.links.gin)?.wait(&self.stream, puts, flushes, timeout)
     }
 
-    fn chill(&mut self) -> Result<()> {
-        self.stream.set(self.chill.span(), 0)
+    fn flush_cache(&mut self) -> Result<()> {
+        self.stream.set(self.flush_buffer.span(), 0)
     }
 
     fn mark(&mut self, index: usize) -> Result<()> {
@@ -220,7 +224,7 @@ impl Engine for GpuEngine<'_> {
     }
 }
 
-/// A barrier's round and the number of puts awaited are counted by the kernels, in GPU memory.
+/// Graphs can be replayed because the kernels count barrier rounds and awaited puts in GPU memory.
 impl Graphs for GpuEngine<'_> {
     fn begin_capture(&mut self) -> Result<()> {
         self.graph.take().map(Graph::close).transpose()?;

@@ -5,10 +5,10 @@ pub(super) mod engine;
 use std::time::Instant;
 
 use self::engine::{GpuEngine, Links};
-use super::choice::{self, Choice};
+use super::path_choice::{self, PathChoice};
 use super::program::Compiler;
 use super::shape::Topology;
-use super::{Course, Plan};
+use super::{Plan, ResolvedPlan};
 use crate::backend::cuda::{PeerKernel, Peers};
 use crate::backend::nccl::{Allocation, Comm, CommProperties, Config, Gin, GinRequirements, Nccl};
 use crate::bench::BenchContext;
@@ -42,11 +42,11 @@ pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
         )
     })?;
 
-    let abilities = job.agree(comm.properties())?;
-    let topology = topology(plan, abilities, ctx)?;
+    let properties = job.agree(comm.properties())?;
+    let topology = topology(plan, properties, ctx)?;
     let mut cubin = Vec::new();
-    let choice = choice::choose(plan.path, &topology, |path| {
-        job.agree(check_abilities(path, abilities, &topology, nccl, host))?;
+    let choice = path_choice::choose(plan.path, &topology, |path| {
+        job.agree(check_properties(path, properties, &topology, nccl, host))?;
         if path == ExpertPath::Gin {
             cubin = gpus::gin_kernels(nccl, device, ctx)?;
         }
@@ -55,9 +55,9 @@ pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
     let choice = job.agree(choice)?;
     note_downgrade(&choice, &topology, ctx);
 
-    let course = Course::new(plan, topology, choice.path, ctx)?;
-    let layout = &course.layout;
-    let opened = GpuEngine::check_room(device, layout)
+    let resolved = ResolvedPlan::new(plan, topology, choice.path, ctx)?;
+    let layout = &resolved.layout;
+    let opened = GpuEngine::check_free_memory(device, layout)
         .and_then(|()| Allocation::new(nccl, context, layout.shared_bytes));
     let shared = job.agree(opened)?;
     let mut engine = job.agree(GpuEngine::open(
@@ -70,7 +70,7 @@ pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
     let mut links = Links::default();
     if choice.path != ExpertPath::Alltoall {
         nccl.set_up(|| comm.register_extra_window(shared.span()))?;
-        engine.bases.team = comm.extra_window().members(course.topology.team_size)?;
+        engine.bases.team = comm.extra_window().members(resolved.topology.team_size)?;
         let flags = engine
             .bases
             .team
@@ -85,14 +85,14 @@ pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
                 1,
                 job.rank(),
                 &[flags],
-                plan.gpu_patience,
+                plan.gpu_timeout,
             )
         };
         links.peers = Some(job.agree(peers)?);
     }
     if choice.path == ExpertPath::Gin {
         let signals = Compiler::signals(layout.stages);
-        let is_railed = course.topology.groups() > 1;
+        let is_railed = resolved.topology.groups() > 1;
         let needs = GinRequirements {
             signals,
             contexts: plan.contexts,
@@ -110,7 +110,7 @@ pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
     };
     let proxied = run
         .gin
-        .and_then(|backend| choice::proxied(backend, host))
+        .and_then(|backend| path_choice::proxied(backend, host))
         .map(|finding| finding.at(&job.host));
     let proxied = job.gather(&proxied)?.into_iter().flatten().flatten().next();
     proxied
@@ -122,12 +122,12 @@ pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
         nccl: Some((nccl, comm)),
         ..links
     };
-    course.measure(&mut engine, Backend::Nccl, &choice, run, started, ctx)?;
+    resolved.measure(&mut engine, Backend::Nccl, &choice, run, started, ctx)?;
     gin.into_iter()
         .for_each(|backend| ctx.log.add_puts(backend));
     engine.close()?;
     shared.close()?;
-    // No rank may fail in closing after rank 0 has said that all is well.
+    // Wait until every rank has closed, so that none can fail after rank 0 has reported success.
     job.barrier()?;
     ctx.log.flush()?;
     sink.send(Event::Finished {
@@ -137,13 +137,18 @@ pub fn run(plan: &Plan, ctx: BenchContext) -> Result<()> {
     Ok(())
 }
 
-fn topology(plan: &Plan, abilities: CommProperties, ctx: BenchContext) -> Result<Topology> {
+fn topology(plan: &Plan, properties: CommProperties, ctx: BenchContext) -> Result<Topology> {
     let (job, size) = (ctx.job, ctx.job.size());
     if plan.network_only {
-        let own_hosts = Vec::from_iter(0..size);
-        return Ok(Topology::new(job.rank(), &own_hosts, None, plan.is_hybrid));
+        let host_per_rank = Vec::from_iter(0..size);
+        return Ok(Topology::new(
+            job.rank(),
+            &host_per_rank,
+            None,
+            plan.is_hybrid,
+        ));
     }
-    // A release that has no teams still says in its log whether NVLink spans the job.
+    // An NCCL release without teams still says in its log whether NVLink spans the job.
     let is_one_node = ctx.log.parsed().has(|fact| {
         matches!(
             fact,
@@ -153,7 +158,7 @@ fn topology(plan: &Plan, abilities: CommProperties, ctx: BenchContext) -> Result
             }
         )
     });
-    let team = job.broadcast(&abilities.team.or(is_one_node.then_some(size)))?;
+    let team = job.broadcast(&properties.team.or(is_one_node.then_some(size)))?;
     // NCCL_HOSTID splits a machine into hosts that only the network joins.
     let hosts = Vec::from_iter(
         job.machines()?
@@ -163,23 +168,23 @@ fn topology(plan: &Plan, abilities: CommProperties, ctx: BenchContext) -> Result
     Ok(Topology::new(job.rank(), &hosts, team, plan.is_hybrid))
 }
 
-fn check_abilities(
+fn check_properties(
     path: ExpertPath,
-    abilities: CommProperties,
+    properties: CommProperties,
     topology: &Topology,
     nccl: Nccl,
     host: &Host,
 ) -> Result<()> {
     let has_gin = if topology.groups() > 1 {
-        abilities.gin_on_rail
+        properties.gin_on_rail
     } else {
-        abilities.gin_to_all
+        properties.gin_to_all
     };
     match path {
-        ExpertPath::Gin => gpus::check_gin(nccl, has_gin && abilities.has_windows, host),
-        _ => gpus::check_windows(nccl, abilities),
+        ExpertPath::Gin => gpus::check_gin(nccl, has_gin && properties.has_windows, host),
+        _ => gpus::check_windows(nccl, properties),
     }?;
-    match abilities.team == Some(topology.team_size) {
+    match properties.team == Some(topology.team_size) {
         true => Ok(()),
         false => Err(ErrorKind::Unsupported.error(
             "NCCL's teams are not those of this run",
@@ -188,13 +193,14 @@ fn check_abilities(
     }
 }
 
-/// Without an RDMA fabric there is nothing better to be had between nodes.
-fn note_downgrade(choice: &Choice, topology: &Topology, ctx: BenchContext) {
-    let could = match topology.team_size == topology.ranks {
+/// Warn about a slower path only if a faster one was possible. Between nodes, that needs an RDMA
+/// fabric.
+fn note_downgrade(choice: &PathChoice, topology: &Topology, ctx: BenchContext) {
+    let could_be_faster = match topology.team_size == topology.ranks {
         true => topology.ranks > 1,
         false => ctx.host.fabric().next().is_some(),
     };
-    if let Some(finding) = choice.downgrade().filter(|_| could) {
+    if let Some(finding) = choice.downgrade().filter(|_| could_be_faster) {
         ctx.sink.send(Event::Finding(finding));
     }
 }

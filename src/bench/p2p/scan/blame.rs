@@ -1,8 +1,8 @@
-//! A scan's cases, as suspects and findings.
+//! Converts the diagnosis of a scan to suspects and findings.
 
 use std::collections::BTreeSet;
 
-use crate::bench::p2p::layout::Layout;
+use crate::bench::p2p::layout::PortLayout;
 use crate::bench::p2p::report::Reporter;
 use crate::error::Result;
 use crate::machine::hostlist;
@@ -10,19 +10,19 @@ use crate::measure::stats::median;
 use crate::record::{Buffers, Code, Endpoint, Event, Finding, Suspect};
 use crate::verdict::fault_location::{Part, RetestResult, RetestedPart, ScanDiagnosis, Switch};
 
-/// A sound port reaches 90 to 97% of its link's rate.
+/// The lowest acceptable fraction of the link's rate. A healthy port reaches 90 to 97%.
 const LINK_SHARE: f64 = 0.75;
-/// Smaller messages cannot fill a link, nor can fewer bytes under way.
-const LEAST_BYTES: usize = 64 << 10;
-const LEAST_IN_FLIGHT: usize = 4 << 20;
-/// With fewer, being slow with nearly every peer can be chance.
+/// A link cannot be saturated with smaller messages, or with fewer bytes in flight.
+const MIN_MESSAGE_BYTES: usize = 64 << 10;
+const MIN_BYTES_IN_FLIGHT: usize = 4 << 20;
+/// With fewer nodes than this, a part can be slow with nearly every peer by chance.
 const MANY_NODES: usize = 9;
 
 pub fn all(diagnosis: &ScanDiagnosis, switches: &[Switch], reporter: &Reporter) {
     let layout = reporter.layout;
     let mut cleared = Vec::new();
-    for case in &diagnosis.retested {
-        let (name, code) = (name(case, switches, layout), code(case));
+    for retested in &diagnosis.retested {
+        let (name, code) = (name(retested, switches, layout), code(retested));
         let shortfall = |rate: f64, usual: f64| match rate {
             0.0 => "carries nothing, or wrong data".into(),
             _ => format!(
@@ -30,8 +30,9 @@ pub fn all(diagnosis: &ScanDiagnosis, switches: &[Switch], reporter: &Reporter) 
                 100.0 * rate / usual
             ),
         };
-        let command = reproduce(case, reporter);
-        // Noise seldom halves a median, so a scan with such a part has not passed.
+        let command = reproduce(retested, reporter);
+        // Noise seldom halves a median. So a part at half the usual rate or less keeps the scan
+        // from passing, even if it is not blamed.
         let unblamed = |rate: f64, usual: f64, message: String, remedy| {
             let code = if rate <= usual / 2.0 {
                 Code::Unjudged
@@ -40,7 +41,7 @@ pub fn all(diagnosis: &ScanDiagnosis, switches: &[Switch], reporter: &Reporter) 
             };
             reporter.finding(code, message, remedy);
         };
-        match case.result {
+        match retested.result {
             RetestResult::Slow(rate, usual) if rate > 0.0 && is_cpu_copy(reporter) => {
                 let message = format!(
                     "{name} {}, but within one host's memory that depends on where the ranks run, so it is not blamed",
@@ -60,7 +61,7 @@ pub fn all(diagnosis: &ScanDiagnosis, switches: &[Switch], reporter: &Reporter) 
                 let suspect = Suspect {
                     reason: reason.clone(),
                     reproduce: Some(command.clone()),
-                    ..suspect(case, switches, layout)
+                    ..suspect(retested, switches, layout)
                 };
                 (reporter.send)(Event::Finding(Finding {
                     host: suspect.host.clone(),
@@ -77,19 +78,19 @@ pub fn all(diagnosis: &ScanDiagnosis, switches: &[Switch], reporter: &Reporter) 
                 unblamed(rate, usual, message, remedy);
             }
             RetestResult::Healthy => {
-                let is_only_case = !cleared.contains(&&case.part)
+                let is_only_entry = !cleared.contains(&&retested.part)
                     && !diagnosis.retested.iter().any(|other| {
-                        other.part == case.part && other.result != RetestResult::Healthy
+                        other.part == retested.part && other.result != RetestResult::Healthy
                     });
                 let had_many_peers = layout
                     .nodes
                     .len()
                     .min(reporter.plan.rounds.unwrap_or(usize::MAX).saturating_add(1))
                     >= MANY_NODES;
-                if is_only_case && had_many_peers && !matches!(case.part, Part::Path(..)) {
+                if is_only_entry && had_many_peers && !matches!(retested.part, Part::Path(..)) {
                     let message = format!("{name} is slow only while all pairs run at once");
                     reporter.finding(Code::SlowUnderLoad, message, "Look for a lost uplink or congestion; --pattern bisection shows the total.");
-                    cleared.push(&case.part);
+                    cleared.push(&retested.part);
                 }
             }
         }
@@ -117,13 +118,15 @@ pub fn all(diagnosis: &ScanDiagnosis, switches: &[Switch], reporter: &Reporter) 
     }
 }
 
-/// A fleet that is slow as a whole has no outliers. `alone` measures a typical flow by itself.
+/// Compare the usual rate with the link's rate, because a fleet that is slow everywhere has no
+/// outliers. `alone` measures a typical flow by itself.
 pub fn against_link(
     usual: f64,
     reporter: &Reporter,
     mut alone: impl FnMut() -> Result<f64>,
 ) -> Result<()> {
-    // Also where there is no link rate: a large scan with no outlier has no other row.
+    // Measure this even if no link rate is known. A large scan without outliers would otherwise
+    // have no row.
     let mut best = alone()?;
     let link = median(
         reporter
@@ -133,8 +136,8 @@ pub fn against_link(
             .filter_map(|port| port.link_gb_s),
     );
     let (bytes, queueing) = (reporter.plan.largest_size(), reporter.plan.queueing);
-    let can_fill =
-        bytes >= LEAST_BYTES && bytes * queueing.depth * queueing.queue_pairs >= LEAST_IN_FLIGHT;
+    let can_fill = bytes >= MIN_MESSAGE_BYTES
+        && bytes * queueing.depth * queueing.queue_pairs >= MIN_BYTES_IN_FLIGHT;
     let Some(link) = link.filter(|_| can_fill) else {
         let reason = if link.is_some() {
             "too few bytes are under way to fill a link"
@@ -172,24 +175,26 @@ pub fn against_link(
     Ok(())
 }
 
-/// No NIC or GPU takes part, and sound ranks differ by the cores and sockets that they share.
+/// Whether the flows are only CPU copies within one host. Healthy ranks then differ in rate,
+/// depending on the cores and sockets that they share.
 fn is_cpu_copy(reporter: &Reporter) -> bool {
     let (layout, method) = (reporter.layout, reporter.method);
     layout.nodes_are_ranks && method.buffers == Buffers::Host && !method.has_ports()
 }
 
-fn code(case: &RetestedPart) -> Code {
-    match case.part {
+fn code(retested: &RetestedPart) -> Code {
+    match retested.part {
         Part::Rail => Code::SlowRail,
         Part::Switch(..) => Code::SlowSwitch,
-        Part::Node(_) if case.is_whole => Code::SlowHost,
+        Part::Node(_) if retested.is_whole => Code::SlowHost,
         Part::Node(_) => Code::SlowNic,
         Part::Path(..) => Code::SlowPath,
     }
 }
 
-/// Of the case's rails at a node, unless the case is about all of several.
-fn devices(case: &RetestedPart, node: Option<usize>, layout: &Layout) -> Option<String> {
+/// The names of the affected devices at a node. `None` if the node has several and all are
+/// affected.
+fn devices(retested: &RetestedPart, node: Option<usize>, layout: &PortLayout) -> Option<String> {
     let device = |&rail: &usize| {
         let port = layout
             .ports
@@ -200,8 +205,8 @@ fn devices(case: &RetestedPart, node: Option<usize>, layout: &Layout) -> Option<
             .filter(|_| layout.rails > 1)
             .map(|gpu| format!("gpu{gpu}")))
     };
-    let names = Vec::from_iter(case.rails.iter().filter_map(device));
-    (!names.is_empty() && (!case.is_whole || names.len() == 1)).then(|| names.join(","))
+    let names = Vec::from_iter(retested.rails.iter().filter_map(device));
+    (!names.is_empty() && (!retested.is_whole || names.len() == 1)).then(|| names.join(","))
 }
 
 fn switch_name(a: usize, b: Option<usize>, switches: &[Switch]) -> String {
@@ -213,7 +218,7 @@ fn switch_name(a: usize, b: Option<usize>, switches: &[Switch]) -> String {
     .join(" or ")
 }
 
-fn name(case: &RetestedPart, switches: &[Switch], layout: &Layout) -> String {
+fn name(retested: &RetestedPart, switches: &[Switch], layout: &PortLayout) -> String {
     let end = |node| {
         let host = format!(
             "{} {}",
@@ -224,17 +229,17 @@ fn name(case: &RetestedPart, switches: &[Switch], layout: &Layout) -> String {
             },
             layout.node_name(node)
         );
-        devices(case, Some(node), layout)
+        devices(retested, Some(node), layout)
             .map_or(host.clone(), |devices| format!("{devices} of {host}"))
     };
-    let rails = devices(case, None, layout);
-    match case.part {
+    let rails = devices(retested, None, layout);
+    match retested.part {
         Part::Rail => format!("the whole rail of {}", rails.unwrap_or_default()),
         Part::Switch(a, b) => format!(
             "switch {}{}",
             switch_name(a, b, switches),
             rails
-                .filter(|_| !case.is_whole)
+                .filter(|_| !retested.is_whole)
                 .map(|rails| format!(", for {rails},"))
                 .unwrap_or_default()
         ),
@@ -243,43 +248,45 @@ fn name(case: &RetestedPart, switches: &[Switch], layout: &Layout) -> String {
     }
 }
 
-fn suspect(case: &RetestedPart, switches: &[Switch], layout: &Layout) -> Suspect {
+fn suspect(retested: &RetestedPart, switches: &[Switch], layout: &PortLayout) -> Suspect {
     let end = |node: usize| Endpoint {
         host: layout.nodes[node].clone(),
-        device: devices(case, Some(node), layout)
+        device: devices(retested, Some(node), layout)
             .or(layout.nodes_are_ranks.then(|| layout.node_name(node))),
     };
-    let (nobody, device) = (
+    let (empty, device) = (
         Suspect::default(),
-        devices(case, None, layout).filter(|_| !case.is_whole),
+        devices(retested, None, layout).filter(|_| !retested.is_whole),
     );
-    match case.part {
-        Part::Rail => Suspect { device, ..nobody },
+    match retested.part {
+        Part::Rail => Suspect { device, ..empty },
         Part::Switch(a, b) => Suspect {
             device,
             switch: Some(switch_name(a, b, switches)),
-            ..nobody
+            ..empty
         },
         Part::Node(node) => Suspect {
             host: Some(end(node).host),
             device: end(node).device,
-            ..nobody
+            ..empty
         },
         Part::Path(a, b) => Suspect {
             device: end(a)
                 .device
                 .filter(|device| end(b).device.as_ref() == Some(device)),
             path: Some([end(a), end(b)]),
-            ..nobody
+            ..empty
         },
     }
 }
 
-/// A scan of a few hosts. It keeps all their NICs: the sound ones are the measure.
-fn reproduce(case: &RetestedPart, reporter: &Reporter) -> String {
+/// The command for a scan of a few hosts that shows the fault again. It uses all their NICs,
+/// because the healthy ones are the reference.
+fn reproduce(retested: &RetestedPart, reporter: &Reporter) -> String {
     let (plan, layout) = (reporter.plan, reporter.layout);
     let hosts = BTreeSet::from_iter(
-        case.nodes_to_reproduce
+        retested
+            .nodes_to_reproduce
             .iter()
             .map(|&node| &*layout.nodes[node]),
     );
@@ -288,7 +295,7 @@ fn reproduce(case: &RetestedPart, reporter: &Reporter) -> String {
             .ports
             .iter()
             .filter(|port| {
-                layout.nodes_are_ranks || Some(&port.node) == case.nodes_to_reproduce.first()
+                layout.nodes_are_ranks || Some(&port.node) == retested.nodes_to_reproduce.first()
             })
             .map(|port| port.rank),
     )

@@ -1,4 +1,4 @@
-//! Every pair of nodes, in both directions and along every rail.
+//! Scans every pair of nodes, in both directions and along every rail.
 
 mod blame;
 mod round_robin;
@@ -16,11 +16,12 @@ use crate::error::Result;
 use crate::record::{Code, Event, Stage};
 use crate::verdict::fault_location::{self, Grid, Path, SLOW, Switch};
 
-/// Up to this many flows all have rows. Beyond, only outliers and retests do, up to the second limit.
+/// In a scan of up to this many flows, every flow gets a row. In a larger scan only outliers and
+/// retests do, up to `MAX_ROWS`.
 const SMALL_SCAN: usize = 2048;
 const MAX_ROWS: usize = 10_000;
 /// A port that has never worked is left out after failing this often with peers that do work.
-const STRIKES: u8 = 4;
+const MAX_FAILURES: u8 = 4;
 const SUMMARY_INTERVAL: Duration = Duration::from_secs(60);
 
 pub type Measure<'a> = dyn FnMut(&[Flow]) -> Result<Vec<Measurement>> + 'a;
@@ -28,7 +29,7 @@ pub type Measure<'a> = dyn FnMut(&[Flow]) -> Result<Vec<Measurement>> + 'a;
 struct Scanner<'a, 'b> {
     measure: &'a mut Measure<'b>,
     reporter: &'a Reporter<'a>,
-    /// By node, then rail.
+    /// The index of each port, by node and then by rail.
     ports: Vec<Vec<Option<usize>>>,
     has_all_rows: bool,
     rows: usize,
@@ -58,7 +59,7 @@ pub fn run(measure: &mut Measure, switches: &[Switch], reporter: &Reporter) -> R
     };
     reporter.start("p2p_scan");
 
-    let (grid, done) = scanner.play(count)?;
+    let (grid, done) = scanner.run_rounds(count)?;
     let diagnosis = fault_location::locate(&grid, switches, &mut |paths, stage| {
         scanner.probe(paths, stage)
     })?;
@@ -90,12 +91,12 @@ impl Scanner<'_, '_> {
         Some([self.ports[from][rail]?, self.ports[to][rail]?])
     }
 
-    /// Returns how many rounds it has played.
-    fn play(&mut self, count: usize) -> Result<(Grid, usize)> {
+    /// Returns the rates, and how many rounds were run.
+    fn run_rounds(&mut self, count: usize) -> Result<(Grid, usize)> {
         let (layout, send) = (self.reporter.layout, self.reporter.send);
         let (nodes, mut summarised) = (layout.nodes.len(), Instant::now());
         let mut grid = Grid::new(nodes, layout.rails);
-        let (mut has_worked, mut strikes) = (
+        let (mut has_worked, mut failures) = (
             vec![false; layout.ports.len()],
             vec![0u8; layout.ports.len()],
         );
@@ -105,7 +106,7 @@ impl Scanner<'_, '_> {
                 let all = pairs(nodes, round).flat_map(|(a, b)| {
                     (0..layout.rails).map(move |rail| Path::between(rail, a, b, is_outward))
                 });
-                let is_in = |port: usize| has_worked[port] || strikes[port] < STRIKES;
+                let is_in = |port: usize| has_worked[port] || failures[port] < MAX_FAILURES;
                 let paths = Vec::from_iter(all.filter(|&path| {
                     self.flow(path)
                         .is_some_and(|flow| flow.into_iter().all(is_in))
@@ -115,8 +116,8 @@ impl Scanner<'_, '_> {
                     let [from, to] = self.flow(path).unwrap_or_default();
                     for (port, peer) in [(from, to), (to, from)] {
                         has_worked[port] |= rate > 0.0;
-                        strikes[port] =
-                            strikes[port].saturating_add(u8::from(rate == 0.0 && has_worked[peer]));
+                        failures[port] = failures[port]
+                            .saturating_add(u8::from(rate == 0.0 && has_worked[peer]));
                     }
                 }
             }
@@ -127,17 +128,18 @@ impl Scanner<'_, '_> {
             if turn >= 2 && !has_worked.contains(&true) {
                 return Ok((grid, turn + 1));
             } else if summarised.elapsed() > SUMMARY_INTERVAL {
-                // A scan that is cut short keeps this much.
+                // Send a summary regularly, so that an interrupted scan still has results.
                 send(summary::event(&grid, turn + 1, None, layout));
                 summarised = Instant::now();
             }
         }
-        self.catch_up(&mut grid, &has_worked)?;
+        self.measure_missed_ports(&mut grid, &has_worked)?;
         Ok((grid, count))
     }
 
-    /// In a few rounds a port may rest, or meet only hosts that lack its rail.
-    fn catch_up(&mut self, grid: &mut Grid, has_worked: &[bool]) -> Result<()> {
+    /// Measure the ports that have no result yet. In a scan of few rounds, a port may have had no
+    /// partner, or only partners that lack its rail.
+    fn measure_missed_ports(&mut self, grid: &mut Grid, has_worked: &[bool]) -> Result<()> {
         let ports = &self.reporter.layout.ports;
         for port in ports {
             if !grid
@@ -174,9 +176,9 @@ impl Scanner<'_, '_> {
                 self.rows += 1;
                 reporter.row(flow, bytes, measurement, stage);
             }
-            // A retest of what is dead says nothing new.
+            // Do not report a dead flow again when its retest fails too.
             if is_bad && (stage != Stage::Retest || measurement.failure.is_none()) {
-                reporter.trouble(flow, bytes, measurement);
+                reporter.report_failure(flow, bytes, measurement);
             }
             reporter
                 .gb_s(bytes, measurement)
@@ -186,7 +188,8 @@ impl Scanner<'_, '_> {
         Ok(flows.iter().zip(&measurements).map(rate).collect())
     }
 
-    /// Of these only the rate has been kept.
+    /// Send rows for the slow flows of a large scan. Only their rates were kept, so the rows are
+    /// rebuilt from those.
     fn outliers(&self, grid: &Grid, usual: f64) {
         let all = (0..grid.rails)
             .filter(|_| !self.has_all_rows)

@@ -1,29 +1,30 @@
 //! What the Record keeps of a scan, whatever its size.
 
 use super::round_robin::rounds;
-use crate::bench::p2p::layout::Layout;
+use crate::bench::p2p::layout::PortLayout;
 use crate::measure::stats::median;
 use crate::record::{Event, NodeRates, PairPort, PairTotals, PortRates, Scan};
 use crate::verdict::fault_location::{Grid, Path};
 
 const MAX_CELLS: usize = 128;
 
-pub fn event(grid: &Grid, done: usize, usual_gb_s: Option<f64>, layout: &Layout) -> Event {
-    let middle = |rail, node, is_outward| {
+pub fn event(grid: &Grid, done: usize, usual_gb_s: Option<f64>, layout: &PortLayout) -> Event {
+    let median_rate = |rail, node, is_outward| {
         median(grid.of_port(rail, node, is_outward, |_| true)).map(|rate| rate as f32)
     };
     let rates = |port: &PairPort| PortRates {
-        send_gb_s: middle(port.rail, port.node, true),
-        receive_gb_s: middle(port.rail, port.node, false),
+        send_gb_s: median_rate(port.rail, port.node, true),
+        receive_gb_s: median_rate(port.rail, port.node, false),
     };
     let ports = Vec::from_iter(layout.ports.iter().map(rates));
     let node = |node| {
-        let own = || {
+        let node_ports = || {
             (0..grid.rails)
                 .filter_map(|rail| layout.port(node, rail))
                 .map(|port| ports[port])
         };
-        let least = |side: fn(PortRates) -> Option<f32>| own().filter_map(side).reduce(f32::min);
+        let least =
+            |side: fn(PortRates) -> Option<f32>| node_ports().filter_map(side).reduce(f32::min);
         NodeRates {
             name: layout.node_name(node),
             rates: PortRates {

@@ -6,8 +6,8 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 
 use super::*;
-use crate::bench::p2p::layout::Layout;
-use crate::bench::p2p::plan::{Method, Plan};
+use crate::bench::p2p::layout::PortLayout;
+use crate::bench::p2p::plan::{Plan, TransferMethod};
 use crate::error::ErrorKind;
 use crate::measure::pattern::mix;
 use crate::record::{Backend, Buffers, Mode, PairPort, Pairing, Queueing, Record, Verb, Wire};
@@ -38,8 +38,9 @@ impl Fabric {
         nodes_are_ranks: false,
     };
 
-    /// `share` gives a path's share of the sound rate, from it and the number of flows beside it.
-    /// Each measurement then has Gaussian noise of 5%. Also returns how many steps it took.
+    /// `share` gives a path's fraction of the healthy rate, from the path and the number of
+    /// concurrent flows. Each measurement then gets Gaussian noise of 5%. Also returns how many
+    /// steps the scan took.
     fn scan(&self, share: impl Fn(Path, usize) -> f64) -> (Record, usize) {
         let port = |index: usize| {
             let (node, rail) = (index / self.rails, index % self.rails);
@@ -53,7 +54,7 @@ impl Fabric {
                 rail,
             }
         };
-        let layout = Layout {
+        let layout = PortLayout {
             ports: (0..self.nodes * self.rails).map(port).collect(),
             nodes: (0..self.nodes).map(|node| format!("n{node}")).collect(),
             rails: self.rails,
@@ -88,12 +89,12 @@ impl Fabric {
             rounds: self.rounds,
             topology: None,
             topology_address: None,
-            pair_patience: Duration::MAX,
-            patience: Duration::MAX,
+            pair_timeout: Duration::MAX,
+            timeout: Duration::MAX,
             is_srun: true,
             command: vec!["p2p_perf".into(), "a;b".into()],
         };
-        let method = Method {
+        let method = TransferMethod {
             backend: self.backend,
             buffers: Buffers::Host,
             verb: Verb::Write,
@@ -101,13 +102,13 @@ impl Fabric {
             wire: Wire::Infiniband,
         };
 
-        let (mut dice, mut steps) = (mix(self.seed), 0);
+        let (mut random, mut steps) = (mix(self.seed), 0);
         let mut measure = |flows: &[Flow]| {
             steps += 1;
             let measurement = |&[from, to]: &Flow| {
-                dice = dice.wrapping_add(2);
-                let [a, b] =
-                    [dice, dice + 1].map(|dice| (f64::from(mix(dice)) + 0.5) / 2f64.powi(32));
+                random = random.wrapping_add(2);
+                let [a, b] = [random, random + 1]
+                    .map(|random| (f64::from(mix(random)) + 0.5) / 2f64.powi(32));
                 let noise = 1.0 + 0.05 * (-2.0 * a.ln()).sqrt() * (std::f64::consts::TAU * b).cos();
                 let gb_s = 0.96
                     * LINK_GB_S
@@ -251,7 +252,7 @@ fn a_dead_port_is_left_out_after_a_few_tries_and_blamed() {
         .iter()
         .filter_map(|row| row.flow())
         .filter(|flow| flow.stage == Stage::First);
-    assert!(first.filter(|flow| flow.failure.is_some()).count() <= 2 + usize::from(STRIKES));
+    assert!(first.filter(|flow| flow.failure.is_some()).count() <= 2 + usize::from(MAX_FAILURES));
     let command = record.suspects[0].reproduce.as_ref().unwrap();
     assert!(
         command.starts_with("srun --mpi=pmix -N 4 --ntasks-per-node 1 -w 'n[")
@@ -369,10 +370,10 @@ fn among_few_noisy_hosts_the_peers_of_a_slow_part_are_not_blamed() {
                     .scan(|path, _| {
                         let is_early = measurements.replace(measurements.get() + 1)
                             < fabric.nodes * (fabric.nodes - 1);
-                        let dice = mix(seed << 8 | measurements.get() as u32) % 100;
+                        let random = mix(seed << 8 | measurements.get() as u32) % 100;
                         (if is_slow(path) { 0.01 } else { 1.0 })
                             * if is_early {
-                                1.0 - f64::from(dice) / 150.0
+                                1.0 - f64::from(random) / 150.0
                             } else {
                                 1.0
                             }
@@ -415,7 +416,7 @@ fn a_host_is_not_blamed_for_its_one_bad_path() {
             seed,
             ..Fabric::SMALL
         };
-        // One lucky flow makes every host look weak but those at its ends.
+        // One unusually fast flow makes every host look slow, except the two at its ends.
         let is_lucky = std::cell::Cell::new(true);
         let found = fabric.suspects(|path| match (path.from, path.to) {
             (1, 2) | (2, 1) => share,
@@ -463,7 +464,7 @@ proptest! {
     }
 
     #[test]
-    fn one_slow_host_is_the_only_suspect_and_a_sound_fleet_has_none(nodes in 3..40usize, rails in 1..4usize, is_sampled: bool, seed: u32) {
+    fn one_slow_host_is_the_only_suspect_and_a_healthy_fleet_has_none(nodes in 3..40usize, rails in 1..4usize, is_sampled: bool, seed: u32) {
         let fabric = Fabric { nodes, rails, leaf: 64, rounds: (is_sampled && nodes > 8).then_some(3), seed, ..Fabric::SMALL };
         prop_assert_eq!(fabric.suspects(|_| 1.0), "");
         let slow = seed as usize % nodes;

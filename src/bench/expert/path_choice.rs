@@ -5,23 +5,23 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::record::{Code, ExpertPath, Finding, GinBackend, Host, Wire};
 use crate::transport::gda;
 
-pub struct Choice {
+pub struct PathChoice {
     pub path: ExpertPath,
     pub reason: String,
-    /// What stood in the way of a faster one.
+    /// Why a faster path could not be used.
     pub obstacle: Option<Error>,
 }
 
-/// `prepare` is asked once, for the one path that would be faster than an exchange.
+/// `prepare` is called at most once, for the path that would be faster than alltoall.
 pub fn choose(
     asked: Option<ExpertPath>,
     topology: &Topology,
     prepare: impl FnOnce(ExpertPath) -> Result<()>,
-) -> Result<Choice> {
+) -> Result<PathChoice> {
     use ExpertPath::{Alltoall, Gin, Window};
     let (path, reason) = match asked {
         Some(Alltoall) => {
-            return Ok(Choice {
+            return Ok(PathChoice {
                 path: Alltoall,
                 reason: "it was asked for".into(),
                 obstacle: None,
@@ -43,13 +43,13 @@ pub fn choose(
         ),
     };
     match prepare(path) {
-        Ok(()) => Ok(Choice {
+        Ok(()) => Ok(PathChoice {
             path,
             reason: reason.into(),
             obstacle: None,
         }),
         Err(error) if asked.is_some() => Err(error),
-        Err(error) => Ok(Choice {
+        Err(error) => Ok(PathChoice {
             path: Alltoall,
             reason: error.cause.clone(),
             obstacle: Some(error),
@@ -57,7 +57,7 @@ pub fn choose(
     }
 }
 
-impl Choice {
+impl PathChoice {
     pub fn downgrade(&self) -> Option<Finding> {
         let Error { cause, remedy, .. } = self.obstacle.as_ref()?;
         let message = format!("the slower alltoall path is taken: {cause}");
@@ -66,12 +66,12 @@ impl Choice {
 }
 
 pub fn proxied(backend: GinBackend, host: &Host) -> Option<Finding> {
-    let could = host.is_product(&gda::PLATFORMS)
+    let could_be_faster = host.is_product(&gda::PLATFORMS)
         || matches!(
             host.selected,
             Some(Wire::Infiniband | Wire::Roce | Wire::Gib)
         );
     let message = "puts go through NCCL's CPU proxy, though this hardware lets the GPU post them";
-    (backend == GinBackend::Proxy && could)
+    (backend == GinBackend::Proxy && could_be_faster)
         .then(|| Finding::new(Code::Downgrade, message, gda::remedy(host)))
 }

@@ -2,7 +2,7 @@
 
 /// The first two columns of a row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shape {
+pub struct OperationSize {
     pub bytes: usize,
     pub count: usize,
 }

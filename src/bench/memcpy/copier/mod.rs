@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use super::Plan;
 use super::arenas::Arenas;
-use super::catalogue::{Case, Engine, Shape, Verb};
-use super::figures::Outcome;
+use super::catalogue::{Access, CopyPattern, Engine, TestCase};
+use super::figures::TrialResult;
 use super::topology::Topology;
 use super::trial::{Place, Transfer, Trial};
 use crate::backend::cuda::{Context, CopyKernel, CopyKernels, Event, Gate, PayloadKernels, Stream};
@@ -18,14 +18,14 @@ use crate::job::Job;
 use crate::measure::heartbeat;
 
 const WARM_UPS: usize = 4;
-/// The driver blocks a thread that has about a thousand calls waiting, so a long sample starts
-/// when it has this many.
+/// The driver blocks a thread that has about a thousand queued calls. So a long sample is released
+/// once this many calls are queued.
 const MAX_HELD_CALLS: usize = 256;
-const HOLD: Duration = Duration::from_secs(10);
-/// Shared among a GPU's multiprocessors.
+const HOLD_TIMEOUT: Duration = Duration::from_secs(10);
+/// The number of loads in a latency test. They are divided among a GPU's multiprocessors.
 const LOADS: usize = 1_000_000;
 
-pub struct Rig<'a> {
+pub struct GpuCopier<'a> {
     pub topology: Topology,
     /// The GPUs that this process drives.
     workers: BTreeMap<usize, Worker>,
@@ -41,8 +41,8 @@ struct Worker {
     context: Context,
     payload: PayloadKernels,
     kernels: CopyKernels,
-    /// For filling and checking.
-    chores: Stream,
+    /// The stream that fills and checks the buffers.
+    setup_stream: Stream,
     lanes: Vec<Lane>,
 }
 
@@ -52,21 +52,21 @@ struct Lane {
     warm: Event,
     start: Event,
     end: Event,
-    /// In a trial's first lane: all have ended.
+    /// Only a trial's first lane records this, when all transfers have ended.
     last: Event,
 }
 
 /// A transfer that this process issues.
-struct Issue<'a> {
+struct LocalTransfer<'a> {
     index: usize,
     transfer: &'a Transfer,
     worker: &'a Worker,
     lane: &'a Lane,
-    /// The transfers of its GPU.
-    sharers: usize,
+    /// How many transfers its GPU issues in this trial.
+    transfers_on_gpu: usize,
 }
 
-impl<'a> Rig<'a> {
+impl<'a> GpuCopier<'a> {
     pub fn new(
         topology: Topology,
         contexts: &[(usize, Context)],
@@ -83,7 +83,7 @@ impl<'a> Rig<'a> {
                     context,
                     payload,
                     kernels,
-                    chores: Stream::new(context)?,
+                    setup_stream: Stream::new(context)?,
                     lanes: Vec::new(),
                 },
             ))
@@ -103,7 +103,7 @@ impl<'a> Rig<'a> {
     }
 
     /// In a multinode case every process calls this, whether or not it has a part in the trial.
-    pub fn run(&mut self, case: &Case, trial: &Trial) -> Result<Outcome> {
+    pub fn run(&mut self, case: &TestCase, trial: &Trial) -> Result<TrialResult> {
         let issued_by = |gpu| {
             trial
                 .transfers
@@ -116,66 +116,66 @@ impl<'a> Rig<'a> {
                 worker.lanes.push(Lane::new(worker.context)?);
             }
         }
-        let mut issues = Vec::new();
+        let mut local_transfers = Vec::new();
         for (&gpu, worker) in &self.workers {
-            let sharers = issued_by(gpu).count();
-            issues.extend(
-                issued_by(gpu)
-                    .zip(&worker.lanes)
-                    .map(|((index, transfer), lane)| Issue {
-                        index,
-                        transfer,
-                        worker,
-                        lane,
-                        sharers,
-                    }),
-            );
+            let transfers_on_gpu = issued_by(gpu).count();
+            local_transfers.extend(issued_by(gpu).zip(&worker.lanes).map(
+                |((index, transfer), lane)| LocalTransfer {
+                    index,
+                    transfer,
+                    worker,
+                    lane,
+                    transfers_on_gpu,
+                },
+            ));
         }
 
         let settings = self.plan.settings;
-        let mut outcome = Outcome {
-            seconds: issues
+        let mut result = TrialResult {
+            seconds: local_transfers
                 .iter()
-                .map(|issue| (issue.index, Vec::new()))
+                .map(|local| (local.index, Vec::new()))
                 .collect(),
-            ..Outcome::default()
+            ..TrialResult::default()
         };
-        // A latency is the mean of a million loads already.
+        // One sample is enough for a latency, because it is already the mean of a million loads.
         for _ in 0..if case.is_latency() {
             1
         } else {
             settings.samples
         } {
             self.fill(case, trial)?;
-            self.meet()?;
-            self.sample(case, &issues)?;
-            self.meet()?;
-            let steps = |issue: &Issue| {
+            self.barrier()?;
+            self.sample(case, &local_transfers)?;
+            self.barrier()?;
+            let steps = |local: &LocalTransfer| {
                 if case.is_latency() {
-                    issue.loads() * issue.worker.kernels.multiprocessors
+                    local.loads() * local.worker.kernels.multiprocessors
                 } else {
                     settings.loops
                 }
             };
-            for (issue, (_, seconds)) in issues.iter().zip(&mut outcome.seconds) {
+            for (local, (_, seconds)) in local_transfers.iter().zip(&mut result.seconds) {
                 seconds
-                    .push(issue.lane.end.seconds_since(&issue.lane.start)? / steps(issue) as f64);
+                    .push(local.lane.end.seconds_since(&local.lane.start)? / steps(local) as f64);
             }
-            if let Some(first) = issues.first() {
-                outcome
+            if let Some(first) = local_transfers.first() {
+                result
                     .together
                     .push(first.lane.last.seconds_since(&first.lane.start)? / steps(first) as f64);
             }
             if settings.verify {
-                outcome.mismatches.extend(self.check(case, trial, &issues)?);
+                result
+                    .mismatches
+                    .extend(self.check(case, trial, &local_transfers)?);
             }
         }
-        Ok(outcome)
+        Ok(result)
     }
 
-    fn sample(&self, case: &Case, issues: &[Issue]) -> Result<()> {
-        let Some((first, rest)) = issues.split_first() else {
-            return self.meet();
+    fn sample(&self, case: &TestCase, local_transfers: &[LocalTransfer]) -> Result<()> {
+        let Some((first, rest)) = local_transfers.split_first() else {
+            return self.barrier();
         };
         let (warm_ups, loops) = if case.is_latency() {
             (0, 1)
@@ -183,51 +183,57 @@ impl<'a> Rig<'a> {
             (WARM_UPS, self.plan.settings.loops)
         };
         let queue = |rounds| {
-            (0..rounds)
-                .try_for_each(|_| issues.iter().try_for_each(|issue| self.queue(case, issue)))
+            (0..rounds).try_for_each(|_| {
+                local_transfers
+                    .iter()
+                    .try_for_each(|local| self.queue(case, local))
+            })
         };
         let lead = &first.lane.stream;
 
         self.gate.reset();
-        for Issue { worker, lane, .. } in issues {
-            worker.kernels.hold(&lane.stream, &self.gate, HOLD)?;
+        for LocalTransfer { worker, lane, .. } in local_transfers {
+            worker
+                .kernels
+                .hold(&lane.stream, &self.gate, HOLD_TIMEOUT)?;
         }
         queue(warm_ups)?;
-        // All start when all are warm, so that no warm-up falls into another's time.
-        for Issue { lane, .. } in rest {
+        // All transfers start together after every warm-up has ended, so that no warm-up overlaps a
+        // timed copy.
+        for LocalTransfer { lane, .. } in rest {
             lane.stream.record(&lane.warm)?;
             lead.wait_for(&lane.warm)?;
         }
         lead.record(&first.lane.start)?;
-        for Issue { lane, .. } in rest {
+        for LocalTransfer { lane, .. } in rest {
             lane.stream.wait_for(&first.lane.start)?;
             lane.stream.record(&lane.start)?;
         }
-        let held = loops.min(MAX_HELD_CALLS.div_ceil(issues.len()));
+        let held = loops.min(MAX_HELD_CALLS.div_ceil(local_transfers.len()));
         queue(held)?;
-        let release = || self.meet().map(|()| self.gate.open());
+        let release = || self.barrier().map(|()| self.gate.open());
         if held < loops {
             release()?;
             queue(loops - held)?;
         }
-        for Issue { lane, .. } in issues {
+        for LocalTransfer { lane, .. } in local_transfers {
             lane.stream.record(&lane.end)?;
         }
         rest.iter()
-            .try_for_each(|issue| lead.wait_for(&issue.lane.end))?;
+            .try_for_each(|local| lead.wait_for(&local.lane.end))?;
         lead.record(&first.lane.last)?;
         if held == loops {
             release()?;
         }
 
-        issues
+        local_transfers
             .iter()
-            .try_for_each(|issue| self.wait(&issue.lane.stream))?;
+            .try_for_each(|local| self.wait(&local.lane.stream))?;
         if self.gate.timed_out() {
             return Err(ErrorKind::Cuda.error(
                 format!(
                     "the copies were not all queued within {} s, so their time would be wrong",
-                    HOLD.as_secs()
+                    HOLD_TIMEOUT.as_secs()
                 ),
                 "Unset CUDA_LAUNCH_BLOCKING, and run without a profiler or debugger.",
             ));
@@ -235,53 +241,57 @@ impl<'a> Rig<'a> {
         Ok(())
     }
 
-    fn queue(&self, case: &Case, issue: &Issue) -> Result<()> {
-        let Issue {
+    fn queue(&self, case: &TestCase, local: &LocalTransfer) -> Result<()> {
+        let LocalTransfer {
             transfer,
             worker,
             lane,
-            sharers,
+            transfers_on_gpu,
             ..
-        } = *issue;
+        } = *local;
         let [from, to] = [
             self.arenas.span(transfer.from)?,
             self.arenas.span(transfer.to)?,
         ];
         let (kernels, stream) = (&worker.kernels, &lane.stream);
-        let kernel = match (case.engine, case.shape) {
+        let kernel = match (case.engine, case.pattern) {
             (engine, _) if case.is_latency() => {
-                // SAFETY: `fill` has laid the ring, at the start of an allocation.
+                // SAFETY: `fill` has written the ring of pointers, at the start of an allocation.
                 return unsafe {
-                    kernels.chase(stream, from, to, issue.loads(), engine == Engine::Tma)
+                    kernels.chase(stream, from, to, local.loads(), engine == Engine::Tma)
                 };
             }
             (Engine::Ce | Engine::Cpu, _) => return stream.copy(from, to),
-            (_, Shape::LocalOnly(Verb::Read)) => return kernels.sum_words(stream, from, to),
-            (_, Shape::LocalOnly(Verb::Write)) => return kernels.write_sequence(stream, to),
-            (_, Shape::Multicast(Verb::Read)) => CopyKernel::Reduce,
+            (_, CopyPattern::LocalOnly(Access::Read)) => {
+                return kernels.sum_words(stream, from, to);
+            }
+            (_, CopyPattern::LocalOnly(Access::Write)) => {
+                return kernels.write_sequence(stream, to);
+            }
+            (_, CopyPattern::Multicast(Access::Read)) => CopyKernel::Reduce,
             (Engine::Tma, _) if transfer.to.place == Place::Multicast => CopyKernel::BulkMulticast,
             (Engine::Tma, _) => CopyKernel::Bulk,
             (Engine::Sm, _) if transfer.both_ways => CopyKernel::BothWays,
             (Engine::Sm, _) if transfer.to.place == Place::Multicast => CopyKernel::Multicast,
             (Engine::Sm, _) => CopyKernel::Vectors,
         };
-        kernels.copy(stream, kernel, [from, to], sharers)
+        kernels.copy(stream, kernel, [from, to], transfers_on_gpu)
     }
 
-    fn meet(&self) -> Result<()> {
+    fn barrier(&self) -> Result<()> {
         self.others.map_or(Ok(()), Job::barrier)
     }
 
-    /// The GPU takes the times, so sleeping costs nothing.
+    /// The GPU records the times, so sleeping here does not affect them.
     fn wait(&self, stream: &Stream) -> Result<()> {
         let started = Instant::now();
         let _wait = heartbeat::Call::gpu_wait();
         while !stream.is_idle()? {
-            if started.elapsed() > self.plan.patience {
+            if started.elapsed() > self.plan.timeout {
                 return Err(ErrorKind::Timeout.error(
                     format!(
                         "a GPU's copies did not finish within {} s",
-                        self.plan.patience.as_secs_f64()
+                        self.plan.timeout.as_secs_f64()
                     ),
                     "Look for Xid errors in the kernel's log, or raise --stall-timeout.",
                 ));
@@ -292,7 +302,7 @@ impl<'a> Rig<'a> {
     }
 
     pub fn close(self) -> Result<()> {
-        self.meet()?;
+        self.barrier()?;
         for worker in self.workers.into_values() {
             for Lane {
                 stream,
@@ -307,7 +317,7 @@ impl<'a> Rig<'a> {
                     .into_iter()
                     .try_for_each(Event::close)?;
             }
-            worker.chores.close()?;
+            worker.setup_stream.close()?;
             worker.payload.close()?;
             worker.kernels.close()?;
         }
@@ -329,8 +339,8 @@ impl Lane {
     }
 }
 
-impl Issue<'_> {
-    /// For each multiprocessor.
+impl LocalTransfer<'_> {
+    /// The number of loads for each multiprocessor.
     fn loads(&self) -> usize {
         LOADS / self.worker.kernels.multiprocessors
     }

@@ -1,69 +1,70 @@
-//! Moving data over channels. One thread drives all of its rank's, in turn.
+//! Moves data over channels. One thread polls all of its rank's channels in turn.
 
 use std::collections::HashMap;
 use std::time::Duration;
 
 use super::engine::{End, Engine, Timed};
 use super::plan::Plan;
-use super::task::{Part, PingPong, Stream, Watch};
+use super::task::{IdleTimeout, PingPong, Role, Stream};
 use crate::backend::channel::{Channel, Counts, Nic};
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::Job;
 use crate::record::Mode;
 
-/// A link is given this long for each byte of a message, beside the timeout: it is slow, not dead.
+/// The timeout grows by this much for each byte of a message, so that a slow link is not taken for
+/// a dead one.
 const SECONDS_PER_BYTE: f64 = 1e-6;
 
-pub struct QueuedEngine<'a> {
+pub struct ChannelEngine<'a> {
     plan: &'a Plan,
     job: &'a Job,
-    /// By port.
+    /// The NIC of each port.
     nics: HashMap<usize, Result<Box<dyn Nic>>>,
-    /// By end. `None` if it could not be opened.
+    /// The channel of each end. `None` if it could not be opened.
     channels: Vec<Option<Box<dyn Channel>>>,
-    /// A failure ends the job: MPI cannot take back what was posted.
-    is_fragile: bool,
+    /// True for MPI, which cannot cancel posted operations. Any failure then ends the job.
+    failure_is_fatal: bool,
 }
 
-impl<'a> QueuedEngine<'a> {
+impl<'a> ChannelEngine<'a> {
     pub fn new(
         plan: &'a Plan,
         job: &'a Job,
         nics: HashMap<usize, Result<Box<dyn Nic>>>,
-        is_fragile: bool,
+        failure_is_fatal: bool,
     ) -> Self {
         Self {
             plan,
             job,
             nics,
             channels: Vec::new(),
-            is_fragile,
+            failure_is_fatal,
         }
     }
 
-    fn patience(&self, part: Part) -> Duration {
+    fn timeout(&self, role: Role) -> Duration {
         let allowance = Duration::from_secs_f64(
-            (part.bytes * self.plan.queueing.queue_pairs) as f64 * SECONDS_PER_BYTE,
+            (role.bytes * self.plan.queueing.queue_pairs) as f64 * SECONDS_PER_BYTE,
         );
-        let own = if self.is_fragile {
+        let pair_limit = if self.failure_is_fatal {
             Duration::MAX
         } else {
-            self.plan.pair_patience.saturating_add(allowance)
+            self.plan.pair_timeout.saturating_add(allowance)
         };
-        own.min(self.plan.patience)
+        pair_limit.min(self.plan.timeout)
     }
 
-    fn ping_pong(&mut self, index: usize, part: Part) -> Result<Result<Timed>> {
-        let patience = self.patience(part);
+    fn ping_pong(&mut self, index: usize, role: Role) -> Result<Result<Timed>> {
+        let timeout = self.timeout(role);
         let channel = self.channels[index]
             .as_deref_mut()
             .ok_or_else(|| Error::bug("a closed channel was run"))?;
-        let ping_pong = PingPong::new(part, channel, patience);
+        let ping_pong = PingPong::new(role, channel, timeout);
         self.job.barrier_while(std::thread::yield_now)?;
         Ok(ping_pong
-            .and_then(|ping_pong| ping_pong.play(channel))
+            .and_then(|ping_pong| ping_pong.run(channel))
             .map(|times| {
-                if part.leads {
+                if role.is_initiator {
                     Timed::Trips(times)
                 } else {
                     Timed::No
@@ -71,62 +72,65 @@ impl<'a> QueuedEngine<'a> {
             }))
     }
 
-    fn streams(&mut self, parts: &[Option<Part>]) -> Result<Vec<Result<Timed>>> {
-        let mut outcomes = Vec::from_iter(parts.iter().map(|_| Ok(Timed::No)));
-        let watches = Vec::from_iter(
-            parts
+    fn streams(&mut self, roles: &[Option<Role>]) -> Result<Vec<Result<Timed>>> {
+        let mut results = Vec::from_iter(roles.iter().map(|_| Ok(Timed::No)));
+        let idle_timeouts = Vec::from_iter(
+            roles
                 .iter()
-                .map(|part| part.map(|part| Watch::new(self.patience(part)))),
+                .map(|role| role.map(|role| IdleTimeout::new(self.timeout(role)))),
         );
         let mut running = Vec::new();
-        for (index, (channel, watch)) in self.channels.iter_mut().zip(watches).enumerate() {
-            if let (Some(channel), Some(part), Some(watch)) =
-                (channel.as_deref_mut(), parts[index], watch)
+        for (index, (channel, idle_timeout)) in
+            self.channels.iter_mut().zip(idle_timeouts).enumerate()
+        {
+            if let (Some(channel), Some(role), Some(idle_timeout)) =
+                (channel.as_deref_mut(), roles[index], idle_timeout)
             {
-                match Stream::new(part, channel) {
-                    Ok(stream) => running.push((index, Some(stream), watch, channel)),
-                    Err(error) => outcomes[index] = Err(error),
+                match Stream::new(role, channel) {
+                    Ok(stream) => running.push((index, Some(stream), idle_timeout, channel)),
+                    Err(error) => results[index] = Err(error),
                 }
             }
         }
         self.job.barrier_while(std::thread::yield_now)?;
         let mut left = running.len();
         while left > 0 {
-            for (index, slot, watch, channel) in &mut running {
+            for (index, slot, idle_timeout, channel) in &mut running {
                 let Some(stream) = slot else {
-                    // Its peer may still be at work, and some providers move only when they are polled.
-                    keep_moving(*channel, &mut outcomes[*index]);
+                    // Keep polling a finished channel. Its peer may still be working, and some
+                    // providers make progress only when they are polled.
+                    poll_for_progress(*channel, &mut results[*index]);
                     continue;
                 };
-                outcomes[*index] = match stream
+                results[*index] = match stream
                     .advance(*channel)
-                    .and_then(|has_moved| watch.poll(has_moved))
+                    .and_then(|has_moved| idle_timeout.poll(has_moved))
                 {
                     Ok(()) if !stream.is_finished() => continue,
-                    Ok(()) if parts[*index].is_some_and(|part| part.leads) => {
+                    Ok(()) if roles[*index].is_some_and(|role| role.is_initiator) => {
                         Ok(Timed::Seconds(stream.elapsed.as_secs_f64()))
                     }
-                    outcome => outcome.map(|()| Timed::No),
+                    result => result.map(|()| Timed::No),
                 };
                 (*slot, left) = (None, left - 1);
-                if self.is_fragile && outcomes[*index].is_err() {
-                    return Ok(outcomes);
+                if self.failure_is_fatal && results[*index].is_err() {
+                    return Ok(results);
                 }
             }
         }
-        Ok(outcomes)
+        Ok(results)
     }
 }
 
-fn keep_moving(channel: &mut dyn Channel, outcome: &mut Result<Timed>) {
-    if outcome.is_ok()
+fn poll_for_progress(channel: &mut dyn Channel, result: &mut Result<Timed>) {
+    if result.is_ok()
         && let Err(error) = channel.poll(&mut Counts::default())
     {
-        *outcome = Err(error);
+        *result = Err(error);
     }
 }
 
-impl Engine for QueuedEngine<'_> {
+impl Engine for ChannelEngine<'_> {
     fn connect(&mut self, ends: &mut [End]) -> Result<Vec<Result<()>>> {
         let open = |end: &mut End| {
             let nic = self
@@ -144,7 +148,7 @@ impl Engine for QueuedEngine<'_> {
             }
         };
         let opened = Vec::from_iter(ends.iter_mut().map(open));
-        // The first byte tells an empty address from none.
+        // A leading byte distinguishes an empty address from a channel that failed to open.
         let address = |channel: &Result<Box<dyn Channel>>| {
             channel
                 .as_ref()
@@ -156,11 +160,11 @@ impl Engine for QueuedEngine<'_> {
                 .zip(&opened)
                 .map(|(end, channel)| (end.peer_rank, address(channel))),
         );
-        let mut outcomes = Vec::new();
+        let mut results = Vec::new();
         for (mut channel, peer) in opened.into_iter().zip(self.job.exchange(&addresses)?) {
-            outcomes.push(match (&mut channel, peer.split_first()) {
+            results.push(match (&mut channel, peer.split_first()) {
                 (Ok(channel), Some((_, address))) => channel.connect(address),
-                // The peer has the better story to tell.
+                // Report a timeout, so that the controller prefers the peer's more specific error.
                 (Ok(_), None) => {
                     Err(ErrorKind::Timeout.error("the peer could not open its end", ""))
                 }
@@ -168,34 +172,34 @@ impl Engine for QueuedEngine<'_> {
             });
             self.channels.push(channel.ok());
         }
-        Ok(outcomes)
+        Ok(results)
     }
 
-    fn run(&mut self, _ends: &[End], parts: &[Option<Part>]) -> Result<Vec<Result<Timed>>> {
-        let mut outcomes = match parts {
-            &[Some(part)] if self.plan.mode == Mode::Latency => vec![self.ping_pong(0, part)?],
-            _ => self.streams(parts)?,
+    fn run(&mut self, _ends: &[End], roles: &[Option<Role>]) -> Result<Vec<Result<Timed>>> {
+        let mut results = match roles {
+            &[Some(role)] if self.plan.mode == Mode::Latency => vec![self.ping_pong(0, role)?],
+            _ => self.streams(roles)?,
         };
-        if self.is_fragile && outcomes.iter().any(Result::is_err) {
-            return Ok(outcomes);
+        if self.failure_is_fatal && results.iter().any(Result::is_err) {
+            return Ok(results);
         }
-        if parts.iter().all(Option::is_none) {
+        if roles.iter().all(Option::is_none) {
             self.job.sleeping_barrier()?;
-            return Ok(outcomes);
+            return Ok(results);
         }
         self.job.barrier_while(|| {
-            for ((channel, outcome), part) in self.channels.iter_mut().zip(&mut outcomes).zip(parts)
-            {
-                // Asking MPI whether the barrier is over takes far longer than a poll.
-                for _ in 0..if part.is_some() { 64 } else { 0 } {
+            for ((channel, result), role) in self.channels.iter_mut().zip(&mut results).zip(roles) {
+                // Poll many times here, because testing the MPI barrier takes far longer than a
+                // poll.
+                for _ in 0..if role.is_some() { 64 } else { 0 } {
                     channel
                         .iter_mut()
-                        .for_each(|channel| keep_moving(channel.as_mut(), outcome));
+                        .for_each(|channel| poll_for_progress(channel.as_mut(), result));
                 }
             }
             std::thread::yield_now();
         })?;
-        Ok(outcomes)
+        Ok(results)
     }
 
     fn disconnect(&mut self) -> Result<()> {

@@ -1,4 +1,4 @@
-//! A plan, fitted to the ranks and the memory that the job has.
+//! Resolves a plan against the number of ranks and the memory that the job has.
 
 use std::ops::RangeInclusive;
 
@@ -17,21 +17,21 @@ pub struct Group<'a> {
     pub job: &'a Job,
 }
 
-/// What a backend brings to a run.
+/// What a backend has available for a run.
 pub struct Resources {
     pub backend: Backend,
     /// This process's ranks.
     pub ranks: Vec<Rank>,
     pub versions: GpuVersions,
     /// The largest size that every rank has memory for.
-    pub cap: usize,
+    pub memory_cap: usize,
     pub datatypes: Vec<DataType>,
 }
 
-/// A plan, fitted to the job that runs it.
-pub struct FittedPlan<'a> {
+/// A plan with the sizes, data types and roots that this job can run.
+pub struct ResolvedPlan<'a> {
     pub plan: &'a Plan,
-    /// In this process's group.
+    /// The number of ranks in this process's group.
     pub ranks: usize,
     pub sizes: RangeInclusive<usize>,
     /// Empty when the collective cannot run at this rank count.
@@ -39,7 +39,7 @@ pub struct FittedPlan<'a> {
     pub roots: RangeInclusive<usize>,
 }
 
-impl<'a> FittedPlan<'a> {
+impl<'a> ResolvedPlan<'a> {
     /// Every process calls this. It reports the start of the benchmark.
     pub fn start(
         plan: &'a Plan,
@@ -50,7 +50,7 @@ impl<'a> FittedPlan<'a> {
         let BenchContext { job, sink, .. } = ctx;
         let (sweep, name) = (&plan.sweep, plan.collective.name);
         let ranks = group.job.size() * sweep.ranks_per_process();
-        let max_bytes = sweep.max_bytes.min(resources.cap);
+        let max_bytes = sweep.max_bytes.min(resources.memory_cap);
         let group_sizes: Vec<usize> = job.decide(&ranks, |mut sizes| {
             sizes.sort_unstable();
             sizes.dedup();
@@ -80,9 +80,9 @@ impl<'a> FittedPlan<'a> {
                 "Choose a split that divides the job evenly.",
             );
         }
-        let unfit = group_sizes.iter().find(|ranks| !ranks.is_power_of_two());
-        let unfit = unfit.filter(|_| plan.collective.needs_power_of_two);
-        if let Some(ranks) = unfit {
+        let unsupported_size = group_sizes.iter().find(|ranks| !ranks.is_power_of_two());
+        let unsupported_size = unsupported_size.filter(|_| plan.collective.needs_power_of_two);
+        if let Some(ranks) = unsupported_size {
             warn(
                 ctx,
                 Code::Skipped,
@@ -94,7 +94,7 @@ impl<'a> FittedPlan<'a> {
             plan,
             ranks,
             sizes: sweep.min_bytes.min(max_bytes)..=max_bytes,
-            datatypes: if unfit.is_some() {
+            datatypes: if unsupported_size.is_some() {
                 Vec::new()
             } else {
                 resources.datatypes
@@ -102,13 +102,14 @@ impl<'a> FittedPlan<'a> {
             roots: match (plan.collective.rooted, sweep.root) {
                 (false, _) => 0..=0,
                 (true, Some(root)) => root..=root,
-                // Groups meet at every row, so all must have the same rows.
+                // All groups synchronise at every row, so they must all have the same rows.
                 (true, None) => 0..=group_sizes[0] - 1,
             },
         })
     }
 
-    /// For each of a rank's two buffers, with room for `-u` in the widest type.
+    /// The size of each of a rank's two buffers. It has room for the `-u` offset in the widest data
+    /// type.
     pub fn buffer_bytes(&self) -> usize {
         self.sizes.end().saturating_add(8 * self.plan.sweep.unalign)
     }

@@ -1,30 +1,34 @@
-//! What a rank sends and receives, worked out from the routing alone, and the bytes that makes.
+//! Counts the tokens and bytes that a rank sends and receives, from the routing alone.
 
 use super::routing::Routing;
-use super::shape::{Shape, Topology};
+use super::shape::{MoeShape, Topology};
 use crate::record::{DataType, Phase, Variant};
 
 #[derive(Debug, Default)]
-pub struct Census {
+pub struct TokenCounts {
     /// The tokens that this rank receives, in order.
     pub received: Vec<usize>,
-    /// The same, for each of its experts.
+    /// The received tokens of each of this rank's experts.
     pub by_expert: Vec<Vec<usize>>,
-    /// Of those, from the ranks that have this one's place in their groups.
+    /// How many received tokens come from ranks that have the same position in their group as this
+    /// rank.
     from_own_rail: usize,
-    /// Pairs of an own token and a group, and those of them with this rank's group.
+    /// `to_groups` counts each of this rank's tokens once for every group that it goes to.
+    /// `to_own_group` counts those that go to this rank's group.
     to_groups: usize,
     to_own_group: usize,
-    /// The rows that own tokens make in their first hop, and those of them that cross the network.
+    /// The rows that this rank's tokens send in their first hop, and how many of those cross the
+    /// network.
     first_hop: usize,
     over_network: usize,
-    /// The most rows in a region of one stage: of the hop between groups, and the hop within one.
-    pub fullest: [usize; 2],
+    /// The most rows in any region of one stage: first for the hop between groups, then for the hop
+    /// within a group.
+    pub max_region_rows: [usize; 2],
 }
 
-/// Of one operation on one rank.
+/// The bytes that one operation moves on one rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Bytes {
+pub struct ByteCounts {
     pub scale_out: usize,
     pub scale_up: usize,
     pub network: usize,
@@ -32,8 +36,8 @@ pub struct Bytes {
     pub tail: usize,
 }
 
-impl Census {
-    pub fn take(shape: &Shape, topology: &Topology, routing: &Routing, stages: usize) -> Self {
+impl TokenCounts {
+    pub fn new(shape: &MoeShape, topology: &Topology, routing: &Routing, stages: usize) -> Self {
         let Topology {
             rank,
             ranks,
@@ -42,7 +46,7 @@ impl Census {
         } = *topology;
         let (each, groups) = (routing.experts_per_rank, topology.groups());
         let stage_of = |source: usize| source % shape.tokens / shape.tokens.div_ceil(stages);
-        let mut census = Self {
+        let mut token_counts = Self {
             by_expert: vec![Vec::new(); each],
             ..Self::default()
         };
@@ -52,38 +56,38 @@ impl Census {
             let choices = routing.of(source);
             let mut is_received = false;
             for (_, id) in choices.used().filter(|(_, id)| id / each == rank) {
-                census.by_expert[id % each].push(source);
+                token_counts.by_expert[id % each].push(source);
                 is_received = true;
             }
             if is_received {
                 let place = source / shape.tokens % group_size;
-                census.received.push(source);
-                census.from_own_rail += usize::from(place == rank % group_size);
+                token_counts.received.push(source);
+                token_counts.from_own_rail += usize::from(place == rank % group_size);
                 regions[stage_of(source) * group_size + place] += 1;
             }
         }
-        census.fullest[1] = regions.into_iter().fold(1, usize::max);
+        token_counts.max_region_rows[1] = regions.into_iter().fold(1, usize::max);
 
         let mut regions = vec![0; stages * groups];
         for source in shape.sources_of(rank) {
             let choices = routing.of(source);
             for group in choices.buckets(each * group_size) {
-                census.to_groups += 1;
-                census.to_own_group += usize::from(group == rank / group_size);
+                token_counts.to_groups += 1;
+                token_counts.to_own_group += usize::from(group == rank / group_size);
                 regions[stage_of(source) * groups + group] += 1;
             }
             let stride = if groups > 1 { group_size } else { 1 };
             for bucket in choices.buckets(each * stride) {
-                census.first_hop += 1;
-                census.over_network +=
+                token_counts.first_hop += 1;
+                token_counts.over_network +=
                     usize::from(topology.is_remote[bucket * stride + rank % stride]);
             }
         }
-        census.fullest[0] = regions.into_iter().fold(1, usize::max);
+        token_counts.max_region_rows[0] = regions.into_iter().fold(1, usize::max);
         if groups == 1 {
-            (census.to_groups, census.to_own_group) = (0, 0);
+            (token_counts.to_groups, token_counts.to_own_group) = (0, 0);
         }
-        census
+        token_counts
     }
 
     /// The slots of the expanded layout, with its padding.
@@ -96,11 +100,11 @@ impl Census {
 
     pub fn bytes(
         &self,
-        shape: &Shape,
+        shape: &MoeShape,
         rank: usize,
         (phase, variant, datatype): (Phase, Variant, DataType),
         ignores_local: bool,
-    ) -> Bytes {
+    ) -> ByteCounts {
         let (received, tokens) = (self.received.len(), shape.tokens_of(rank));
         let (counted, real) = match phase {
             Phase::Dispatch => (
@@ -110,7 +114,7 @@ impl Census {
             Phase::Combine => (shape.counted_combine_bytes(), shape.sum_row().bytes),
         };
         let unless_ignored = |all: usize, local: usize| all - if ignores_local { local } else { 0 };
-        Bytes {
+        ByteCounts {
             scale_out: counted * unless_ignored(self.to_groups, self.to_own_group),
             scale_up: counted * unless_ignored(received, self.from_own_rail),
             network: real * self.over_network,
@@ -127,7 +131,7 @@ impl Census {
     }
 }
 
-/// The largest of every rank's.
-pub fn fullest(all: Vec<[usize; 2]>) -> [usize; 2] {
-    [0, 1].map(|hop| all.iter().map(|own| own[hop]).fold(1, usize::max))
+/// For each hop, the maximum over all ranks.
+pub fn max_region_rows(all: Vec<[usize; 2]>) -> [usize; 2] {
+    [0, 1].map(|hop| all.iter().map(|rows| rows[hop]).fold(1, usize::max))
 }
