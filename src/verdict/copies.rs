@@ -166,7 +166,7 @@ impl CopyFaults {
                         "Its link has trained below its best: check it with lspci -vv, and reseat it."
                     }
                     false => {
-                        "Its own link is whole: look at the switches above it, and at where the memory is pinned."
+                        "Its own PCIe link is not degraded: look at the switches above it, and at where the memory is pinned."
                     }
                 };
                 self.report(

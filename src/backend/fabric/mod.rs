@@ -96,7 +96,7 @@ impl Library {
             "fi_setopt" => {
                 "EFA cannot reach GPU memory directly here: see busbw doctor, or use --buffers host."
             }
-            _ => "Run again with FI_LOG_LEVEL=warn for libfabric's own account.",
+            _ => "Run again with FI_LOG_LEVEL=warn to see libfabric's log.",
         };
         Err(ErrorKind::Unsupported.error(
             format!("{function} returned {}", self.describe(-status as i32)),

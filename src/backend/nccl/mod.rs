@@ -185,7 +185,7 @@ impl Nccl {
                 "{function} returned NCCL error {} '{name} / {detail}'",
                 status.0
             ),
-            "Run again with NCCL_DEBUG=INFO for NCCL's own account.",
+            "Run again with NCCL_DEBUG=INFO to see NCCL's log.",
         )
     }
 

@@ -119,7 +119,10 @@ impl HostCopier {
                 Finding::new(
                     Code::Cached,
                     message,
-                    format!("For the memory's own, run memcpy_perf -b {}.", cache >> 18),
+                    format!(
+                        "To measure the memory itself, run memcpy_perf -b {}.",
+                        cache >> 18
+                    ),
                 )
                 .at(host),
             ));

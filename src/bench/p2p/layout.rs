@@ -44,7 +44,7 @@ pub struct PortLayout {
     /// The host name of each node.
     pub nodes: Vec<String>,
     pub rails: usize,
-    /// The job has one host, so its ranks stand in for hosts.
+    /// The job has one host, so each rank is treated as a host.
     pub nodes_are_ranks: bool,
 }
 
@@ -327,7 +327,7 @@ impl LayoutProblems {
         } in layout.ports.iter().filter(|port| members[port.rail] == 1)
         {
             let message = format!(
-                "{} of host {host} is untested: no other host has a usable port in its place",
+                "{} of host {host} is untested: no other host has a usable port on the same rail",
                 device.clone().unwrap_or(format!("rank {rank}"))
             );
             self.findings.push(

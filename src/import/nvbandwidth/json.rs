@@ -60,7 +60,7 @@ pub fn read(document: Document, line: u64, builder: &mut RecordBuilder) {
         builder.warn(
             Code::ToolWarning,
             warning,
-            "nvbandwidth said so of its own run.",
+            "This warning is from nvbandwidth.",
         );
     }
     for testcase in contents.testcases {

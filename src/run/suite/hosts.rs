@@ -178,7 +178,7 @@ pub fn inventory(suite: &mut Suite) -> StageResult {
         Vec::from_iter(inventory.of_job(&record.hosts).into_iter().chain(of_hosts))
     });
     context.collector.report(findings.unwrap_or_default());
-    Ok((Outcome::Passed, "it is as --expect says".into()))
+    Ok((Outcome::Passed, "it matches --expect".into()))
 }
 
 pub fn no_local_peers(suite: &Suite) -> Option<&'static str> {

@@ -98,7 +98,7 @@ fn describe_pairs(benchmark: &Benchmark) -> Option<String> {
     let backend = spelling(benchmark.backend);
     Some(match &totals.scan {
         Some(scan) => format!(
-            "{} flows by {backend} in {} of {} rounds; the usual one reaches {} GB/s",
+            "{} flows by {backend} in {} of {} rounds; the median is {} GB/s",
             scan.flows,
             scan.rounds,
             scan.all_rounds,
@@ -308,7 +308,7 @@ pub fn close(suite: &mut Suite) -> Result<()> {
         job_proof.team.close()?;
     }
     if !suite.context.has_gpus {
-        let reason = "host memory has no ideal rate, so a slow fleet would pass";
+        let reason = "host memory has no ideal rate, so hosts that are all equally slow would pass";
         let judgement = Outcome::NotTested.of("expected rates", reason);
         suite.context.session.send(Event::Stage(judgement));
     }

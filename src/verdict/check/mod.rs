@@ -214,7 +214,10 @@ fn against_platform(record: &mut Record, platform: &Platform, rules: &Rules) -> 
     if collectives().any(|benchmark| benchmark.backend != Backend::Nccl) {
         return vec![Failed.of(name, "these are figures of host memory, not of its GPUs")];
     } else if record.sysroot.is_some() {
-        return vec![Inconclusive.of(name, "under BUSBW_SYSROOT, the machine was not its own")];
+        return vec![Inconclusive.of(
+            name,
+            "the run read its hardware from BUSBW_SYSROOT, not from the machine",
+        )];
     } else if let Some(rank) = ranks.find(|rank| !platform.has_gpu(&rank.device)) {
         let (wanted, found) = (&platform.gpu, &rank.device);
         let detail = format!("it has {wanted} GPUs, and {} has '{found}'", rank.host);

@@ -171,7 +171,7 @@ fn judge_rate(benchmark: &Benchmark, expected: &Expected, tolerance: f64) -> (Ou
         let remark = format!("that size is too small to judge: go up to {least}");
         (Outcome::Inconclusive, remark)
     } else if rate >= floor {
-        let remark = "that is sound for a ring but slow for a tree: run it with NCCL_ALGO=Ring";
+        let remark = "that is normal for a ring but slow for a tree: run it with NCCL_ALGO=Ring";
         (Outcome::Inconclusive, remark.into())
     } else {
         (Outcome::Failed, format!("{} is needed", number(floor)))

@@ -77,7 +77,7 @@ fn check_ports(check: &mut HostCheck) {
     report_ports(
         check,
         Code::PortDown,
-        "are down, and NCCL will skip them without a word",
+        "are down, and NCCL will skip them silently",
         |port| {
             port.state
                 .as_ref()

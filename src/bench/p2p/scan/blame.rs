@@ -26,7 +26,7 @@ pub fn all(diagnosis: &ScanDiagnosis, switches: &[Switch], reporter: &Reporter) 
         let shortfall = |rate: f64, usual: f64| match rate {
             0.0 => "carries nothing, or wrong data".into(),
             _ => format!(
-                "reaches {rate:.3} GB/s alone, {:.0}% of the {usual:.3} of a sound pair",
+                "reaches {rate:.3} GB/s alone, {:.0}% of the {usual:.3} of a healthy pair",
                 100.0 * rate / usual
             ),
         };
@@ -71,7 +71,7 @@ pub fn all(diagnosis: &ScanDiagnosis, switches: &[Switch], reporter: &Reporter) 
             }
             RetestResult::Unclear(rate, usual) => {
                 let message = format!(
-                    "{name} looks slow, but its retests were too noisy, or had no sound pair beside them, so it is not blamed"
+                    "{name} looks slow, but its retests were too noisy, or had no healthy pair to compare with, so it is not blamed"
                 );
                 let remedy =
                     "Scan again when the fabric is quiet, with a longer --duration or more hosts.";
@@ -106,7 +106,7 @@ pub fn all(diagnosis: &ScanDiagnosis, switches: &[Switch], reporter: &Reporter) 
     if layout.nodes_are_ranks {
         reporter.finding(
             Code::OneHost,
-            "the job has one host, so its ranks stand in for hosts".into(),
+            "the job has one host, so each rank is treated as a host".into(),
             "To scan a fabric, start ranks at each of its hosts.",
         );
     } else if layout.nodes.len() == 2 {
@@ -140,15 +140,15 @@ pub fn against_link(
         && bytes * queueing.depth * queueing.queue_pairs >= MIN_BYTES_IN_FLIGHT;
     let Some(link) = link.filter(|_| can_fill) else {
         let reason = if link.is_some() {
-            "too few bytes are under way to fill a link"
+            "too few bytes are in flight to fill a link"
         } else {
             "no link rate is known here"
         };
-        let message = format!("{reason}, so a fleet that is slow as a whole would pass");
+        let message = format!("{reason}, so hosts that are all equally slow would pass");
         reporter.finding(
             Code::LinkNotCompared,
             message,
-            "Verbs and EFA have one, with messages of 64K and 4M under way.",
+            "This check needs verbs or EFA, messages of at least 64K, and 4M in flight.",
         );
         return Ok(());
     };
