@@ -45,8 +45,11 @@ pub trait Coordinator: Send + Sync {
     /// Whether `peer` has sent this signal. Any rank may ask at any time.
     fn was_signalled(&self, peer: usize, code: u8) -> bool;
 
-    /// How these processes move data in host memory.
-    fn host_comm(&self) -> &dyn HostComm;
+    /// The library behind a coordinator may also move data in host memory, as MPI does. Without
+    /// that, only the benchmarks that use NCCL, verbs or libfabric can run.
+    fn host_comm(&self) -> Option<&dyn HostComm> {
+        None
+    }
 
     /// Release a coordinator that a split has made.
     fn close(self: Box<Self>) -> Result<()>;

@@ -66,8 +66,8 @@ impl Coordinator for Mpi {
         self.0.was_signalled(peer, code)
     }
 
-    fn host_comm(&self) -> &dyn HostComm {
-        &self.0
+    fn host_comm(&self) -> Option<&dyn HostComm> {
+        Some(&self.0)
     }
 
     fn close(self: Box<Self>) -> Result<()> {

@@ -12,7 +12,7 @@ use super::launcher::Launch;
 use super::message::{decode, encode};
 use super::threads::ProcessGroup;
 use crate::backend::host_comm::HostComm;
-use crate::error::{Error, Origin, Result};
+use crate::error::{Error, ErrorKind, Origin, Result};
 use crate::machine::host_name;
 use crate::measure::heartbeat;
 
@@ -111,8 +111,13 @@ impl Job {
     }
 
     /// For the benchmarks that move data in host memory.
-    pub fn host_comm(&self) -> &dyn HostComm {
-        self.coordinator.host_comm()
+    pub fn host_comm(&self) -> Result<&dyn HostComm> {
+        self.coordinator.host_comm().ok_or_else(|| {
+            ErrorKind::Unsupported.error(
+                "this job has no way to move data in host memory",
+                "Start it with an MPI launcher.",
+            )
+        })
     }
 
     pub fn barrier(&self) -> Result<()> {

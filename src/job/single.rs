@@ -59,8 +59,8 @@ impl Coordinator for Single {
         false
     }
 
-    fn host_comm(&self) -> &dyn HostComm {
-        &LocalComm
+    fn host_comm(&self) -> Option<&dyn HostComm> {
+        Some(&LocalComm)
     }
 
     fn close(self: Box<Self>) -> Result<()> {

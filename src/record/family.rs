@@ -282,11 +282,31 @@ impl<'a> SavedBenchmark<'a> {
     }
 
     pub(super) fn has_family_keys(&self) -> bool {
-        self.sweep.is_some()
-            || self.copy.is_some()
-            || self.pairs.is_some()
-            || self.expert.is_some()
-            || self.comm_ops.is_some()
+        // Every field is named, so that a new one does not compile until it is handled. A family's
+        // key belongs both here and in `take_family`.
+        let Self {
+            sweep,
+            copy,
+            pairs,
+            expert,
+            comm_ops,
+            name: _,
+            backend: _,
+            scope: _,
+            imported: _,
+            expected: _,
+            waived: _,
+            group_size: _,
+            capped_max_bytes: _,
+            init_time_us: _,
+            rows: _,
+            summary: _,
+        } = self;
+        sweep.is_some()
+            || copy.is_some()
+            || pairs.is_some()
+            || expert.is_some()
+            || comm_ops.is_some()
     }
 }
 

@@ -43,7 +43,7 @@ pub fn run(plan: &Plan, group: Group, ctx: BenchContext) -> Result<()> {
     let activity = AtomicU64::new(0);
     let mut engine = HostEngine {
         rank: group.job.rank(),
-        runner: group.job.host_comm().runner(buffers),
+        runner: group.job.host_comm()?.runner(buffers),
         marks: Vec::new(),
         activity: &activity,
     };

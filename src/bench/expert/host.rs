@@ -122,7 +122,7 @@ impl HostEngine {
                 .collect(),
         )?;
         let window = is_window
-            .then(|| job.host_comm().shared_window(layout.shared_bytes))
+            .then(|| job.host_comm()?.shared_window(layout.shared_bytes))
             .transpose()?;
         let [private, shared] = [0, 1].map(|index| memory[index].as_mut_ptr() as u64);
         let team = window
@@ -203,7 +203,7 @@ impl Engine for HostEngine {
         let ([from, to], team) = (areas.map(|area| self.bases.address(area)), &self.teams[hop]);
         // SAFETY: the areas differ, and the runner keeps each length within its region.
         unsafe {
-            team.host_comm()
+            team.host_comm()?
                 .all_to_all(from, to, areas[0].bytes / team.size(), &sent, &received)
         }
     }

@@ -348,6 +348,6 @@ fn open_nic(
                 },
             )?))
         }
-        (None, None) => ctx.job.host_comm().nic(plan.mode == Mode::Latency),
+        (None, None) => ctx.job.host_comm()?.nic(plan.mode == Mode::Latency),
     }
 }

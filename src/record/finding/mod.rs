@@ -71,7 +71,7 @@ pub enum Severity {
 
 /// A Record from a later release may have codes that this one does not know. They are kept.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(untagged)]
+#[serde(untagged, expecting = "a finding's code must be a string")]
 pub enum SavedCode {
     Known(Code),
     Unknown(String),

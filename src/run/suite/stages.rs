@@ -193,7 +193,7 @@ fn run_stage(stage: &Stage, suite: &mut Suite) -> Result<()> {
     let name = stage.name;
     collector.begin_stage(name, (stage.blames_hosts)(suite));
     let skipped = stage.part.filter(|&part| suite.skips(part));
-    let skipped = skipped.map(|_| "--skip names it");
+    let skipped = skipped.map(|_| "skipped by --skip");
     if let Some(reason) = suite.halt.or(skipped).or((stage.skip_reason)(suite)) {
         collector.end_stage(Outcome::NotTested, reason.into(), "");
         return Ok(());
