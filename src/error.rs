@@ -41,6 +41,7 @@ impl ErrorKind {
             cause: cause.into(),
             remedy: remedy.into(),
             origin: None,
+            is_local: self != Self::Timeout,
         }
     }
 }
@@ -52,6 +53,9 @@ pub struct Error {
     pub remedy: String,
     /// This is set once every rank has the error, so that the job can shut down cleanly.
     pub origin: Option<Origin>,
+    /// It says something about the host that met it. A rank that times out may only have been
+    /// waiting for another.
+    pub is_local: bool,
 }
 
 /// The lowest rank on which an error occurred.
@@ -64,6 +68,14 @@ pub struct Origin {
 }
 
 impl Error {
+    /// For a timeout in work that involves no other host.
+    pub fn local(self) -> Self {
+        Self {
+            is_local: true,
+            ..self
+        }
+    }
+
     /// Something that no input should be able to cause.
     pub fn bug(cause: impl fmt::Display) -> Self {
         ErrorKind::Internal.error(

@@ -34,6 +34,16 @@ pub fn divert_stdout() -> io::Result<(PipeReader, File)> {
     Ok((reader, before.into()))
 }
 
+/// Whether a signal is neither ignored nor handled.
+pub fn has_default_action(signal: i32) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only reads.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_DFL
+    }
+}
+
 fn point_stdout_at(target: &impl AsRawFd) -> io::Result<()> {
     // SAFETY: the target is open, and no owned handle refers to the descriptor that is replaced.
     succeeded(unsafe { libc::dup2(target.as_raw_fd(), libc::STDOUT_FILENO) })

@@ -130,6 +130,7 @@ pub fn request(
             && variables.switch("NCCL_TESTS_ALLTOALLV_PRINT_SUMMARY")?,
         flows,
         first_gpu: variables.first_gpu()?,
+        timeout_flag: "-T",
     };
     let options = Options {
         backend: flags.backend.backend(),

@@ -391,6 +391,15 @@ fn damaged_and_missing_rows_fail_the_run_and_name_the_rank() {
 }
 
 #[test]
+fn damaged_counts_are_wrong_data_and_the_calls_still_match() {
+    let flags = command(8, "--test-first-only --path alltoall");
+    let outcome = Run::gpu(2, &flags).fault("flip", Some(1)).exits(7);
+    assert_eq!(outcome.record("r.json")["status"], "failed");
+    let message = "after dispatch: the count of tokens from rank 0 is ";
+    assert!(outcome.stderr.contains(message), "{outcome}");
+}
+
+#[test]
 fn every_wait_has_a_deadline_and_says_what_it_lacked() {
     let flags = command(8, "--num-gpu-timeout-secs 2");
     let stopped = Run::gpu(2, &flags).fault("hang", Some(1)).exits(4);

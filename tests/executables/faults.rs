@@ -100,9 +100,9 @@ fn one_ranks_error_ends_the_job_and_is_told_once() {
 
         let outcome = run.fault(fault, rank).exits(3);
         outcome.says_once(cause).says_once("Test NCCL failure");
-        // mpirun may kill rank 0 before it can write the final status.
         let record = outcome.record("r.json");
-        assert!(record["status"] == "aborted" || record["status"] == "running");
+        assert_eq!(record["status"], "aborted");
+        assert!(record["findings"].to_string().contains(cause), "{record}");
         assert_eq!(
             record["ranks"][5]["rank"], 5,
             "what came before the error is saved"

@@ -204,8 +204,12 @@ impl Running {
     }
 
     pub fn terminate(&self) {
+        self.signal(libc::SIGTERM);
+    }
+
+    pub fn signal(&self, signal: i32) {
         // SAFETY: the process is our child, and has not been waited for.
-        unsafe { libc::kill(self.child.id() as i32, libc::SIGTERM) };
+        unsafe { libc::kill(self.child.id() as i32, signal) };
     }
 
     /// Death by a signal counts as 128 plus the signal, as in a shell.

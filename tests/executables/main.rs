@@ -4,6 +4,7 @@
 mod comm_ops;
 mod device;
 mod doctor;
+mod endings;
 mod env;
 mod expert;
 mod explain;

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use super::engine::{Engine, Operation, WrongElements};
-use super::plan::{Plan, timed_out};
+use super::plan::{Plan, TimeLimit};
 use super::resolved_plan::{Group, ResolvedPlan, Resources};
 use super::schedule::Region;
 use super::sweep;
@@ -51,9 +51,9 @@ pub fn run(plan: &Plan, group: Group, ctx: BenchContext) -> Result<()> {
     sink.send(Event::Connected { init_time_us });
     std::thread::scope(|scope| {
         let (_running, stopped) = mpsc::channel();
-        if let Some(seconds) = plan.sweep.timeout_s {
+        if let Some(limit) = plan.time_limit() {
             let activity = &activity;
-            scope.spawn(move || watch_for_timeout(activity, seconds, &stopped, ctx));
+            scope.spawn(move || watch_for_timeout(activity, limit, &stopped, ctx));
         }
         if let Err(error) = sweep::run(
             &resolved,
@@ -118,7 +118,7 @@ fn memory_cap(sweep: &Sweep, ctx: BenchContext) -> Result<usize> {
 /// return.
 fn watch_for_timeout(
     activity: &AtomicU64,
-    seconds: u64,
+    limit: TimeLimit,
     stopped: &Receiver<()>,
     ctx: BenchContext,
 ) {
@@ -127,8 +127,8 @@ fn watch_for_timeout(
         let now = activity.load(Relaxed);
         if now != seen {
             (seen, since) = (now, Instant::now());
-        } else if now % 2 == 1 && since.elapsed().as_secs() >= seconds {
-            ctx.abort.fail_stuck(timed_out(seconds));
+        } else if now % 2 == 1 && since.elapsed().as_secs() >= limit.seconds {
+            ctx.abort.fail_stuck(limit.error());
         }
     }
 }

@@ -17,11 +17,32 @@ pub struct Plan {
     pub needs_tuning: bool,
     /// `NCCL_TESTS_DEVICE`
     pub first_gpu: Option<usize>,
+    /// The flag that `sweep.timeout_s` came from.
+    pub timeout_flag: &'static str,
 }
 
-pub fn timed_out(seconds: u64) -> Error {
-    ErrorKind::Timeout.error(
-        format!("an operation did not finish within {seconds} s (-T)"),
-        "Look for a rank or a link that has stopped, or raise -T.",
-    )
+/// How long an operation may take, and the flag that set it.
+#[derive(Clone, Copy)]
+pub struct TimeLimit {
+    pub seconds: u64,
+    flag: &'static str,
+}
+
+impl Plan {
+    pub(super) fn time_limit(&self) -> Option<TimeLimit> {
+        Some(TimeLimit {
+            seconds: self.sweep.timeout_s?,
+            flag: self.timeout_flag,
+        })
+    }
+}
+
+impl TimeLimit {
+    pub fn error(self) -> Error {
+        let Self { seconds, flag } = self;
+        ErrorKind::Timeout.error(
+            format!("an operation did not finish within {seconds} s ({flag})"),
+            format!("Look for a rank or a link that has stopped, or raise {flag}."),
+        )
+    }
 }

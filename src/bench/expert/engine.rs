@@ -2,10 +2,12 @@
 
 use std::rc::Rc;
 
+use super::exchange_counts::ExchangeCounts;
 use super::layout::{Area, Bases, MemoryLayout};
 use super::program::{Lengths, Program, Step};
 use crate::backend::nccl::Puts;
 use crate::error::Result;
+use crate::job::Job;
 use crate::measure::tokens::{COUNT_BYTES, Kernel};
 
 /// Every `Area` must come from the layout that the engine was created for. Work may stay queued
@@ -63,23 +65,25 @@ pub trait Graphs {
 pub struct Runner<'a> {
     pub engine: &'a mut dyn Engine,
     pub layout: &'a MemoryLayout,
-    /// For each hop, the number of rows that the latest dispatch sent to each member and received
-    /// from it.
-    counts: Vec<[Vec<usize>; 2]>,
+    pub counts: ExchangeCounts<'a>,
     /// What `time` runs, and whether the engine has that as a graph.
     program: Rc<Program>,
     is_graph: bool,
 }
 
 impl<'a> Runner<'a> {
-    pub fn new(engine: &'a mut dyn Engine, layout: &'a MemoryLayout) -> Result<Self> {
+    pub fn new(
+        engine: &'a mut dyn Engine,
+        layout: &'a MemoryLayout,
+        job: Option<&'a Job>,
+    ) -> Result<Self> {
         for (area, targets) in layout.tables(engine.bases()) {
             engine.write(area, bytemuck::cast_slice(&targets))?;
         }
         Ok(Self {
             engine,
             layout,
-            counts: vec![Default::default(); layout.hops.len()],
+            counts: ExchangeCounts::new(job, layout.hops.len()),
             program: Rc::default(),
             is_graph: false,
         })
@@ -90,6 +94,9 @@ impl<'a> Runner<'a> {
     pub fn load(&mut self, program: Program) -> Result<()> {
         let is_exchange = |step: &Step| matches!(step, Step::Exchange { .. });
         let exchanges = program.parts().into_iter().flatten().any(is_exchange);
+        if program.reads_counts() {
+            self.counts.reset();
+        }
         self.program = Rc::new(program);
         self.is_graph = !exchanges && self.engine.graphs().is_some();
         if self.is_graph {
@@ -128,18 +135,12 @@ impl<'a> Runner<'a> {
             Step::Barrier => self.engine.barrier(),
             &Step::ReadCounts { hop } => {
                 let (outbox, inbox) = (self.layout.hops[hop].outbox, self.layout.hops[hop].inbox);
-                let mut counts = [
+                let read = [
                     self.read_counts(outbox.counts)?,
                     self.read_counts(inbox.counts)?,
                 ];
-                // A count exceeds the capacity only if it is corrupt. Limit it, to stay inside the
-                // region.
-                counts
-                    .iter_mut()
-                    .flatten()
-                    .for_each(|count| *count = inbox.capacity.min(*count));
-                self.counts[hop] = counts;
-                Ok(())
+                let team = &self.layout.hops[hop].team;
+                self.counts.check(hop, team, inbox.capacity, read)
             }
             &Step::Exchange {
                 hop,
@@ -148,11 +149,13 @@ impl<'a> Runner<'a> {
                 lengths,
             } => {
                 let ones = vec![1; self.layout.hops[hop].team.size];
-                let [sent, received] = &self.counts[hop];
                 let rows = match lengths {
                     Lengths::One => [&ones, &ones],
-                    Lengths::Forward => [sent, received],
-                    Lengths::Back => [received, sent],
+                    Lengths::Forward => self.counts.of_hop(hop)?.each_ref(),
+                    Lengths::Back => {
+                        let [sent, received] = self.counts.of_hop(hop)?;
+                        [received, sent]
+                    }
                 };
                 let bytes = rows.map(|rows| rows.iter().map(|rows| rows * row_bytes).collect());
                 self.engine.exchange(hop, areas, bytes)

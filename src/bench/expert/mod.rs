@@ -8,6 +8,7 @@
 mod check;
 mod data;
 mod engine;
+mod exchange_counts;
 mod gpu;
 mod host;
 mod layout;
@@ -275,7 +276,7 @@ impl<'a> ResolvedPlan<'a> {
         };
         Trials {
             plan,
-            runner: Runner::new(engine, layout)?,
+            runner: Runner::new(engine, layout, Some(job))?,
             checker,
             ctx,
         }

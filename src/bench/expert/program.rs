@@ -52,6 +52,11 @@ impl Program {
     pub fn parts(&self) -> [&[Step]; 3] {
         [&self.start_barrier, &self.communication, &self.tail]
     }
+
+    pub fn reads_counts(&self) -> bool {
+        let mut steps = self.communication.iter();
+        steps.any(|step| matches!(step, Step::ReadCounts { .. }))
+    }
 }
 
 pub struct Compiler<'a> {

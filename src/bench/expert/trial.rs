@@ -77,6 +77,12 @@ impl Trials<'_> {
         ) {
             wrong.add(|| "the tokens are not in the order of the dispatch that it repeats".into());
         }
+        // Damaged counts are reported even without checks, and come first because they are the cause.
+        let mut damaged = std::mem::take(&mut self.runner.counts.damaged);
+        if damaged.count > 0 {
+            damaged.count += wrong.map_or(0, |wrong| wrong.count);
+            wrong = Some(damaged);
+        }
         self.report((Phase::Dispatch, variant, datatype), times, wrong)?;
         Ok(delivery.unwrap_or_default())
     }
@@ -111,6 +117,8 @@ impl Trials<'_> {
             ..
         } = *self.plan;
         heartbeat::step(crate::record::spelling(phase));
+        // The first run agrees on the counts, which must not be timed.
+        let warmups = warmups.max(usize::from(program.reads_counts()));
         self.runner.load(program)?;
         let mut times = Vec::with_capacity(iterations);
         for iteration in 0..warmups + iterations {
@@ -196,7 +204,7 @@ fn row((phase, variant, datatype): (Phase, Variant, DataType), reports: Vec<Repo
         datatype: Some(datatype),
         iterations: reports[0].times_us.len(),
         time_us: slowest.map(|slowest| slowest.time_us),
-        wrong: wrong().sum(),
+        wrong: wrong().flatten().reduce(|a, b| a + b),
         failed_checks: wrong().filter(|&count| count > Some(0)).count() as u64,
         fastest_time_us: ranks.iter().map(|rank| rank.time_us).reduce(f64::min),
         slowest_time_us: slowest.map(|slowest| slowest.time_us),

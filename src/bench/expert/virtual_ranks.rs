@@ -88,7 +88,7 @@ pub fn run(device: Device, tokens: usize, hidden: usize) -> Result<Vec<Operation
         engines.push(engine);
     }
     for ((engine, layout), checker) in engines.iter_mut().zip(&layouts).zip(&checkers) {
-        let mut runner = Runner::new(engine, layout)?;
+        let mut runner = Runner::new(engine, layout, None)?;
         checker.write_tokens(&mut runner, row, 0)?;
         runners.push(runner);
     }

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 
 use self::liveness::Liveness;
 use self::protocol::{ALARM_TIMEOUT, BATCH_PAUSE, Message, Monitor};
-pub use self::report::StallReport;
+pub use self::report::{PeerFailure, StallReport};
 use self::udp::{Datagram, Endpoint, Key};
 use super::processes::Job;
 use crate::backend::process::exit_now;
@@ -36,13 +36,17 @@ const REPORT_TIMEOUT: Duration = Duration::from_secs(4);
 /// When ranks time out without contact, this delay lets each of them print its report before the
 /// launcher kills it.
 const LINGER: Duration = Duration::from_secs(1);
+/// Datagrams get lost, so a final failure is sent again at this interval.
+const RESEND: Duration = Duration::from_millis(250);
 
-pub enum StallNotice {
+pub enum Notice {
     /// This rank has detected the stall, and must report it.
     Found(StallReport),
     /// Another rank has reported the stall, because it believed that rank 0 was dead. Only rank 0
     /// gets this.
     Told(StallReport),
+    /// Another rank has met an error. Only rank 0 gets this, and its process goes on.
+    PeerFailed(PeerFailure),
 }
 
 pub struct Watchdog {
@@ -56,6 +60,7 @@ struct Shared {
     peers: OnceLock<Peers>,
     is_clear: AtomicBool,
     has_woken: AtomicBool,
+    is_failure_saved: AtomicBool,
     is_stopped: AtomicBool,
     is_ending: AtomicBool,
 }
@@ -68,14 +73,14 @@ struct Peers {
 }
 
 impl Watchdog {
-    /// `rank` and `exit_delay` come from the launcher. On a stall, the watchdog calls `end` and
-    /// then exits the process with `code`.
+    /// `rank` and `exit_delay` come from the launcher. The watchdog passes each notice to
+    /// `handle`. After a stall, it then exits the process with `code`.
     pub fn start(
         timeout: Duration,
         rank: usize,
         exit_delay: Duration,
         code: u8,
-        end: impl Fn(StallNotice) + Send + 'static,
+        handle: impl Fn(Notice) + Send + 'static,
     ) -> Self {
         let shared = Arc::<Shared>::default();
         let mut watchdog = WatchdogThread {
@@ -84,7 +89,7 @@ impl Watchdog {
             rank,
             exit_delay,
             code,
-            end: Box::new(end),
+            handle: Box::new(handle),
             monitor: None,
             saw_leaving: false,
         };
@@ -155,6 +160,32 @@ impl Watchdog {
         );
     }
 
+    /// Send an error to rank 0. A final one waits until rank 0 has saved it, or for a few seconds.
+    pub fn send_failure(&self, failure: PeerFailure) {
+        let (shared, started) = (&self.shared, Instant::now());
+        let (Some(endpoint), Some(peers)) = (shared.endpoint.get(), shared.peers.get()) else {
+            return;
+        };
+        let is_over = || {
+            !failure.is_final
+                || shared.is_failure_saved.load(Relaxed)
+                || started.elapsed() > REPORT_TIMEOUT
+        };
+        loop {
+            endpoint.send(
+                peers.addresses[0],
+                Message::Failure(Box::new(failure.clone())),
+            );
+            let sent = Instant::now();
+            while !is_over() && sent.elapsed() < RESEND {
+                thread::sleep(Duration::from_millis(1));
+            }
+            if is_over() {
+                return;
+            }
+        }
+    }
+
     fn wake(&self, answer: &AtomicBool, message: Message, timeout: Duration) {
         let (shared, started) = (&self.shared, Instant::now());
         let (Some(endpoint), Some(peers)) = (shared.endpoint.get(), shared.peers.get()) else {
@@ -188,7 +219,7 @@ struct WatchdogThread {
     rank: usize,
     exit_delay: Duration,
     code: u8,
-    end: Box<dyn Fn(StallNotice) + Send>,
+    handle: Box<dyn Fn(Notice) + Send>,
     monitor: Option<Monitor>,
     saw_leaving: bool,
 }
@@ -255,9 +286,17 @@ impl WatchdogThread {
             (Message::Clear, _) => self.shared.is_clear.store(true, Relaxed),
             (Message::Alarm, Some(monitor)) => monitor.alarm(),
             (Message::Wake, _) => self.shared.has_woken.store(true, Relaxed),
+            (Message::Failure(failure), _) => {
+                let is_final = failure.is_final;
+                (self.handle)(Notice::PeerFailed(*failure));
+                if is_final {
+                    endpoint.send(source, Message::Saved);
+                }
+            }
+            (Message::Saved, _) => self.shared.is_failure_saved.store(true, Relaxed),
             (Message::Left, _) => self.saw_leaving = true,
             (Message::End(report), _) => {
-                self.begin_exit(report.map(|report| StallNotice::Told(*report)));
+                self.begin_exit(report.map(|report| Notice::Told(*report)));
                 thread::sleep(self.exit_delay);
                 exit_now(self.code)
             }
@@ -272,7 +311,7 @@ impl WatchdogThread {
         else {
             if local.time_left(self.timeout).is_zero() {
                 let report = StallReport::alone(self.rank, &host_name(), local);
-                self.begin_exit(Some(StallNotice::Found(report)));
+                self.begin_exit(Some(Notice::Found(report)));
                 thread::sleep(LINGER + self.exit_delay);
                 exit_now(self.code)
             }
@@ -288,7 +327,7 @@ impl WatchdogThread {
         };
         let (report, others) = (stall.report(&peers.hosts), monitor.others());
         // The launcher ends all ranks when one exits, so the others are told only after the report.
-        self.begin_exit(Some(StallNotice::Found(report.clone())));
+        self.begin_exit(Some(Notice::Found(report.clone())));
         for rank in others {
             let report = (rank == 0).then(|| Box::new(report.clone()));
             endpoint.send(peers.addresses[rank], Message::End(report));
@@ -296,13 +335,13 @@ impl WatchdogThread {
         exit_now(self.code)
     }
 
-    fn begin_exit(&self, ending: Option<StallNotice>) {
+    fn begin_exit(&self, ending: Option<Notice>) {
         self.shared.is_ending.store(true, Relaxed);
         let code = self.code;
         thread::spawn(move || {
             thread::sleep(REPORT_TIMEOUT);
             exit_now(code)
         });
-        ending.into_iter().for_each(&self.end);
+        ending.into_iter().for_each(&self.handle);
     }
 }

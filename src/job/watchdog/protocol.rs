@@ -11,7 +11,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::liveness::Liveness;
-use super::report::{Stall, StallReport};
+use super::report::{PeerFailure, Stall, StallReport};
 
 /// Datagrams get lost, so a poll pings the silent ranks again at this interval.
 const PASS: Duration = Duration::from_millis(250);
@@ -36,6 +36,10 @@ pub enum Message {
     Wake,
     /// The sender has finished normally.
     Left,
+    /// To rank 0: the sender has met an error.
+    Failure(Box<PeerFailure>),
+    /// Rank 0 has saved a final failure.
+    Saved,
     /// The job must end. Only rank 0 gets the report.
     End(Option<Box<StallReport>>),
 }

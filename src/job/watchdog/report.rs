@@ -28,6 +28,16 @@ pub struct StallReport {
     pub is_alone: bool,
 }
 
+/// An error on a rank that has no Record to put it in.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PeerFailure {
+    pub finding: Finding,
+    /// The error without its rank and host. Many ranks may have the same one.
+    pub cause: String,
+    /// The sender has printed the error, and is about to abort the job.
+    pub is_final: bool,
+}
+
 impl StallReport {
     fn without_suspects(message: String, remedy: &str) -> Self {
         Self {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::progress::Progress;
 use crate::error::{Error, ErrorKind, Result};
-use crate::job::watchdog::StallReport;
+use crate::job::watchdog::{PeerFailure, StallReport};
 use crate::output::{self, View, csv, file, nccl_json};
 use crate::record::{Benchmark, Code, Event, Finding, Record, Row, Status, Summary};
 use crate::run::console::Console;
@@ -32,6 +32,8 @@ pub struct Recorder {
     unsaved_since_event: Option<Instant>,
     next_save: Instant,
     has_finished: bool,
+    /// The causes of the other ranks' errors that are in the Record.
+    peer_causes: HashSet<String>,
 }
 
 impl Recorder {
@@ -66,6 +68,7 @@ impl Recorder {
             unsaved_since_event: None,
             next_save: Instant::now(),
             has_finished: false,
+            peer_causes: HashSet::new(),
         };
         recorder.save().map_err(as_usage)?;
         Ok(recorder)
@@ -233,6 +236,40 @@ impl Recorder {
         self.has_finished
     }
 
+    /// The caller reports the error. Another rank's error may have ended the Record already.
+    pub fn abort(&mut self, error: Finding) -> Result<Status> {
+        if !self.has_finished {
+            return self.finish(Some(error));
+        }
+        let record = self.record_mut();
+        record.findings.push(error);
+        record.status = Status::Aborted;
+        self.save().map(|()| Status::Aborted)
+    }
+
+    /// The other rank prints the error. It is saved at once, because a launcher may kill this rank
+    /// without warning.
+    pub fn peer_failed(&mut self, failure: PeerFailure) -> Result<Status> {
+        let is_new =
+            self.peer_causes.len() < MAX_FINDINGS && self.peer_causes.insert(failure.cause);
+        let findings = &self.record.findings;
+        let is_listed = findings
+            .iter()
+            .any(|old| old.message == failure.finding.message);
+        if failure.is_final && !self.has_finished {
+            // Its first message may be here already. The error that ends a Record comes last.
+            let findings = &mut self.record_mut().findings;
+            findings.retain(|old| old.message != failure.finding.message);
+            return self.finish(Some(failure.finding));
+        } else if is_new && !is_listed {
+            let record = self.record_mut();
+            record.findings.push(failure.finding);
+            record.status = Status::Aborted;
+            self.save()?;
+        }
+        Ok(Status::Aborted)
+    }
+
     /// End the Record with a stall. The caller prints the stall's finding.
     pub fn stall(&mut self, report: StallReport) -> Result<Status> {
         if !self.has_finished {
@@ -261,7 +298,7 @@ impl Recorder {
                 .for_each(|finding| self.add_finding(finding));
             self.record_mut().suspects.extend(suspects);
         }
-        self.record_mut().status = if error.is_some() {
+        self.record_mut().status = if error.is_some() || !self.peer_causes.is_empty() {
             Status::Aborted
         } else {
             verdict::status(&self.record)

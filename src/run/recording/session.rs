@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGALRM, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXCPU};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::{emulate_default_handler, signal_name};
 
@@ -17,6 +17,7 @@ use super::thread::{LAST_SAVE_TIMEOUT, RecorderHandle};
 use crate::backend::process;
 use crate::bench::{Abort, EventSink, NcclLog};
 use crate::error::{Error, ErrorKind, Origin, Result};
+use crate::job::watchdog::PeerFailure;
 use crate::job::{Job, REPORT_WAIT};
 use crate::measure::heartbeat;
 use crate::output::View;
@@ -57,7 +58,7 @@ impl<'a> Session<'a> {
         };
         let start_time = record.start_time.clone();
         let open = || {
-            let signals = Signals::new([SIGINT, SIGTERM]).map_err(Error::bug)?;
+            let signals = Signals::new(ending_signals()).map_err(Error::bug)?;
             let (outputs, console) = (options.outputs.clone(), self.console.clone());
             let recorder = Recorder::open(record, outputs, view, console, options.min_busbw_gb_s)?;
             let recorder = RecorderHandle::spawn(recorder);
@@ -135,6 +136,8 @@ impl<'a> Session<'a> {
             if matches!(error.kind, ErrorKind::Timeout | ErrorKind::Nccl) {
                 self.stall_handler.watchdog.check_peers();
             }
+            // Sent now, because another rank may meet the effects of this error and report first.
+            self.send_to_rank_0(error, false);
             end()
         }) {}
     }
@@ -157,18 +160,42 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Print an error, and on rank 0 end the Record with it. Returns the exit code.
+    /// The finding for an error, with the rank and the host at which it occurred.
+    fn locate(&self, error: &Error) -> Finding {
+        let job = self.job;
+        match &error.origin {
+            Some(origin) => finding(error, (origin.others + 1 < job.size()).then_some(origin)),
+            None if !error.is_local && !job.is_on_one_machine() => {
+                let mut finding = finding(error, None);
+                finding.message +=
+                    "; the ranks wait for each other, so the cause may be on any host";
+                finding
+            }
+            None => {
+                let here = Origin {
+                    rank: job.rank(),
+                    host: job.host.clone(),
+                    others: 0,
+                };
+                finding(error, (job.size() > 1).then_some(&here))
+            }
+        }
+    }
+
+    /// Only rank 0 has a Record, so the other ranks send their errors there.
+    fn send_to_rank_0(&self, error: &Error, is_final: bool) {
+        if self.job.rank() > 0 {
+            self.stall_handler.watchdog.send_failure(PeerFailure {
+                finding: self.locate(error),
+                cause: error.cause.clone(),
+                is_final,
+            });
+        }
+    }
+
+    /// Print an error, and end the Record with it. Returns the exit code.
     fn report(&self, error: &Error) -> u8 {
-        let here = Origin {
-            rank: self.job.rank(),
-            host: self.job.host.clone(),
-            others: 0,
-        };
-        let origin = error.origin.as_ref().unwrap_or(&here);
-        let finding = finding(
-            error,
-            (origin.others + 1 < self.job.size()).then_some(origin),
-        );
+        let finding = self.locate(error);
         self.console.notice(&finding);
         let recorder = self.recorder.as_ref();
         // Report the causes found in the log, because the user may not have asked to see the log
@@ -181,13 +208,17 @@ impl<'a> Session<'a> {
                 self.console.notice(&cause);
             }
         }
-        if let Some(Err(unsaved)) =
-            recorder.and_then(|recorder| recorder.finish(Some(finding), LAST_SAVE_TIMEOUT))
+        if let Some(Err(unsaved)) = recorder.and_then(|recorder| recorder.abort(finding))
             && unsaved.cause != error.cause
         {
             self.console.report_error(&unsaved);
         }
-        self.console.mark_failure(&origin.host, Some(error.kind));
+        self.send_to_rank_0(error, true);
+        let host = error
+            .origin
+            .as_ref()
+            .map_or(&self.job.host, |origin| &origin.host);
+        self.console.mark_failure(host, Some(error.kind));
         self.console.exit_code(Some(error.kind))
     }
 
@@ -231,6 +262,14 @@ impl Abort for Session<'_> {
     }
 }
 
+/// The signals that would end this process. One that is ignored, as SIGHUP is under `nohup`, or
+/// that a library handles, is left alone.
+fn ending_signals() -> impl Iterator<Item = i32> {
+    let others = [SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGXCPU].into_iter();
+    let others = others.filter(|&signal| process::has_default_action(signal));
+    [SIGINT, SIGTERM].into_iter().chain(others)
+}
+
 fn save_on_signal(mut signals: Signals, recorder: &RecorderHandle, stall_handler: &StallHandler) {
     let console = stall_handler.console();
     for signal in signals.forever() {
@@ -241,7 +280,14 @@ fn save_on_signal(mut signals: Signals, recorder: &RecorderHandle, stall_handler
                 "the run was stopped by {}",
                 signal_name(signal).unwrap_or("a signal")
             ),
-            "Launchers send SIGTERM at a time limit, and when another rank has ended.",
+            match signal {
+                SIGINT | SIGTERM => {
+                    "Launchers send SIGTERM at a time limit, and when another rank has ended."
+                }
+                _ => {
+                    "Look for a terminal that was closed, or for a limit or a --signal of the scheduler."
+                }
+            },
         );
         if let Some(saved) = recorder.finish(Some(finding.clone()), LAST_SAVE_TIMEOUT) {
             console.notice(&finding);

@@ -11,7 +11,7 @@ use super::thread::RecorderHandle;
 use crate::error::ErrorKind;
 use crate::import;
 use crate::job::Launch;
-use crate::job::watchdog::{StallNotice, StallReport, Watchdog};
+use crate::job::watchdog::{Notice, StallReport, Watchdog};
 use crate::machine::host_name;
 use crate::measure::heartbeat;
 use crate::output::{self, file, notice};
@@ -53,7 +53,7 @@ impl WatchdogSettings<'_> {
         self.launch.map_or(0, |launch| launch.rank)
     }
 
-    fn spawn(self, end: impl Fn(StallNotice) + Send + 'static) -> Watchdog {
+    fn spawn(self, end: impl Fn(Notice) + Send + 'static) -> Watchdog {
         let code = self.convention.exit_code(Some(ErrorKind::Timeout));
         let exit_delay = self.launch.map_or(Duration::ZERO, Launch::exit_delay);
         Watchdog::start(self.timeout, self.rank(), exit_delay, code, end)
@@ -64,11 +64,11 @@ impl WatchdogSettings<'_> {
     pub fn watch_survey<T>(self, survey: impl FnOnce() -> T) -> T {
         heartbeat::step("the survey of this host");
         let program = self.program.to_owned();
-        let watchdog = self.spawn(
-            move |(StallNotice::Found(report) | StallNotice::Told(report))| {
+        let watchdog = self.spawn(move |event| {
+            if let Notice::Found(report) | Notice::Told(report) = event {
                 eprint!("{}", notice::line(&program, &report.finding));
-            },
-        );
+            }
+        });
         let result = survey();
         watchdog.stop();
         result
@@ -115,16 +115,24 @@ impl StallHandler {
 }
 
 impl Shutdown {
-    fn handle(&self, notice: StallNotice) {
+    fn handle(&self, notice: Notice) {
         let console = &self.console;
         let report = match notice {
             // The rank that found the stall has printed it. Still save here, because only rank 0
             // has every row.
-            StallNotice::Told(report) => {
+            Notice::Told(report) => {
                 self.send_to_recorder(report, true);
                 return;
             }
-            StallNotice::Found(report) => report,
+            Notice::PeerFailed(failure) => {
+                if let Some((_, Some(recorder))) = self.opened.get()
+                    && let Some(Err(error)) = recorder.peer_failed(failure)
+                {
+                    console.report_error(&error);
+                }
+                return;
+            }
+            Notice::Found(report) => report,
         };
         console.notice(&report.finding);
         if !self.send_to_recorder(report.clone(), false) {

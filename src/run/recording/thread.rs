@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::recorder::Recorder;
 use crate::error::Result;
-use crate::job::watchdog::StallReport;
+use crate::job::watchdog::{PeerFailure, StallReport};
 use crate::record::{Event, Finding, Record, Status};
 
 /// How long a job that is being ended waits for its last save.
@@ -19,7 +19,10 @@ enum Command {
     Apply(Box<Event>, Sender<Result<()>>),
     Snapshot(Sender<Arc<Record>>),
     Finish(Option<Finding>, Sender<Result<Status>>),
-    /// The only one that is carried out after `Finish`, since a job can stall while it shuts down.
+    // Only the commands below are carried out after `Finish`. Several ranks can fail at once, and a
+    // job can stall while it shuts down.
+    Abort(Box<Finding>, Sender<Result<Status>>),
+    PeerFailed(Box<PeerFailure>, Sender<Result<Status>>),
     Stall(Box<StallReport>, Sender<Result<Status>>),
 }
 
@@ -47,6 +50,21 @@ impl RecorderHandle {
         self.call(|reply| Command::Finish(error, reply), timeout)
     }
 
+    /// End the Record with this rank's error.
+    pub fn abort(&self, error: Finding) -> Option<Result<Status>> {
+        self.call(
+            |reply| Command::Abort(Box::new(error), reply),
+            LAST_SAVE_TIMEOUT,
+        )
+    }
+
+    pub fn peer_failed(&self, failure: PeerFailure) -> Option<Result<Status>> {
+        self.call(
+            |reply| Command::PeerFailed(Box::new(failure), reply),
+            LAST_SAVE_TIMEOUT,
+        )
+    }
+
     pub fn stall(&self, report: StallReport) -> Option<Result<Status>> {
         self.call(
             |reply| Command::Stall(Box::new(report), reply),
@@ -70,6 +88,10 @@ fn serve(mut recorder: Recorder, commands: &Receiver<Command>) {
             // Ignore an error here. If it persists, the next save reports it.
             Err(RecvTimeoutError::Timeout) => drop(recorder.save()),
             Ok(Command::Stall(report, reply)) => drop(reply.send(recorder.stall(*report))),
+            Ok(Command::Abort(error, reply)) => drop(reply.send(recorder.abort(*error))),
+            Ok(Command::PeerFailed(failure, reply)) => {
+                drop(reply.send(recorder.peer_failed(*failure)));
+            }
             Ok(_) if recorder.has_finished() => {}
             Ok(Command::Apply(event, reply)) => drop(reply.send(recorder.apply(*event))),
             Ok(Command::Snapshot(reply)) => drop(reply.send(recorder.snapshot())),

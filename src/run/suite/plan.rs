@@ -106,6 +106,7 @@ impl Plan {
             report_traffic: false,
             needs_tuning: false,
             first_gpu: None,
+            timeout_flag: "--stall-timeout",
         })
     }
 

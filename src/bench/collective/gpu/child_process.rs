@@ -337,6 +337,7 @@ fn measure(task: ChildTask, parent: &ParentConnection) -> Result<()> {
         report_traffic: false,
         needs_tuning: false,
         first_gpu: None,
+        timeout_flag: "--stall-timeout",
     };
     let resolved = ResolvedPlan {
         plan: &plan,

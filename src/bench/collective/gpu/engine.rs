@@ -9,7 +9,7 @@ use crate::backend::cuda::{Context, Event, Graph, Stream};
 use crate::backend::nccl::{Comm, Nccl, profiler};
 use crate::backend::step::{Capabilities, Frame, Place, Side};
 use crate::bench::collective::engine::{Engine, Operation, WrongElements};
-use crate::bench::collective::plan::timed_out;
+use crate::bench::collective::plan::TimeLimit;
 use crate::bench::collective::schedule::Region;
 use crate::error::Result;
 use crate::measure::heartbeat;
@@ -23,7 +23,7 @@ pub struct GpuEngine {
     /// With `-D`, one for each lane.
     pub devices: Vec<DeviceLane>,
     datatype: DataType,
-    timeout_s: Option<u64>,
+    time_limit: Option<TimeLimit>,
     operation: Operation,
     slowest_lane: usize,
     /// Timestamps, indexed by mark and then by lane.
@@ -32,13 +32,13 @@ pub struct GpuEngine {
 }
 
 impl GpuEngine {
-    pub fn new(nccl: Nccl, lanes: Vec<(Lane, Comm)>, timeout_s: Option<u64>) -> Self {
+    pub fn new(nccl: Nccl, lanes: Vec<(Lane, Comm)>, time_limit: Option<TimeLimit>) -> Self {
         Self {
             nccl,
             lanes,
             devices: Vec::new(),
             datatype: DataType::Float,
-            timeout_s,
+            time_limit,
             operation: Operation::default(),
             slowest_lane: 0,
             marks: Vec::new(),
@@ -168,16 +168,16 @@ impl Engine for GpuEngine {
 
     /// It polls, because a stream whose peer has died never finishes.
     fn wait(&mut self) -> Result<()> {
-        let deadline = self.timeout_s.map(|seconds| (Instant::now(), seconds));
+        let deadline = self.time_limit.map(|limit| (Instant::now(), limit));
         let _wait = heartbeat::Call::gpu_wait();
         for (index, (lane, _)) in self.lanes.iter().enumerate() {
             while !lane.stream.is_idle()? {
                 self.slowest_lane = index;
                 self.check_health()?;
-                if let Some((_, seconds)) =
-                    deadline.filter(|&(since, limit)| since.elapsed().as_secs() >= limit)
+                if let Some((_, limit)) =
+                    deadline.filter(|&(since, limit)| since.elapsed().as_secs() >= limit.seconds)
                 {
-                    return Err(timed_out(seconds));
+                    return Err(limit.error());
                 }
                 // NCCL's own threads may need this core.
                 std::thread::yield_now();

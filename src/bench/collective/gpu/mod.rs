@@ -144,7 +144,7 @@ impl ThreadContext<'_> {
             log.flush()
                 .map(|()| sink.send(Event::Connected { init_time_us }))
         })?;
-        let mut engine = GpuEngine::new(self.nccl, lanes, self.resolved.plan.sweep.timeout_s);
+        let mut engine = GpuEngine::new(self.nccl, lanes, self.resolved.plan.time_limit());
         engine.devices = devices.unwrap_or_default();
         let gauge = MemoryGauge::new(engine.contexts())?;
         sweep::run(

@@ -288,13 +288,15 @@ impl<'a> GpuCopier<'a> {
         let _wait = heartbeat::Call::gpu_wait();
         while !stream.is_idle()? {
             if started.elapsed() > self.plan.timeout {
-                return Err(ErrorKind::Timeout.error(
-                    format!(
-                        "a GPU's copies did not finish within {} s",
-                        self.plan.timeout.as_secs_f64()
-                    ),
-                    "Look for Xid errors in the kernel's log, or raise --stall-timeout.",
-                ));
+                return Err(ErrorKind::Timeout
+                    .error(
+                        format!(
+                            "a GPU's copies did not finish within {} s",
+                            self.plan.timeout.as_secs_f64()
+                        ),
+                        "Look for Xid errors in the kernel's log, or raise --stall-timeout.",
+                    )
+                    .local());
             }
             sleep(Duration::from_micros(20));
         }
