@@ -7,7 +7,7 @@ use clap::{Parser, Subcommand};
 use super::output::{Format, StallFlag};
 use super::transport::{RequireFlag, TransportFlags, sysroot};
 use super::variables::Variables;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::run::commands::{Tool, ToolRequest};
 use crate::transport::TransportRequest;
 
@@ -121,6 +121,10 @@ pub fn request(command: Inspect, variables: Variables) -> Result<ToolRequest> {
                 required: require.require,
                 ..transport.transport_request(Variables(&|_| None))?
             };
+            if transport_request.nics.is_some() {
+                let cause = "--nics chooses among a host's ports, and explain reads only a log";
+                return Err(ErrorKind::Usage.error(cause, "Leave it out."));
+            }
             (Tool::Explain { log }, transport_request, None, format)
         }
     };

@@ -6,8 +6,9 @@ use clap::Args;
 
 use super::variables::Variables;
 use crate::error::{ErrorKind, Result};
-use crate::record::spelling;
+use crate::record::{Code, spelling};
 use crate::transport::{Feature, TransportMode, TransportRequest, kinds};
+use crate::verdict::allowance;
 
 const HEADING: &str = "Transport";
 
@@ -18,6 +19,12 @@ pub struct TransportFlags {
     /// Switch NVLink and shared memory off, so that all traffic goes through the NICs
     #[arg(long = "network-only", help_heading = HEADING)]
     network_only: bool,
+    /// The RDMA ports of the GPUs' fabric, like =mlx5_0,mlx5_1 or ^mlx5_8 [default: NCCL_IB_HCA, or a guess from the layout]
+    #[arg(long, value_name = "LIST", value_parser = nic_list, help_heading = HEADING)]
+    nics: Option<String>,
+    /// Report the findings with these codes, but let them fail nothing
+    #[arg(long, value_name = "CODES", value_delimiter = ',', value_parser = allowed_code, help_heading = HEADING)]
+    allow: Vec<Code>,
 }
 
 #[derive(Debug, Args)]
@@ -42,6 +49,8 @@ impl TransportFlags {
         Ok(TransportRequest {
             mode,
             network_only: self.network_only,
+            nics: self.nics.clone(),
+            allowed: self.allow.clone(),
             ..TransportRequest::default()
         })
     }
@@ -79,6 +88,30 @@ fn feature(name: &str) -> std::result::Result<Feature, &'static str> {
     features
         .find(|feature| spelling(feature).eq_ignore_ascii_case(name.trim()))
         .ok_or("expected gpudirect, nvls or mnnvl")
+}
+
+/// NCCL reads any text as a list. The flag refuses what can only be a mistake.
+fn nic_list(list: &str) -> std::result::Result<String, &'static str> {
+    let rest = list.strip_prefix('^').unwrap_or(list);
+    let is_entry = |entry: &str| {
+        let (name, port) = entry.split_once(':').unwrap_or((entry, "1"));
+        let is_odd = |c: char| c.is_whitespace() || "^=*?/".contains(c);
+        !name.is_empty() && !name.contains(is_odd) && port.parse::<u32>().is_ok()
+    };
+    let mut entries = rest.strip_prefix('=').unwrap_or(rest).split(',');
+    entries.all(is_entry).then(|| list.into()).ok_or(
+        "expected NAME or NAME:PORT, separated by commas; start with ^ to exclude them, with = for whole names, or with ^=",
+    )
+}
+
+fn allowed_code(name: &str) -> std::result::Result<Code, String> {
+    let code = serde_json::from_value(name.trim().into()).map_err(|_| {
+        "no finding has this code: expected one like port_down, from docs/findings.md".to_owned()
+    })?;
+    match allowance::refusal(code) {
+        Some(reason) => Err(format!("it cannot be allowed: {reason}")),
+        None => Ok(code),
+    }
 }
 
 /// The saved machine tree, if one is named. It must exist, because a missing tree would look like a

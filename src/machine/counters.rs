@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 
 use super::Machine;
+use super::bonds::INTERFACES;
 use super::ports::DEVICES;
 use crate::record::PortActivity;
 
-const INTERFACES: &str = "sys/class/net";
+/// An interface's counters that are outside its `statistics` folder.
+const CARRIER: [&str; 2] = ["carrier_down_count", "carrier_changes"];
 
 const RETRANSMISSIONS: [&str; 12] = [
     "out_of_sequence",
@@ -77,7 +79,7 @@ impl Machine {
                 values.into_iter().map(|(v, name)| (name, v)).collect(),
             )
         };
-        for device in self.names_in(DEVICES) {
+        for device in self.rdma_devices() {
             for number in self.port_numbers(&device) {
                 let values = ["counters", "hw_counters"]
                     .map(|kind| read(format!("{DEVICES}/{device}/ports/{number}/{kind}")));
@@ -89,7 +91,11 @@ impl Machine {
             .into_iter()
             .filter(|name| name != "lo")
         {
-            let values = read(format!("{INTERFACES}/{interface}/statistics"));
+            let mut values = read(format!("{INTERFACES}/{interface}/statistics"));
+            values.extend(CARRIER.into_iter().filter_map(|name| {
+                let value = self.number(format!("{INTERFACES}/{interface}/{name}"))?;
+                Some((value, name.to_owned()))
+            }));
             add(interface, values);
         }
         Counters(all)

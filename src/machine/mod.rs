@@ -4,9 +4,11 @@
 //! Nothing here uses the network. A missing or unreadable file gives an unknown value, not an
 //! error.
 
+mod bonds;
 mod counters;
 mod gpus;
 pub mod hostlist;
+mod interfaces;
 mod memory;
 mod numa;
 mod pci;

@@ -19,11 +19,15 @@ impl Machine {
         let owner = |node: String| Some((self.text(format!("{VERBS}/{node}/ibdev"))?, node));
         let nodes: HashMap<_, _> = self.names_in(VERBS).into_iter().filter_map(owner).collect();
         let mut ports = Vec::new();
-        for device in self.names_in(DEVICES) {
+        for device in self.rdma_devices() {
             let folder = self.resolve(format!("{DEVICES}/{device}/device"));
             let common = Port {
                 driver: folder.as_ref().and_then(|folder| self.driver(folder)),
                 firmware: self.text(format!("{DEVICES}/{device}/fw_ver")),
+                physical_function: folder.as_ref().and_then(|folder| {
+                    let parent = self.resolve(folder.join("physfn"))?;
+                    Some(parent.file_name()?.to_str()?.into())
+                }),
                 pci: folder.map(|folder| self.pci(&folder)),
                 access: match nodes.get(&device) {
                     Some(node) => self.access(format!("dev/infiniband/{node}")),
@@ -38,7 +42,16 @@ impl Machine {
                     .map(|number| self.port(number, common.clone(), search)),
             );
         }
+        self.add_bonds(&mut ports);
         ports
+    }
+
+    /// The devices that can carry data. An XDR NIC also has a device like `smi0`, with a port for
+    /// each plane, which only the subnet manager uses.
+    pub(super) fn rdma_devices(&self) -> Vec<String> {
+        let mut devices = self.names_in(DEVICES);
+        devices.retain(|name| !name.starts_with("smi"));
+        devices
     }
 
     pub(super) fn port_numbers(&self, device: &str) -> impl Iterator<Item = u32> + use<> {

@@ -1,7 +1,7 @@
 //! What `doctor` and `explain` show.
 
 use super::{one_line, transport};
-use crate::record::{Access, Host, Nearness, Port, Record, spelling};
+use crate::record::{Access, Host, Ignored, Nearness, Port, Record, spelling};
 use crate::transport::{choice, fabric};
 
 /// A larger job gets a line for each host; its JSON has everything.
@@ -125,11 +125,39 @@ fn details(host: &Host) -> Vec<String> {
         "FIRMWARE",
         "NEAREST GPU",
     ];
+    let (hidden, shown): (Vec<&Port>, Vec<_>) =
+        (host.ports.iter()).partition(|port| port.ignored == Some(Ignored::OtherFunction));
     lines.extend(table(
         &headings,
-        host.ports.iter().map(port_cells).collect(),
+        shown.iter().copied().map(port_cells).collect(),
     ));
+    lines.extend(shown.into_iter().filter_map(bond_line));
+    if !hidden.is_empty() {
+        let count = hidden.len();
+        lines.push(format!(
+            "  {count} more SR-IOV function(s) share these ports"
+        ));
+    }
     lines
+}
+
+fn bond_line(port: &Port) -> Option<String> {
+    let bond = port.bond.as_ref()?;
+    let members = bond.members.iter().map(|member| match member.up {
+        true => format!(
+            "{} at {} Gb/s",
+            member.interface,
+            or_dash(&member.rate_gbit_s)
+        ),
+        false => format!("{} down", member.interface),
+    });
+    Some(format!(
+        "  {} is {} ({}): {}",
+        port.name(),
+        bond.interface,
+        or_dash(&bond.mode),
+        Vec::from_iter(members).join(", ")
+    ))
 }
 
 fn port_cells(port: &Port) -> Vec<String> {
@@ -143,7 +171,12 @@ fn port_cells(port: &Port) -> Vec<String> {
         or_dash(&port.kind),
         or_dash(&port.state),
         or_dash(&port.rate_gbit_s),
-        if port.in_fabric { "fabric" } else { "other" }.into(),
+        match port.ignored {
+            Some(_) => "ignored",
+            None if port.in_fabric => "fabric",
+            None => "other",
+        }
+        .into(),
         if port.access == Access::Open {
             "yes".into()
         } else {

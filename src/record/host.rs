@@ -1,6 +1,7 @@
 //! What a machine shows of itself.
 
 use std::collections::BTreeMap;
+use std::fmt;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -18,6 +19,9 @@ pub struct Host {
     pub gpus: Vec<HostGpu>,
     /// Every RDMA port.
     pub ports: Vec<Port>,
+    /// The list that limits which ports may be in the fabric, if one was given.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nic_list: Option<NicList>,
     pub drivers: Drivers,
     pub software: Software,
     pub limits: Limits,
@@ -82,14 +86,23 @@ pub struct Port {
     pub firmware: Option<String>,
     /// Like `ACTIVE`.
     pub state: Option<String>,
+    /// For a bond, the sum of the members that carry traffic.
     pub rate_gbit_s: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bond: Option<Bond>,
     pub pci: Option<Pci>,
+    /// For an SR-IOV virtual function, the PCI address of its physical function.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub physical_function: Option<String>,
     /// Whether this process can open the device.
     pub access: Access,
     /// A RoCE port's routable version 2 addresses, the best first.
     pub gids: Option<Vec<Gid>>,
     /// It belongs to the GPUs' fabric, not to the front end or to storage.
     pub in_fabric: bool,
+    /// Why the port is neither used nor checked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ignored: Option<Ignored>,
     pub nearest_gpu: Option<String>,
     pub nearness: Option<Nearness>,
 }
@@ -105,10 +118,89 @@ impl Port {
             .is_none_or(|state| state.starts_with("ACTIVE"))
     }
 
+    /// The most that one queue pair can carry. In a bond, it uses only one member.
+    pub fn flow_gbit_s(&self) -> Option<f64> {
+        let member = self.bond.as_ref().and_then(Bond::member_gbit_s);
+        member.or(self.rate_gbit_s)
+    }
+
+    pub fn opens(&self) -> bool {
+        matches!(self.access, Access::Open | Access::Unknown)
+    }
+
     /// Whether the port is up, opens and has an address. An unknown value counts as good.
     pub fn is_usable(&self) -> bool {
         let has_address = self.gids.as_ref().is_none_or(|gids| !gids.is_empty());
-        self.is_up() && has_address && matches!(self.access, Access::Open | Access::Unknown)
+        self.is_up() && has_address && self.opens()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Ignored {
+    /// `--nics` or `NCCL_IB_HCA` leaves it out.
+    NotListed,
+    /// Another SR-IOV function stands for the same physical port.
+    OtherFunction,
+}
+
+/// A list of ports in the syntax of `NCCL_IB_HCA`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct NicList {
+    pub list: String,
+    pub source: NicListSource,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum NicListSource {
+    #[serde(rename = "--nics")]
+    Flag,
+    #[serde(rename = "NCCL_IB_HCA")]
+    Variable,
+}
+
+impl fmt::Display for NicList {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self.source {
+            NicListSource::Flag => write!(out, "--nics {}", self.list),
+            NicListSource::Variable => write!(out, "NCCL_IB_HCA={}", self.list),
+        }
+    }
+}
+
+/// Ethernet ports that the NIC presents as one RDMA port.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Bond {
+    pub interface: String,
+    /// Like `802.3ad` or `active-backup`.
+    pub mode: Option<String>,
+    pub members: Vec<BondMember>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct BondMember {
+    pub interface: String,
+    /// It has a link, and with LACP it has also joined the aggregate.
+    pub up: bool,
+    pub rate_gbit_s: Option<f64>,
+}
+
+impl Bond {
+    fn rates(&self) -> impl Iterator<Item = f64> {
+        let up = self.members.iter().filter(|member| member.up);
+        up.filter_map(|member| member.rate_gbit_s)
+    }
+
+    /// The rate of the fastest member that is up.
+    pub fn member_gbit_s(&self) -> Option<f64> {
+        self.rates().reduce(f64::max)
+    }
+
+    pub fn total_gbit_s(&self) -> Option<f64> {
+        match self.mode.as_deref() {
+            Some("active-backup") => self.member_gbit_s(),
+            _ => self.rates().reduce(|total, rate| total + rate),
+        }
     }
 }
 
@@ -200,15 +292,28 @@ impl Host {
         self.ports.iter().filter(|port| port.in_fabric)
     }
 
+    /// The ports of the fabric's kind that `--nics` or `NCCL_IB_HCA` leaves out.
+    pub fn unlisted_ports(&self) -> impl Iterator<Item = &Port> {
+        let kind = self.fabric().next().and_then(|port| port.kind);
+        let ports = self.ports.iter();
+        ports.filter(move |port| port.ignored == Some(Ignored::NotListed) && port.kind == kind)
+    }
+
     pub fn links(&self) -> Links {
-        let up = self.fabric().filter(|port| port.is_up());
+        let up = || self.fabric().filter(|port| port.is_up());
+        let bonded = up().filter(|port| port.bond.is_some());
         let mut cliques = self.gpus.iter().filter_map(|gpu| gpu.nvlink.as_ref());
         Links {
             host: self.name.clone(),
             product: self.product.clone(),
             gpus: self.gpus.len(),
             ports: self.fabric().count(),
-            port_gbit_s: up.filter_map(|port| port.rate_gbit_s).reduce(f64::max),
+            port_gbit_s: up().filter_map(|port| port.rate_gbit_s).reduce(f64::max),
+            member_gbit_s: bonded.filter_map(Port::flow_gbit_s).reduce(f64::max),
+            // NCCL uses every EFA port, whatever is listed.
+            has_unlisted_ports: self
+                .unlisted_ports()
+                .any(|port| port.kind != Some(Wire::Efa)),
             clique: cliques.find_map(|fabric| fabric.clique.clone()),
         }
     }

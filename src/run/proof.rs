@@ -13,14 +13,14 @@ use crate::backend::nccl::Nccl;
 use crate::bench::{BenchContext, Carrier, NetworkUse, Subset};
 use crate::error::{ErrorKind, Result};
 use crate::job::Job;
-use crate::machine::Counters;
-use crate::record::{Backend, Code, Event, Finding, PortActivity, Severity, Transport};
+use crate::machine::{Counters, Machine};
+use crate::record::{Backend, Code, Event, Finding, Port, PortActivity, Severity, Transport};
 use crate::transport::log::{Fact, Facts, ParsedLog};
 use crate::transport::{Feature, TransportRequest};
 use crate::verdict::fleet::HostGroups;
 use crate::verdict::nvlink::{self, NvlinkFacts};
 use crate::verdict::platforms;
-use crate::verdict::wire::{self, JobFacts};
+use crate::verdict::wire::{self, JobFacts, LinkFlap};
 use crate::{output, verdict};
 
 /// Drivers cache the counters for up to this long, so busbw waits before the final read.
@@ -33,6 +33,10 @@ pub struct Proof {
     job: JobFacts,
     /// Only the first process of each host reads the counters.
     counters_before: Option<Counters>,
+    /// The chosen RDMA ports, each with the interfaces under it. Empty for a job over sockets.
+    ports: Vec<(String, Vec<String>)>,
+    /// Ports whose errors have nothing to do with this job.
+    ignored_ports: Vec<String>,
     /// This process never calls NCCL, so its log is expected to be empty.
     is_idle: bool,
     /// Only some ranks move data. A communicator may then span hosts without using the network, so
@@ -62,6 +66,8 @@ struct AfterRun {
     /// The process uses the network and is bound to one core.
     shares_core_with_proxy: bool,
     activity: Vec<PortActivity>,
+    port_errors: Vec<Finding>,
+    flaps: Vec<LinkFlap>,
 }
 
 impl Proof {
@@ -123,11 +129,16 @@ impl Proof {
             )
         }))?;
         let counters_before = is_first_on_host.then(|| machine.counters());
+        let ports = || setup.host.ports.iter();
+        let chosen = ports().filter(|port| setup.choice.ports.contains(&port.name()));
+        let ignored = ports().filter(|port| port.ignored.is_some());
         let mut proof = Self {
             request: request.clone(),
             transport,
             job: facts,
             counters_before,
+            ports: Vec::from_iter(chosen.map(|port| (port.name(), machine.interfaces_of(port)))),
+            ignored_ports: ignored.map(Port::name).collect(),
             is_idle: false,
             is_limited: false,
         };
@@ -147,6 +158,18 @@ impl Proof {
         Ok(())
     }
 
+    /// The links of this host that the job depends on, and that went down.
+    fn flaps(&self, activity: &[PortActivity], machine: &Machine) -> Vec<LinkFlap> {
+        if self.ports.is_empty() {
+            let interfaces = machine.busy_interfaces(activity).into_iter();
+            return Vec::from_iter(
+                interfaces.filter_map(|name| LinkFlap::of(&name, &[], activity)),
+            );
+        }
+        let ports = self.ports.iter();
+        Vec::from_iter(ports.filter_map(|(port, under)| LinkFlap::of(port, under, activity)))
+    }
+
     /// Every process calls this after its last collective, because NCCL connects only at first use.
     pub fn finish(mut self, carrier: Carrier, ctx: BenchContext) -> Result<()> {
         let Carrier { backend, observed } = carrier;
@@ -157,6 +180,9 @@ impl Proof {
             std::thread::sleep(COUNTER_CACHE_TIME);
             machine.counters().since(&counters_before, &job.host)
         };
+        let own_activity = self.counters_before.take().map(since).unwrap_or_default();
+        let mut checked = own_activity.clone();
+        checked.retain(|seen| !self.ignored_ports.contains(&seen.port));
         let mut log = ctx.log.parsed();
         let connects_within_machine = connects_within_machine(job, &log);
         log.infer_connections();
@@ -167,9 +193,12 @@ impl Proof {
             has_nvlink: backend == Backend::Nccl && has_nvlink(),
             connects_within_machine,
             shares_core_with_proxy: uses_network && machine.cores(&affinity::cpus()) == 1,
-            activity: self.counters_before.map(since).unwrap_or_default(),
+            port_errors: wire::of_counters(&checked),
+            flaps: self.flaps(&checked, machine),
+            activity: own_activity,
         };
         let (mut merged, mut activity) = (ParsedLog::default(), Vec::new());
+        let (mut port_errors, mut flaps) = (Vec::new(), Vec::new());
         let by_rank = job.gather(&after_run)?.unwrap_or_default();
         self.job.nvlink.has_nvlink = by_rank.iter().all(|after_run| after_run.has_nvlink);
         // This does not use the log's count of nodes: without peer access and shared memory, NCCL
@@ -187,6 +216,8 @@ impl Proof {
                 None => self.job.hosts_without_log.push(after_run.host),
             }
             activity.extend(after_run.activity);
+            port_errors.extend(after_run.port_errors);
+            flaps.extend(after_run.flaps);
         }
 
         let mut findings = match backend {
@@ -236,7 +267,11 @@ impl Proof {
                 &self.job,
             ));
         }
-        findings.extend(wire::of_counters(&activity));
+        findings.extend(port_errors);
+        // A job within one host needs no link.
+        let flaps = flaps.iter().filter(|_| self.job.needs_network);
+        let (of_flaps, suspects): (Vec<_>, Vec<_>) = flaps.map(LinkFlap::verdict).unzip();
+        findings.extend(of_flaps);
         if self.job.needs_network {
             let summary = output::transport::summary(&self.transport);
             findings.insert(
@@ -248,6 +283,9 @@ impl Proof {
         findings
             .into_iter()
             .for_each(|finding| sink.send(Event::Finding(finding)));
+        for suspect in suspects {
+            sink.send(Event::Suspect(suspect));
+        }
         Ok(())
     }
 }

@@ -3,9 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use super::descriptor::{Auto, AutoInput};
+use super::nic_list::NicFilter;
 use super::{TransportMode, TransportRequest, fabric, kinds};
 use crate::error::{ErrorKind, Result};
-use crate::record::{Host, Port, Wire};
+use crate::record::{Host, Ignored, NicListSource, Port, Wire};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Choice {
@@ -21,6 +22,7 @@ pub struct Choice {
 
 /// Takes the named transport, or chooses one. Call `fabric::mark` on `host` first.
 pub fn choose(host: &Host, request: &TransportRequest) -> Result<Choice> {
+    check_nics_flag(host)?;
     let TransportMode::Named(wire) = request.mode else {
         return Ok(automatic(host, request.gpu_initiated));
     };
@@ -33,6 +35,23 @@ pub fn choose(host: &Host, request: &TransportRequest) -> Result<Choice> {
         wire,
         vec![format!("--transport {wire} was asked for")],
     ))
+}
+
+fn check_nics_flag(host: &Host) -> Result<()> {
+    match &host.nic_list {
+        Some(list) if list.source == NicListSource::Flag && NicFilter::of(host).is_none() => {
+            let names = Vec::from_iter(host.ports.iter().map(Port::name));
+            let cause = match names.is_empty() {
+                true => format!("{list} was asked for, but this host has no RDMA port"),
+                false => format!(
+                    "{list} selects none of this host's ports: {}",
+                    names.join(", ")
+                ),
+            };
+            Err(ErrorKind::Unsupported.error(cause, "Name ports that busbw doctor lists there."))
+        }
+        _ => Ok(()),
+    }
 }
 
 pub fn automatic(host: &Host, gpu_initiated: bool) -> Choice {
@@ -112,7 +131,7 @@ fn describe(host: &Host, wire: Wire, mut reasons: Vec<String>) -> Choice {
         let others = host
             .ports
             .iter()
-            .filter(|port| is_usable(host, port))
+            .filter(|port| port.ignored.is_none() && is_usable(host, port))
             .map(Port::name);
         let others = Vec::from_iter(others.filter(|name| !names.contains(name)));
         if !others.is_empty() {
@@ -121,6 +140,12 @@ fn describe(host: &Host, wire: Wire, mut reasons: Vec<String>) -> Choice {
                 others.join(", ")
             ));
         }
+    }
+    let unlisted = host.ports.iter();
+    let unlisted = unlisted.filter(|port| port.ignored == Some(Ignored::NotListed));
+    let unlisted = Vec::from_iter(unlisted.map(Port::name));
+    if let Some(list) = host.nic_list.as_ref().filter(|_| !unlisted.is_empty()) {
+        reasons.push(format!("left out by {list}: {}", unlisted.join(", ")));
     }
     Choice {
         wire,

@@ -1,15 +1,24 @@
 //! Which of a host's ports are the GPUs' fabric, and which serve its front end or storage.
 
+use std::cmp::Reverse;
+use std::collections::HashMap;
+
 use super::descriptor::RdmaPorts;
 use super::kinds;
-use crate::record::{Host, HostGpu, Nearness, Pci, Port, Wire};
+use super::nic_list::NicFilter;
+use crate::record::{Host, HostGpu, Ignored, Nearness, Pci, Port, Wire};
 
 /// The rate in Gb/s to assume for a port that is down, because the rate that it reports is wrong.
 /// No GPU fabric is slower than this.
 const RATE_WHEN_DOWN: f64 = 100.0;
 
-/// Fill in each port's nearest GPU, and whether it is in the fabric.
+/// Fill in each port's nearest GPU, and whether it is in the fabric or ignored. Every choice of
+/// ports follows from this.
 pub fn mark(host: &mut Host) {
+    let ignored = ignored_ports(host);
+    for (port, ignored) in host.ports.iter_mut().zip(ignored) {
+        port.ignored = ignored;
+    }
     for port in &mut host.ports {
         if let Some((nearness, gpus)) = nearest_gpus(port, &host.gpus) {
             (port.nearness, port.nearest_gpu) = (Some(nearness), gpus.into_iter().next());
@@ -24,6 +33,44 @@ pub fn mark(host: &mut Host) {
     for port in &mut host.ports {
         port.in_fabric = names.contains(&port.name());
     }
+}
+
+/// For each port, why it is ignored.
+fn ignored_ports(host: &Host) -> Vec<Option<Ignored>> {
+    let filter = NicFilter::of(host);
+    let is_listed = |port: &Port| filter.as_ref().is_none_or(|filter| filter.selects(port));
+    // The SR-IOV functions of a port share its link, so one stands for all. A pod sees them all,
+    // but can open only its own.
+    let mut by_link = HashMap::<_, Vec<usize>>::new();
+    for (index, port) in host.ports.iter().enumerate() {
+        if let Some(address) = physical_address(port) {
+            let functions = by_link.entry((address, port.number)).or_default();
+            functions.push(index);
+        }
+    }
+    let mut ignored = Vec::from_iter(
+        (host.ports.iter()).map(|port| (!is_listed(port)).then_some(Ignored::NotListed)),
+    );
+    let is_virtual = |index: &usize| host.ports[*index].physical_function.is_some();
+    let merit = |index: &usize| {
+        let port = &host.ports[*index];
+        let fitness = (is_listed(port), port.is_usable(), port.opens());
+        (fitness, !is_virtual(index), Reverse(*index))
+    };
+    for functions in by_link.values().filter(|all| all.iter().any(is_virtual)) {
+        let best = functions.iter().copied().max_by_key(merit);
+        for &index in functions.iter().filter(|&&index| Some(index) != best) {
+            ignored[index] = Some(Ignored::OtherFunction);
+        }
+    }
+    ignored
+}
+
+/// The PCI address of the function that owns the port's link.
+fn physical_address(port: &Port) -> Option<&str> {
+    let own = port.pci.as_ref().map(|pci| pci.address.as_str());
+    let address = port.physical_function.as_deref().or(own);
+    address.filter(|address| !address.is_empty())
 }
 
 /// How near the nearest GPU is, and the PCI addresses of all GPUs at that distance.
@@ -65,9 +112,12 @@ pub fn total_rate<'a>(ports: impl IntoIterator<Item = &'a Port>) -> f64 {
 pub fn best_kind(host: &Host, counts: impl Fn(&Port) -> bool) -> Option<Wire> {
     let score = |kind, rules: &RdmaPorts| {
         let ports = members(host, kind);
+        let filter = NicFilter::of(host);
+        let is_named = |port: &Port| filter.as_ref().is_some_and(|filter| filter.names(port));
         let has_one_per_gpu = host.gpus.len() > 1 && ports.len() >= host.gpus.len();
         let weight = |port: &Port| match port.rate_gbit_s {
             rate if port.is_up() => rate.unwrap_or(1.0),
+            _ if is_named(port) => RATE_WHEN_DOWN,
             _ if rules.is_often_unplugged && !is_near(port) && !has_one_per_gpu => 0.0,
             _ => RATE_WHEN_DOWN,
         };
@@ -88,7 +138,28 @@ pub fn best_kind(host: &Host, counts: impl Fn(&Port) -> bool) -> Option<Wire> {
 
 /// The ports that would form the fabric if it were of this kind, including broken ones.
 pub fn members(host: &Host, kind: Wire) -> Vec<&Port> {
-    let mut ports = Vec::from_iter(host.ports.iter().filter(|port| port.kind == Some(kind)));
+    let candidates = host.ports.iter();
+    let mut ports =
+        Vec::from_iter(candidates.filter(|port| port.kind == Some(kind) && port.ignored.is_none()));
+    // A port that the user names is in the fabric. A prefix like `mlx5` often matches every NIC of
+    // a host, so among its matches the layout still decides.
+    let (likely, filter) = (
+        likely_members(host, kind, ports.clone()),
+        NicFilter::of(host),
+    );
+    ports.retain(|&port| {
+        filter.as_ref().is_some_and(|filter| filter.names(port))
+            || likely.iter().any(|&other| std::ptr::eq(other, port))
+    });
+    // The names of virtual functions differ from pod to pod, and their places on the bus do not.
+    if ports.iter().any(|port| port.physical_function.is_some()) {
+        ports.sort_by_key(|&port| physical_address(port));
+    }
+    ports
+}
+
+/// Guesses from the host's layout which of `ports` serve the GPUs.
+fn likely_members<'a>(host: &Host, kind: Wire, mut ports: Vec<&'a Port>) -> Vec<&'a Port> {
     if kinds::of(kind)
         .ports
         .as_ref()
@@ -117,7 +188,7 @@ pub fn members(host: &Host, kind: Wire) -> Vec<&Port> {
     let covers_every_gpu = !host.gpus.is_empty() && typical.len().is_multiple_of(host.gpus.len());
     let model = |port: &Port| port.pci.as_ref().and_then(|pci| pci.id.clone());
     let is_typical = |port: &Port| port.is_up() && port.rate_gbit_s == typical[0].rate_gbit_s;
-    let card = |port: &Port| Some(port.pci.as_ref()?.address.rsplit_once('.')?.0.to_owned());
+    let card = |port: &Port| Some(physical_address(port)?.rsplit_once('.')?.0.to_owned());
     let is_second_port =
         |port: &Port| card(port).is_some() && typical.iter().any(|other| card(other) == card(port));
     let is_spare = |port: &Port| covers_every_gpu && (!is_near(port) || is_second_port(port));

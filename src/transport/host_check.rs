@@ -4,7 +4,7 @@ use crate::record::{Code, Finding, Host, Port, Severity};
 
 pub struct HostCheck<'a> {
     pub host: &'a Host,
-    /// The ports that are up, can be opened and have their library.
+    /// The ports that are up, can be opened, have their library and are not ignored.
     pub usable_ports: Vec<&'a Port>,
     pub findings: Vec<Finding>,
 }

@@ -10,6 +10,7 @@ pub mod host_check;
 pub mod kinds;
 pub mod log;
 pub mod logging;
+pub mod nic_list;
 pub mod settings;
 
 use std::collections::BTreeMap;
@@ -18,7 +19,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 pub use self::kinds::efa_gda as gda;
-use crate::record::{Host, Wire};
+use crate::record::{Code, Host, Wire};
 
 pub type Variables = BTreeMap<String, String>;
 
@@ -52,6 +53,10 @@ pub struct TransportRequest {
     /// GPUs start the transfers themselves, so EFA-GDA is useful.
     pub gpu_initiated: bool,
     pub required: Vec<Feature>,
+    /// `--nics`
+    pub nics: Option<String>,
+    /// `--allow`
+    pub allowed: Vec<Code>,
 }
 
 /// `--require`

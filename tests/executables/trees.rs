@@ -175,6 +175,66 @@ impl Tree {
         self.with(&format!("sys/class/net/{device}/mtu"), "9000\n")
     }
 
+    /// An SR-IOV function of `parent`, as a pod sees it: with a device node only if it is `own`.
+    pub fn function(mut self, parent: &str, name: &str, index: usize, own: bool) -> Self {
+        let class = |device| format!("sys/class/infiniband/{device}/");
+        let physical = self.links[&format!("{}device", class(parent))].clone();
+        let folder = format!("{}{index}", physical.strip_suffix('0').unwrap());
+        for (from, to) in [
+            (class(parent), class(name)),
+            (format!("{physical}/"), format!("{folder}/")),
+        ] {
+            let copies = Vec::from_iter(self.files.iter().filter_map(|(path, contents)| {
+                Some((
+                    format!("{to}{}", path.strip_prefix(&from)?),
+                    contents.clone(),
+                ))
+            }));
+            self.files.extend(copies);
+        }
+        self.links.insert(format!("{folder}/physfn"), physical);
+        self.links.insert(format!("{}device", class(name)), folder);
+        self.nics += 1;
+        let node = format!("uverbs{}", self.nics);
+        let tree = self
+            .card(name, "device", "0x101e")
+            .with(&format!("sys/class/infiniband_verbs/{node}/ibdev"), name);
+        match own {
+            true => tree.with(&format!("dev/infiniband/{node}"), ""),
+            false => tree,
+        }
+    }
+
+    /// Makes a RoCE port's interface a bond of two members, with the files of the kernel's
+    /// `Documentation/networking/bonding.rst`. The members' names end in `a` and `b`.
+    pub fn bond(self, device: &str, mode: &str, mbit_s: &str) -> Self {
+        let members = ["a", "b"].map(|end| format!("{device}{end}"));
+        let tree = self.all_in(
+            &format!("sys/class/net/{device}/bonding"),
+            &[("slaves", &members.join(" ")), ("mode", mode)],
+        );
+        members.iter().fold(tree, |tree, member| {
+            tree.all_in(
+                &format!("sys/class/net/{member}"),
+                &[
+                    ("speed", mbit_s),
+                    ("bonding_slave/mii_status", "up"),
+                    ("bonding_slave/state", "active"),
+                ],
+            )
+        })
+    }
+
+    pub fn link(mut self, path: &str, target: &str) -> Self {
+        self.links.insert(path.into(), target.into());
+        self
+    }
+
+    /// The folder of the NIC's PCI device.
+    pub fn card_folder(&self, device: &str) -> String {
+        self.links[&format!("sys/class/infiniband/{device}/device")].clone()
+    }
+
     pub fn efa(product: &str, gpus: usize, nics: usize, gbit_s: u32) -> Self {
         Self::new(product, gpus)
             .nics(Kind::Efa, "rdmap", nics, gbit_s, gpus)

@@ -23,6 +23,9 @@ pub struct Finding {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub evidence: Option<String>,
     pub remedy: String,
+    /// `--allow` names its code, so it fails nothing.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub allowed: bool,
 }
 
 impl Finding {
@@ -35,6 +38,7 @@ impl Finding {
             message: message.into(),
             evidence: None,
             remedy: remedy.into(),
+            allowed: false,
         }
     }
 
@@ -51,6 +55,17 @@ impl Finding {
 
     pub fn with_evidence(self, evidence: Option<String>) -> Self {
         Self { evidence, ..self }
+    }
+
+    /// Makes it a warning that fails nothing, if its code is one of `codes`.
+    pub fn allow(&mut self, codes: &[Code]) {
+        if self.severity == Severity::Info || !codes.iter().any(|code| self.code == *code) {
+            return;
+        }
+        self.soften();
+        if !std::mem::replace(&mut self.allowed, true) {
+            self.message += " (allowed)";
+        }
     }
 
     /// Keep it from failing the run.

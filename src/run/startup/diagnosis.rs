@@ -17,7 +17,7 @@ pub fn examine(
     request: &TransportRequest,
     user: &UserSettings,
 ) -> HostDiagnosis {
-    let mut host = setup::survey(machine, user);
+    let mut host = setup::survey(machine, request, user);
     machine.inspect(&mut host);
     let fabrics = machine
         .probe("nvlink", nvml::nvlink_fabrics)
@@ -47,6 +47,9 @@ pub fn examine(
         )),
     }
     findings.extend(verdict::host::findings(&host));
+    for finding in &mut findings {
+        finding.allow(&request.allowed);
+    }
     let findings = findings
         .into_iter()
         .map(|finding| finding.at(&host.name))

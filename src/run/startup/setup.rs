@@ -9,11 +9,12 @@ use crate::backend::nccl::Nccl;
 use crate::backend::process;
 use crate::error::{ErrorKind, Result};
 use crate::machine::Machine;
-use crate::record::{Host, Transport};
+use crate::record::{Host, NicListSource, Transport};
 use crate::transport::choice::{self, Choice};
 use crate::transport::logging::LogSettings;
+use crate::transport::nic_list::{self, NicFilter};
 use crate::transport::settings::{self, DataPath, LOADER_PATH, Settings};
-use crate::transport::{TransportRequest, Variables, fabric};
+use crate::transport::{TransportMode, TransportRequest, Variables, fabric};
 
 /// Set when the process restarts itself. It holds the process id, a colon, and the user's original
 /// `LD_LIBRARY_PATH`.
@@ -73,8 +74,9 @@ impl UserSettings {
 }
 
 /// Reads this host, marks its fabric, and records the transport that `auto` would take.
-pub fn survey(machine: &Machine, user: &UserSettings) -> Host {
+pub fn survey(machine: &Machine, request: &TransportRequest, user: &UserSettings) -> Host {
     let mut host = machine.survey(user.loader_path());
+    host.nic_list = nic_list::given(request, &user.effective);
     fabric::mark(&mut host);
     // NCCL from a Python wheel has no version in its file name, so ask the library. That is safe
     // here, because the call does not make NCCL read its variables.
@@ -104,8 +106,25 @@ impl Setup {
         machine: &Machine,
     ) -> Result<Self> {
         let choice = choice::choose(&host, request)?;
-        let settings =
-            settings::derive(&host, &choice, request, data_path, &user.effective, machine)?;
+        // The ports were chosen from the user's list, so the list cannot conflict with them.
+        let source = NicFilter::of(&host).and(host.nic_list.as_ref().map(|list| list.source));
+        let mut variables = user.effective.clone();
+        if source.is_some() {
+            variables.remove(nic_list::VARIABLE);
+        }
+        let mut settings =
+            settings::derive(&host, &choice, request, data_path, &variables, machine)?;
+        let configures_nccl = request.mode != TransportMode::Inherit
+            && !matches!(data_path, DataPath::Mpi | DataPath::Direct)
+            && nic_list::is_verbs(choice.wire.port_kind());
+        match source {
+            Some(NicListSource::Variable) => settings.variables.remove(nic_list::VARIABLE),
+            Some(NicListSource::Flag) if configures_nccl => {
+                let exact = format!("={}", choice.ports.join(","));
+                settings.variables.insert(nic_list::VARIABLE.into(), exact)
+            }
+            _ => None,
+        };
         Ok(Self {
             host,
             choice,
@@ -118,6 +137,7 @@ impl Setup {
         Transport {
             requested: Some(request.mode.to_string()),
             selected: Some(self.choice.wire),
+            nic_list: self.host.nic_list.clone(),
             reasons: self.choice.reasons.clone(),
             variables: self.settings.variables.clone(),
             ..Transport::default()

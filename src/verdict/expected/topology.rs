@@ -24,6 +24,9 @@ pub struct ClusterLinks<'a> {
 pub struct Nics {
     pub count: usize,
     pub gbit_s: f64,
+    /// The share of that rate that NCCL's queue pairs are sure to reach. It is below 1 for a bond
+    /// with more members than a connection has queue pairs.
+    pub reachable_share: f64,
 }
 
 #[derive(Clone, Debug)]
@@ -44,10 +47,18 @@ impl<'a> ClusterLinks<'a> {
         };
         let mut products = links.iter().filter_map(|host| host.product.as_deref());
         let known = platform.or_else(|| products.find_map(platforms::of_product));
+        // A job that is limited to some of a known machine's NICs is held only to those.
+        let is_limited = platform.is_none() && links.iter().all(|host| host.has_unlisted_ports);
+        let listed = links.iter().map(|host| host.ports).max();
+        let most_nics = listed.filter(|_| is_limited).unwrap_or(usize::MAX);
         let advertised = known.map(|platform| Nics {
-            count: platform.nics,
+            count: platform.nics.min(most_nics.max(1)),
             gbit_s: platform.nic_gbit_s,
+            reachable_share: 1.0,
         });
+        let queue_pairs = variable(record, "NCCL_IB_QPS_PER_CONNECTION")
+            .and_then(|count| count.parse::<u32>().ok())
+            .map_or(1.0, |count| f64::from(count.max(1)));
         // Use the best host, so that a slow or missing NIC does not lower the expected rate.
         let seen = links.iter().filter_map(|host| {
             let gbit_s = host
@@ -56,6 +67,8 @@ impl<'a> ClusterLinks<'a> {
             Some(Nics {
                 count: host.ports,
                 gbit_s,
+                reachable_share: (host.member_gbit_s)
+                    .map_or(1.0, |member| (queue_pairs * member / gbit_s).min(1.0)),
             })
         });
         let mut ranks_at = HashMap::new();

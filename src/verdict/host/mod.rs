@@ -4,10 +4,11 @@
 mod gpus;
 
 use crate::record::Severity::{Error, Warning};
-use crate::record::{Access, Code, Finding, Host, Pci, Port};
+use crate::record::{Access, Code, Finding, Host, NicListSource, Pci, Port};
 use crate::transport::choice::{is_usable, missing_library};
 use crate::transport::host_check::HostCheck;
 use crate::transport::kinds;
+use crate::transport::nic_list::{NicFilter, is_verbs};
 
 /// Runs the common checks and each transport's checks. The host's fabric must have been marked, and
 /// its transport selected.
@@ -17,10 +18,11 @@ pub fn findings(host: &Host) -> Vec<Finding> {
         usable_ports: host
             .ports
             .iter()
-            .filter(|port| is_usable(host, port))
+            .filter(|port| port.ignored.is_none() && is_usable(host, port))
             .collect(),
         findings: Vec::new(),
     };
+    check_nic_list(&mut check);
     check_ports(&mut check);
     check_fabric(&mut check);
     kinds::ALL
@@ -51,7 +53,7 @@ fn report_ports(
             .host
             .ports
             .iter()
-            .filter(|port| port.in_fabric == in_fabric);
+            .filter(|port| port.ignored.is_none() && port.in_fabric == in_fabric);
         let (names, details): (Vec<_>, Vec<_>) = ports
             .filter_map(|port| Some((port.name(), evidence(port)?)))
             .unzip();
@@ -72,6 +74,38 @@ fn report_ports(
     }
 }
 
+/// Reports a list that asks for ports that the host does not have.
+fn check_nic_list(check: &mut HostCheck) {
+    let host = check.host;
+    let Some(list) = &host.nic_list else { return };
+    let is_flag = list.source == NicListSource::Flag;
+    if !is_flag && !is_verbs(host.selected.and_then(|wire| wire.port_kind())) {
+        return;
+    }
+    let remedy = "Correct the list, or find out why the NIC is not in /sys/class/infiniband.";
+    match NicFilter::of(host).map(|filter| filter.absent(&host.ports)) {
+        // No transport can be chosen with such a flag, and that is reported already.
+        None if is_flag => {}
+        None => {
+            let message = "NCCL_IB_HCA selects none of the ports, so NCCL will not use the fabric";
+            check.report(Code::NicMissing, message, list.to_string(), remedy);
+        }
+        Some(absent) if absent.is_empty() => {}
+        Some(absent) => {
+            // A site may have one value of the variable for several models of host.
+            let severity = if is_flag { Error } else { Warning };
+            let message = format!("listed port(s) are not here: {}", absent.join(", "));
+            check.report_as(
+                severity,
+                Code::NicMissing,
+                message,
+                list.to_string(),
+                remedy,
+            );
+        }
+    }
+}
+
 fn check_ports(check: &mut HostCheck) {
     let host = check.host;
     report_ports(
@@ -85,6 +119,13 @@ fn check_ports(check: &mut HostCheck) {
                 .map(|state| format!("state {state}"))
         },
         "Check the cable and the switch port. INIT means that no subnet manager has answered.",
+    );
+    report_ports(
+        check,
+        Code::BondDegraded,
+        "have a bond member that is down or slow",
+        weak_member,
+        "Check the member's cable and switch port, and its LACP state in /proc/net/bonding.",
     );
     report_ports(
         check,
@@ -151,6 +192,7 @@ fn check_fabric(check: &mut HostCheck) {
     let slow = |port: &Port| {
         port.rate_gbit_s
             .filter(|&rate| port.in_fabric && port.is_up() && rate < best)
+            .filter(|_| weak_member(port).is_none())
     };
     report_ports(
         check,
@@ -165,11 +207,9 @@ fn check_fabric(check: &mut HostCheck) {
     let expected = kinds::ALL
         .iter()
         .find_map(|kind| (kind.expected_ports)(host));
-    if let Some((product, ports)) = expected.filter(|&(_, ports)| host.fabric().count() < ports) {
-        let message = format!(
-            "{product} has {ports} fabric ports, but only {} are here",
-            host.fabric().count()
-        );
+    let present = host.fabric().count() + host.unlisted_ports().count();
+    if let Some((product, ports)) = expected.filter(|&(_, ports)| present < ports) {
+        let message = format!("{product} has {ports} fabric ports, but only {present} are here");
         check.report(
             Code::TooFewNics,
             message,
@@ -198,6 +238,19 @@ fn check_limits(check: &mut HostCheck) {
             "Give it at least 1 GiB: --shm-size, or an emptyDir in memory.",
         );
     }
+}
+
+/// Describes the first faulty member of a bond that is still up.
+fn weak_member(port: &Port) -> Option<String> {
+    let bond = port.bond.as_ref().filter(|_| port.is_up())?;
+    bond.members.iter().find_map(|member| {
+        let name = format!("{} of {}", member.interface, bond.interface);
+        if !member.up {
+            return Some(format!("{name} is down, or has not joined the bond"));
+        }
+        let (rate, best) = member.rate_gbit_s.zip(bond.member_gbit_s())?;
+        (rate < best).then(|| format!("{name} has {rate} Gb/s against {best}"))
+    })
 }
 
 fn why_unopenable(port: &Port) -> Option<String> {
