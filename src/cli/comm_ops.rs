@@ -71,7 +71,8 @@ pub struct Flags {
     stall: StallFlag,
 
     /// Show the times of MPI and CUDA too
-    #[arg(short = 'A', long, help_heading = OUTPUT)]
+    // The aliases keep the abbreviations that it shares with `--allow`.
+    #[arg(short = 'A', long, aliases = ["al", "all"], help_heading = OUTPUT)]
     all_timers: bool,
     /// Show each round's times as they are gathered
     #[arg(short = 'v', long, help_heading = OUTPUT)]

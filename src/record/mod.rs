@@ -82,6 +82,10 @@ pub struct Record {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub gpus: Vec<GpuState>,
     pub benchmarks: Vec<Benchmark>,
+    /// The codes that `--allow` named.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(with = "Vec<String>")]
+    pub allowed: Vec<SavedCode>,
     pub findings: Vec<Finding>,
     pub suspects: Vec<Suspect>,
     /// The stages of a suite, and then whatever `check` judged.

@@ -87,6 +87,9 @@ pub struct Transport {
     pub provider: Option<String>,
     /// The backend that NCCL assigned for GPU-initiated networking.
     pub gin: Option<String>,
+    /// The list that limited rank 0's choice of ports.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nic_list: Option<super::NicList>,
     /// Why rank 0 chose as it did.
     pub reasons: Vec<String>,
     /// What busbw set for rank 0. Other jobs will not have these.
@@ -108,6 +111,12 @@ pub struct Links {
     pub ports: usize,
     /// Of the fastest of them that is up.
     pub port_gbit_s: Option<f64>,
+    /// Of one member, where those ports are bonds.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub member_gbit_s: Option<f64>,
+    /// `--nics` or `NCCL_IB_HCA` keeps NCCL off other ports of the same kind.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_unlisted_ports: bool,
     /// Hosts with the same one share NVLink.
     pub clique: Option<String>,
 }

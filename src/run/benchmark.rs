@@ -126,7 +126,7 @@ impl Prepared {
         let user = UserSettings::read(&machine);
         let transport_request = &options.transport_request;
         let (data_path, mut setup) = watchdog.watch_survey(|| {
-            let host = setup::survey(&machine, &user);
+            let host = setup::survey(&machine, transport_request, &user);
             let data_path = data_path(work, options, &host);
             let setup = Setup::new(host, transport_request, data_path, &user, &machine);
             (data_path, setup)
@@ -149,7 +149,8 @@ impl Prepared {
 
     fn outputs_and_record(&self) -> (Outputs, Record) {
         let options = &self.request.options;
-        let record = provenance::new_record(&self.user, options.sysroot.as_deref());
+        let allowed = &options.transport_request.allowed;
+        let record = provenance::new_record(&self.user, options.sysroot.as_deref(), allowed);
         (options.outputs.clone(), record)
     }
 }

@@ -1,5 +1,6 @@
 //! Judging results: pure functions of the Record.
 
+pub mod allowance;
 pub mod check;
 pub mod compare;
 pub mod copies;

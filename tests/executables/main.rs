@@ -16,6 +16,7 @@ mod launchers;
 mod memcpy;
 mod nccl_faults;
 mod nccl_releases;
+mod nics;
 mod nvbandwidth;
 mod p2p;
 mod parsers;

@@ -140,13 +140,7 @@ fn what_fails_and_what_only_warns() {
         (&efa, "--transport socket", "A=", 0, ""),
         (&efa, "--transport inherit", "A=", 7, "socket_fallback"),
         (&efa, "", "SIM_PROVIDER=tcp", 7, "socket_fallback"),
-        (
-            &with_front_end,
-            "",
-            "NCCL_IB_HCA=front0",
-            7,
-            "mixed_link_types variable_conflict wrong_transport",
-        ),
+        (&with_front_end, "", "NCCL_IB_HCA=front0", 0, ""),
         (
             &dgx,
             "",

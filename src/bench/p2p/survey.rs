@@ -216,7 +216,7 @@ fn nics(plan: &Plan, method: &TransferMethod, host: &Host) -> Result<Vec<NicInfo
         },
         // A software device also reports a rate. Ignore it, because there is no link behind it.
         link_gb_s: port
-            .rate_gbit_s
+            .flow_gbit_s()
             .filter(|_| port.pci.is_some())
             .map(|rate| rate / 8.0),
         nearest_gpus: fabric::nearest_gpus(port, &host.gpus)

@@ -64,6 +64,12 @@ codes! {
              fabric, it is a warning.";
         PortSlow "port_slow", Error,
             "A port of the fabric has a lower link rate than the host's other ports.";
+        BondDegraded "bond_degraded", Error,
+            "A member of a bonded port is down, or slower than the others. Outside the fabric it \
+             is a warning.";
+        NicMissing "nic_missing", Error,
+            "`--nics` names a port that the host does not have, or `NCCL_IB_HCA` selects none. If \
+             only some of the variable's ports are missing, it is a warning.";
         PortUnknown "port_unknown", Error,
             "A port is of a kind that busbw cannot use. Outside the fabric it is a warning.";
         TooFewNics "too_few_nics", Error,
@@ -132,6 +138,8 @@ codes! {
             "The network that `NCCL_NET` names did not start.";
         NvlinkDown "nvlink_down", Error,
             "Two GPUs that are joined by NVLink cannot reach each other.";
+        LinkFlapped "link_flapped", Error,
+            "The link of a port or an interface that carries the job went down during the run.";
         NvlinkFallback "nvlink_fallback", Warning => InSuite::Fails,
             "The GPUs have NVLink, but traffic between them went through host memory.";
         NvlinkDegraded "nvlink_degraded", Warning => InSuite::Fails,

@@ -10,7 +10,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::job::Job;
 use crate::machine::{self, Machine};
 use crate::measure::heartbeat;
-use crate::record::{Host, Rank, Record};
+use crate::record::{Code, Host, Rank, Record};
 use crate::run::console::Console;
 use crate::run::recording::{StallHandler, WatchdogSettings};
 use crate::run::request::Outputs;
@@ -93,7 +93,11 @@ impl Doctor<'_> {
         record
             .findings
             .extend(findings.into_iter().flatten().chain(differences));
-        record.suspects = suspects;
+        let allowed = &self.transport_request.allowed;
+        (record.findings.iter_mut()).for_each(|finding| finding.allow(allowed));
+        if !allowed.contains(&Code::OddOneOut) {
+            record.suspects = suspects;
+        }
         record.status = verdict::status_of_findings(&record.findings);
         let first = hosts
             .first()
@@ -102,6 +106,7 @@ impl Doctor<'_> {
         record.transport.selected = first
             .selected
             .filter(|_| hosts.iter().all(|host| host.selected == first.selected));
+        record.transport.nic_list = first.nic_list.clone();
         record.transport.reasons = first.reasons.clone();
         (record.versions.gpu.nccl, record.versions.gpu.driver) =
             (first.software.nccl, first.drivers.nvidia.clone());

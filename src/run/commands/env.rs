@@ -16,7 +16,7 @@ pub fn run(
     user: &UserSettings,
     console: &Console,
 ) -> Result<u8> {
-    let mut host = setup::survey(machine, user);
+    let mut host = setup::survey(machine, request, user);
     machine.inspect(&mut host);
     let setup = Setup::new(host, request, DataPath::Nccl, user, machine)?;
     let faults = verdict::host::findings(&setup.host)

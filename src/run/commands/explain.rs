@@ -5,7 +5,7 @@ use std::io::{self, BufReader};
 use std::path::Path;
 
 use crate::error::{ErrorKind, Result};
-use crate::record::{Code, Record, Status};
+use crate::record::{Code, Finding, Record, Severity, Status};
 use crate::transport::log::{Fact, ParsedLog};
 use crate::transport::{TransportMode, TransportRequest};
 use crate::verdict;
@@ -60,10 +60,16 @@ pub fn run(log: &Path, request: &TransportRequest, mut record: Record) -> Result
         needs_network: transport.proven || !one_node,
         ..JobFacts::default()
     };
+    let allow = |finding: &mut Finding| finding.allow(&request.allowed);
+    let mut of_transport = wire::of_nccl(transport, &parsed, request, &job);
+    of_transport.iter_mut().for_each(allow);
     record.findings = wire::troubles(&parsed, true);
-    record
-        .findings
-        .extend(wire::of_nccl(transport, &parsed, request, &job));
+    // An error in the log ended its job, so it cannot be allowed.
+    let survived = record.findings.iter_mut();
+    survived
+        .filter(|finding| finding.severity != Severity::Error)
+        .for_each(allow);
+    record.findings.extend(of_transport);
     record.status = match verdict::status_of_findings(&record.findings) {
         Status::Passed
             if record

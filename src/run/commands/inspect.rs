@@ -49,7 +49,8 @@ pub fn tool(launch: Option<Launch>, request: Result<ToolRequest>) -> u8 {
     let result = request.and_then(|request| {
         let machine = Machine::new(request.sysroot.as_deref());
         let user = UserSettings::read(&machine);
-        let record = provenance::new_record(&user, request.sysroot.as_deref());
+        let allowed = &request.transport_request.allowed;
+        let record = provenance::new_record(&user, request.sysroot.as_deref(), allowed);
         match &request.tool {
             Tool::Env => watchdog(DEFAULT_STALL_TIMEOUT)
                 .watch_survey(|| env::run(&request.transport_request, &machine, &user, &console)),

@@ -15,6 +15,7 @@ use crate::run::console::Console;
 use crate::run::request::{FileFormat, Outputs};
 use crate::run::startup::provenance;
 use crate::verdict;
+use crate::verdict::allowance::Allowance;
 
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 /// The limit for each code. A broken machine can get every row wrong for as long as the run lasts.
@@ -26,6 +27,7 @@ pub struct Recorder {
     outputs: Outputs,
     console: Arc<Console>,
     min_busbw_gb_s: Option<f64>,
+    allowance: Allowance,
     progress: Progress,
     view: Box<dyn View>,
     /// The time of the latest event. `None` if that event has been saved.
@@ -57,6 +59,7 @@ impl Recorder {
             }
         }
         let mut recorder = Self {
+            allowance: Allowance::of(&record),
             record: Arc::new(record),
             outputs,
             console,
@@ -156,6 +159,7 @@ impl Recorder {
                 verdict::expected::annotate(record, oversubscription, None);
             }
             Event::Finding(finding) => self.add_finding(finding),
+            Event::Suspect(suspect) if self.allowance.excuses(&suspect) => {}
             Event::Suspect(suspect) => {
                 if !record.suspects.iter().any(|old| old.is_same_part(&suspect)) {
                     record.suspects.push(suspect);
@@ -188,7 +192,8 @@ impl Recorder {
         Ok(line)
     }
 
-    fn add_finding(&mut self, finding: Finding) {
+    fn add_finding(&mut self, mut finding: Finding) {
+        self.allowance.apply(&mut finding);
         let findings = &mut Arc::make_mut(&mut self.record).findings;
         if findings
             .iter()
@@ -255,10 +260,11 @@ impl Recorder {
             .is_none()
             && !is_suite
         {
-            let (findings, suspects) = verdict::copies::judge(&self.record);
+            let (findings, mut suspects) = verdict::copies::judge(&self.record);
             findings
                 .into_iter()
                 .for_each(|finding| self.add_finding(finding));
+            suspects.retain(|suspect| !self.allowance.excuses(suspect));
             self.record_mut().suspects.extend(suspects);
         }
         self.record_mut().status = if error.is_some() {

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::setup::UserSettings;
 use crate::job::mpi_version;
-use crate::record::{Record, SCHEMA, Versions};
+use crate::record::{Code, Record, SCHEMA, SavedCode, Versions};
 
 /// Prefixes of the variables that configure the libraries. Other variables are not recorded,
 /// because people share results.
@@ -34,7 +34,7 @@ const SECRET_WORDS: [&str; 7] = [
     "CREDENTIALS",
 ];
 
-pub fn new_record(user: &UserSettings, sysroot: Option<&Path>) -> Record {
+pub fn new_record(user: &UserSettings, sysroot: Option<&Path>, allowed: &[Code]) -> Record {
     let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
     let variables = user.environment.clone().into_iter();
     Record {
@@ -48,7 +48,7 @@ pub fn new_record(user: &UserSettings, sysroot: Option<&Path>) -> Record {
         },
         environment: variables.filter(|(name, _)| is_relevant(name)).collect(),
         sysroot: sysroot.map(|path| text(path.into())),
-
+        allowed: allowed.iter().copied().map(SavedCode::Known).collect(),
         ..Record::default()
     }
 }

@@ -13,6 +13,7 @@ use crate::record::{
     Requirement, Row, Scope, ScopeKind, Severity, Soak, Suspect, Transport,
 };
 use crate::run::recording::Session;
+use crate::verdict::allowance::Allowance;
 
 /// The scope that a team's benchmarks get in the Record.
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +52,7 @@ struct State {
     /// For each rank of the latest benchmark, its number in the job.
     job_ranks: Vec<usize>,
     required: HashSet<Requirement>,
+    allowance: Allowance,
     /// The findings already reported, because many stages can find the same fault.
     reported: HashSet<(Option<String>, String)>,
     stage: CurrentStage,
@@ -70,9 +72,13 @@ struct CurrentStage {
 
 impl<'a> Collector<'a> {
     pub fn new(session: &'a Session<'a>) -> Self {
+        let allowance = session.record().map(|record| Allowance::of(&record));
         Self {
             session,
-            state: Mutex::default(),
+            state: Mutex::new(State {
+                allowance: allowance.unwrap_or_default(),
+                ..State::default()
+            }),
         }
     }
 
@@ -133,6 +139,7 @@ impl<'a> Collector<'a> {
         }
         match (&mut event, &mut state.soak) {
             (Event::Finding(_), _) => {}
+            (Event::Suspect(suspect), _) if state.allowance.excuses(suspect) => return,
             (Event::Suspect(suspect), _) => state.stage.suspect(suspect),
             (_, Some(tally)) => return tally.add(event),
             (Event::Placed { ranks, .. }, _) => {
@@ -218,6 +225,7 @@ impl State {
         {
             finding.message = format!("host {host}: {}", finding.message);
         }
+        self.allowance.apply(finding);
         if finding.severity == Severity::Error {
             stage
                 .first_fault

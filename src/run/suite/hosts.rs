@@ -59,7 +59,9 @@ pub fn doctor(suite: &mut Suite) -> StageResult {
     suite.all_nodes = suite.nodes.len();
     let (findings, suspects) = fleet::compare(&healthy, false);
     collector.report(findings);
-    collector.report_suspects(suspects);
+    if !options.transport_request.allowed.contains(&Code::OddOneOut) {
+        collector.report_suspects(suspects);
+    }
     if let Ok(setup) = setup {
         let transport = setup.transport(&options.transport_request);
         collector.report(output::transport::variables_note(&transport));

@@ -105,7 +105,8 @@ fn derive(
     } else {
         1.0
     };
-    let healthy = |network| (NVLINK_SHARE * nvlink).min(network);
+    let reachable = topology.nics.map_or(1.0, |nics| nics.reachable_share);
+    let healthy = |network: f64| (NVLINK_SHARE * nvlink).min(reachable * network);
     let healthy_gb_s = healthy(network_share * network);
     let tree = healthy(LOOSE_SHARE * tree_gain * network);
     let may_hide = name == "all_reduce" && topology.domains.len() == 2 && !is_ring;

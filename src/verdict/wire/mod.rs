@@ -6,7 +6,7 @@ mod nccl;
 mod pairs;
 mod required;
 
-pub use self::counters::{of_counters, of_mpi};
+pub use self::counters::{LinkFlap, of_counters, of_mpi};
 pub use self::job::JobFacts;
 pub use self::nccl::{of_binding, of_nccl, troubles};
 pub use self::pairs::{ObservedWire, of_pairs};
