@@ -4,18 +4,12 @@
 use super::builder::SettingsBuilder;
 pub use super::builder::{LOADER_PATH, Settings};
 use super::choice::{self, Choice};
+use super::open_mpi::{self, Network};
 use super::{TransportMode, TransportRequest, Variables, kinds};
 use crate::error::Result;
 use crate::machine::Machine;
 use crate::record::{Host, Port, Wire};
 
-/// These keep Open MPI on TCP when it only starts the job. By default it would open the fabric too,
-/// and it can crash there.
-const MPI_FOR_BOOTSTRAP: [(&str, &str); 3] = [
-    ("OMPI_MCA_pml", "ob1"),
-    ("OMPI_MCA_btl", "self,vader,tcp"),
-    ("OMPI_MCA_coll", "^ucc,hcoll"),
-];
 const NETWORK_ONLY: [(&str, &str); 4] = [
     ("NCCL_MNNVL_ENABLE", "0"),
     ("NCCL_NVLS_ENABLE", "0"),
@@ -59,14 +53,7 @@ pub fn derive(
         has_other_ports: host.ports.iter().any(is_left_out),
         settings: Settings::default(),
     };
-    let wants_sockets = request.mode == TransportMode::Named(Wire::Socket);
-    if matches!(data_path, DataPath::NcclUnderMpi | DataPath::Direct)
-        || (data_path != DataPath::Nccl && wants_sockets)
-    {
-        for (name, value) in MPI_FOR_BOOTSTRAP {
-            builder.set_default(name, value);
-        }
-    }
+    builder.settings.variables = for_mpi(request.mode, data_path, user);
     let kind = kinds::of(choice.wire);
     if data_path == DataPath::Direct {
         // Otherwise some builds of libfabric take over the signal handlers when they are loaded.
@@ -87,13 +74,21 @@ pub fn derive(
     Ok(builder.settings)
 }
 
+/// The variables for this program's MPI. They do not depend on the transport that a host selects,
+/// so a host whose setup has failed can still start MPI as the others do.
+pub fn for_mpi(mode: TransportMode, data_path: DataPath, user: &Variables) -> Variables {
+    let network = match (mode, data_path) {
+        (TransportMode::Inherit, _) | (_, DataPath::Nccl) => return Variables::new(),
+        (TransportMode::Named(Wire::Socket), _) => Network::Sockets,
+        (_, DataPath::Direct) => Network::Management,
+        _ => Network::Usual,
+    };
+    open_mpi::variables(network, user)
+}
+
+/// The variables for a job in which MPI only carries a diagnosis.
 pub fn bootstrap_only(user: &Variables) -> Variables {
-    let unset = MPI_FOR_BOOTSTRAP
-        .into_iter()
-        .filter(|(name, _)| !user.contains_key(*name));
-    unset
-        .map(|(name, value)| (name.into(), value.into()))
-        .collect()
+    open_mpi::variables(Network::Management, user)
 }
 
 /// Reports the user's variables that busbw does not set, but that would keep NCCL off the fabric.

@@ -83,9 +83,10 @@ fn each_fabric_is_set_up_and_proven() {
         );
         assert!(!outcome.says_once("busbw set ").stdout.contains("NCCL INFO"));
         let record = outcome.record("r.json");
-        assert_eq!(
-            record["transport"]["variables"]["OMPI_MCA_coll"],
-            "^ucc,hcoll"
+        assert!(
+            !record["transport"]["variables"]
+                .to_string()
+                .contains("OMPI_")
         );
         assert!(
             record["transport"]["evidence"]
