@@ -20,17 +20,19 @@ pub enum Wire {
     Infiniband,
     Efa,
     EfaGda,
+    Slingshot,
 }
 
 impl Wire {
     /// The wires that a user can name, in the order of the table in `transport::kinds`.
-    pub const NAMED: [Self; 7] = [
+    pub const NAMED: [Self; 8] = [
         Self::Efa,
         Self::EfaGda,
         Self::Infiniband,
         Self::Roce,
         Self::Gib,
         Self::Tcpxo,
+        Self::Slingshot,
         Self::Socket,
     ];
 
@@ -39,7 +41,7 @@ impl Wire {
         match self {
             Self::Efa | Self::EfaGda => Some(Self::Efa),
             Self::Roce | Self::Gib => Some(Self::Roce),
-            Self::Infiniband => Some(self),
+            Self::Infiniband | Self::Slingshot => Some(self),
             Self::Socket | Self::Tcpxo | Self::Verbs => None,
         }
     }

@@ -15,7 +15,8 @@ pub struct Descriptor {
     pub can_be_named: bool,
 
     // Finding it on a host.
-    /// Set if the transport has its own kind of port in `/sys/class/infiniband`.
+    /// Set if the transport has its own kind of port. `survey` adds those that are not in
+    /// `/sys/class/infiniband`.
     pub ports: Option<RdmaPorts>,
     /// The NCCL plugin to search for. A plugin that transports share is listed by one of them.
     pub plugin: Option<PluginSearch>,
@@ -97,6 +98,8 @@ impl Descriptor {
 /// A kind of RDMA port.
 pub struct RdmaPorts {
     pub search: PortSearch,
+    /// Whether it is used through libibverbs, and has counters in `/sys/class/infiniband`.
+    pub is_verbs_device: bool,
     /// The libibverbs provider, if all ports of this kind use the same one.
     pub provider_library: Option<&'static str>,
     /// No port of this kind serves the front end or storage, so none is left out.

@@ -4,7 +4,7 @@ use crate::harness::Run;
 use crate::trees::Tree;
 
 /// The variables that `eval` adds to a shell.
-fn exports(run: Run) -> String {
+pub fn exports(run: Run) -> String {
     run.env("LD_LIBRARY_PATH", "/mine")
         .exits(0)
         .stdout
@@ -12,7 +12,7 @@ fn exports(run: Run) -> String {
         .replace('\n', " ")
 }
 
-fn env(tree: &Tree, flags: &str) -> Run {
+pub fn env(tree: &Tree, flags: &str) -> Run {
     let line = format!(
         r#"env | sort >before; settings=$(busbw env {flags}) || exit; eval "$settings"; env | sort | comm -13 before -"#
     );

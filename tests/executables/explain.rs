@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::harness::{Run, codes};
 
-fn explain(log: impl AsRef<[u8]>, flags: &str, exit_code: i32) -> Value {
+pub fn explain(log: impl AsRef<[u8]>, flags: &str, exit_code: i32) -> Value {
     Run::shell(&format!("busbw explain log --format json {flags}"))
         .file("log", log)
         .exits(exit_code)

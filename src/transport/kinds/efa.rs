@@ -3,7 +3,7 @@
 use super::ofi;
 use crate::error::Result;
 use crate::machine::PortSearch;
-use crate::record::{Code, Host, PluginKind, Severity, Wire};
+use crate::record::{Code, Host, Wire};
 use crate::transport::builder::SettingsBuilder;
 use crate::transport::descriptor::{Descriptor, LogEvidence, RdmaPorts};
 use crate::transport::host_check::HostCheck;
@@ -15,6 +15,7 @@ pub const DESCRIPTOR: Descriptor = Descriptor {
             matches: |port| port.driver == "efa" || port.pci_id.starts_with("1d0f:efa"),
             has_gids: false,
         },
+        is_verbs_device: true,
         provider_library: Some("libefa"),
         all_in_fabric: true,
         is_often_unplugged: false,
@@ -47,7 +48,9 @@ const PORTS_BY_PRODUCT: [(&str, usize); 9] = [
 ];
 
 pub fn configure_nccl(settings: &mut SettingsBuilder) -> Result<()> {
-    ofi::configure(settings, "efa");
+    settings.require("FI_PROVIDER", "efa");
+    ofi::select_plugin(settings);
+    ofi::add_libfabric_folder(settings);
     Ok(())
 }
 
@@ -64,12 +67,8 @@ fn expected_ports(host: &Host) -> Option<(&'static str, usize)> {
 }
 
 fn check_plugin(check: &mut HostCheck) {
-    let host = check.host;
-    if matches!(host.selected, Some(Wire::Efa | Wire::EfaGda))
-        && host.plugin(PluginKind::Ofi).is_none()
-        && !host.gpus.is_empty()
-    {
-        check.report_missing_plugin(Severity::Error, "aws-ofi-nccl", "/opt/amazon/ofi-nccl");
+    if matches!(check.host.selected, Some(Wire::Efa | Wire::EfaGda)) {
+        ofi::check_plugin(check, "/opt/amazon/ofi-nccl");
     }
 }
 

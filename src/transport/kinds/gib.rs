@@ -12,7 +12,7 @@ pub const DESCRIPTOR: Descriptor = Descriptor {
     plugin: Some(PluginSearch {
         kind: PluginKind::Gib,
         folders: &["/usr/local/gib/lib64", "/home/kubernetes/bin/gib/lib64"],
-        files: &[],
+        signature: None,
         matches: |folder, _| parent(folder).ends_with("/gib"),
         script: |folder| Some(format!("{}/scripts/set_nccl_env.sh", parent(folder))),
     }),

@@ -11,6 +11,7 @@ pub const DESCRIPTOR: Descriptor = Descriptor {
             matches: |port| port.link_layer == "infiniband",
             has_gids: false,
         },
+        is_verbs_device: true,
         provider_library: None,
         all_in_fabric: false,
         is_often_unplugged: false,

@@ -5,6 +5,7 @@ pub mod efa_gda;
 mod gib;
 mod infiniband;
 mod roce;
+mod slingshot;
 mod socket;
 mod tcpxo;
 mod verbs;
@@ -25,6 +26,7 @@ pub static ALL: &[Descriptor] = &[
     roce::DESCRIPTOR,
     gib::DESCRIPTOR,
     tcpxo::DESCRIPTOR,
+    slingshot::DESCRIPTOR,
     socket::DESCRIPTOR,
     verbs::DESCRIPTOR,
 ];
@@ -44,6 +46,11 @@ pub fn named() -> impl Iterator<Item = Wire> {
 pub fn rdma_ports() -> impl DoubleEndedIterator<Item = (Wire, &'static RdmaPorts)> {
     ALL.iter()
         .filter_map(|kind| Some((kind.wire, kind.ports.as_ref()?)))
+}
+
+/// Whether ports of this kind are verbs devices, as all are but Slingshot's.
+pub fn is_verbs_device(kind: Wire) -> bool {
+    (of(kind).ports.as_ref()).is_none_or(|ports| ports.is_verbs_device)
 }
 
 /// The transports that NCCL may mean by this name. Those that share a plugin share its name.

@@ -14,6 +14,7 @@ pub const DESCRIPTOR: Descriptor = Descriptor {
             matches: |port| port.link_layer == "ethernet",
             has_gids: true,
         },
+        is_verbs_device: true,
         provider_library: None,
         all_in_fabric: false,
         is_often_unplugged: true,

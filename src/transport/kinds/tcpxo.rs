@@ -19,7 +19,7 @@ pub const DESCRIPTOR: Descriptor = Descriptor {
             "/var/lib/tcpxo/lib64",
             "/usr/local/tcpxo/lib64",
         ],
-        files: &[],
+        signature: None,
         // Fast Socket is installed in the same folder, so only the script identifies this plugin.
         matches: |_, _| false,
         script: |folder| Some(format!("{folder}/nccl-env-profile.sh")),

@@ -80,12 +80,8 @@ pub fn facts(message: &str, mut found: impl FnMut(Fact)) {
             .map(|(network, _)| Fact::Network(name(network)))
     } else if after("NET/OFI Selected ").is_some() {
         word_after("rovider is ").map(|provider| Fact::Provider(name(provider)))
-    } else if after("NET/IB : Using").is_some() {
-        let devices = message
-            .split("OOB")
-            .next()
-            .unwrap_or_default()
-            .trim_start_matches("NET/IB");
+    } else if let Some(rest) = after("NET/IB : Using").or_else(|| after("NET/SPCX : Using")) {
+        let devices = rest.split("OOB").next().unwrap_or_default();
         for (kind, ports) in kinds::rdma_ports() {
             if ports
                 .log_suffix
