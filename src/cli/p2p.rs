@@ -90,7 +90,7 @@ pub struct Flags {
     /// give SENDER,RECEIVER
     #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = QUEUES)]
     device: Vec<String>,
-    /// libfabric provider: efa, "verbs;ofi_rxm", tcp or shm [default: chosen from the transport]
+    /// libfabric provider: efa, cxi, "verbs;ofi_rxm", tcp or shm [default: chosen from the transport]
     #[arg(long, value_name = "NAME", help_heading = QUEUES)]
     provider: Option<String>,
     /// Messages in flight on each queue pair

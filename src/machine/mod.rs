@@ -5,11 +5,14 @@
 //! error.
 
 mod counters;
+mod cxi;
 mod gpus;
 pub mod hostlist;
+mod loader;
 mod memory;
 mod numa;
 mod pci;
+mod plugins;
 mod ports;
 mod search;
 mod software;

@@ -31,8 +31,8 @@ pub struct PluginSearch {
     pub kind: PluginKind,
     /// Where the vendor installs it. These folders are usually not in the loader's path.
     pub folders: &'static [&'static str],
-    /// The file names that it may have apart from `libnccl-net.so`.
-    pub files: &'static [&'static str],
+    /// Text that only this plugin's file contains, for when its path does not give it away.
+    pub signature: Option<&'static str>,
     /// Whether the plugin with this folder and file name is of this kind.
     pub matches: fn(folder: &str, file: &str) -> bool,
     /// The path of the vendor's script of variables. If that file exists, it too proves the kind.

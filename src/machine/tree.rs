@@ -110,6 +110,15 @@ impl Machine {
         Some(lines)
     }
 
+    /// Whether `text` occurs in the first part of a file, where a library has its names and strings.
+    /// Loading a library to ask it would run its code. The file is not captured.
+    pub(super) fn contains(&self, path: &str, text: &str) -> Option<bool> {
+        let mut start = Vec::new();
+        let file = File::open(self.locate(path)).ok()?;
+        file.take(16 << 20).read_to_end(&mut start).ok()?;
+        Some(memchr::memmem::find(&start, text.as_bytes()).is_some())
+    }
+
     /// Whether the file exists. A capture saves it without its contents.
     pub(crate) fn has_file(&self, path: impl AsRef<Path>) -> bool {
         let found = fs::metadata(self.locate(&path)).is_ok_and(|file| !file.is_dir());

@@ -1,7 +1,5 @@
 //! What a machine shows of itself.
 
-use std::collections::BTreeMap;
-
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -25,11 +23,6 @@ pub struct Host {
     pub gpu_interfaces: usize,
     /// Entries of `/dev/aperture_devices`, which TCPXO needs.
     pub aperture_devices: usize,
-    /// For a transport whose NICs are not RDMA ports, the device nodes that its survey found.
-    // It is left out of the schema as long as no transport fills it in.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    #[schemars(skip)]
-    pub nic_devices: BTreeMap<Wire, Vec<String>>,
     pub gdrdrv: Access,
     pub imex_channel: Access,
     /// What `auto` takes here, and why.
@@ -76,7 +69,7 @@ pub struct Pci {
 pub struct Port {
     pub device: String,
     pub number: u32,
-    /// `efa`, `infiniband` or `roce`, from the driver and the link layer.
+    /// `efa`, `infiniband`, `roce` or `slingshot`, from the driver and the link layer.
     pub kind: Option<Wire>,
     pub driver: Option<String>,
     pub firmware: Option<String>,
@@ -178,6 +171,17 @@ pub struct Plugin {
     pub script: Option<String>,
     /// It exports the interface that EFA-GDA needs.
     pub has_gin: Option<bool>,
+    /// The loader finds it without a change to `LD_LIBRARY_PATH`.
+    #[serde(default)]
+    pub on_loader_path: bool,
+    /// `NCCL_NET_PLUGIN` names it.
+    #[serde(default)]
+    pub is_named: bool,
+}
+
+impl Plugin {
+    /// The file that NCCL loads if `NCCL_NET_PLUGIN` is not set.
+    pub const DEFAULT_FILE: &str = "libnccl-net.so";
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
@@ -194,6 +198,13 @@ impl Host {
             .plugins
             .iter()
             .find(|plugin| plugin.kind == kind)
+    }
+
+    /// The plugin that NCCL tries first if busbw sets nothing.
+    pub fn loaded_plugin(&self) -> Option<&Plugin> {
+        self.software.plugins.iter().find(|plugin| {
+            plugin.on_loader_path && (plugin.is_named || plugin.file == Plugin::DEFAULT_FILE)
+        })
     }
 
     pub fn fabric(&self) -> impl Iterator<Item = &Port> {

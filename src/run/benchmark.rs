@@ -20,7 +20,7 @@ use crate::machine::Machine;
 use crate::record::{Backend, Event, Host, Record};
 use crate::transport::TransportMode;
 use crate::transport::logging::LogSettings;
-use crate::transport::settings::DataPath;
+use crate::transport::settings::{self, DataPath};
 
 pub enum Work {
     Single(Box<dyn Workload>),
@@ -133,6 +133,10 @@ impl Prepared {
         });
         if let Work::Suite(_) = work {
             setup = suite::add_scan_variables(setup, data_path, transport_request, &user, &machine);
+        } else if setup.is_err() {
+            // This host must start MPI as the others do, so that it can report the failure.
+            let mode = transport_request.mode;
+            process::set_variables(&settings::for_mpi(mode, data_path, &user.effective));
         }
         let setup = setup.and_then(|setup| setup.apply(&user).map(|log| (setup, log)));
         if setup.is_ok() && data_path != DataPath::Mpi {

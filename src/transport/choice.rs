@@ -64,6 +64,9 @@ pub fn is_usable(host: &Host, port: &Port) -> bool {
 
 /// The library that is needed to use the port, if it is not installed.
 pub fn missing_library(host: &Host, port: &Port) -> Option<&'static str> {
+    if !port.kind.is_none_or(kinds::is_verbs_device) {
+        return None;
+    }
     let of_kind = port
         .kind
         .and_then(|kind| kinds::of(kind).ports.as_ref()?.provider_library);

@@ -44,7 +44,7 @@ impl HostCheck<'_> {
             severity,
             Code::PluginMissing,
             format!("the fabric needs NCCL's {name} plugin, which was not found"),
-            format!("nothing in {folder} or LD_LIBRARY_PATH"),
+            format!("nothing in {folder}, LD_LIBRARY_PATH or the folders of ld.so.conf"),
             "Install it, or mount it into the container.",
         );
     }

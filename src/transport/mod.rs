@@ -10,6 +10,8 @@ pub mod host_check;
 pub mod kinds;
 pub mod log;
 pub mod logging;
+mod open_mpi;
+pub mod plugins;
 pub mod settings;
 
 use std::collections::BTreeMap;

@@ -17,8 +17,10 @@ mod memcpy;
 mod nccl_faults;
 mod nccl_releases;
 mod nvbandwidth;
+mod open_mpi;
 mod p2p;
 mod parsers;
+mod plugins;
 mod proof;
 mod refusals;
 mod results;
@@ -26,6 +28,7 @@ mod rma;
 mod scan;
 #[path = "../rigs/skip.rs"]
 mod skip;
+mod slingshot;
 mod softroce;
 mod stalls;
 mod suite;

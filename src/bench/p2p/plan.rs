@@ -67,7 +67,7 @@ impl Plan {
     pub fn backend_for(&self, wire: Wire, buffers: Buffers) -> Backend {
         self.backend.unwrap_or(match wire.port_kind() {
             _ if self.provider.is_some() => Backend::Fabric,
-            Some(Wire::Efa) => Backend::Fabric,
+            Some(Wire::Efa | Wire::Slingshot) => Backend::Fabric,
             Some(_) => Backend::Verbs,
             None if !self.devices.is_empty() => Backend::Verbs,
             None if buffers == Buffers::Gpu => Backend::Nccl,
@@ -88,6 +88,7 @@ impl Plan {
         let provider = (backend == Backend::Fabric).then(|| {
             let usual = match wire.port_kind() {
                 Some(Wire::Efa) => "efa",
+                Some(Wire::Slingshot) => "cxi",
                 Some(_) => "verbs;ofi_rxm",
                 None if is_one_host && self.devices.is_empty() => "shm",
                 None => "tcp",
@@ -145,8 +146,11 @@ impl Plan {
 impl TransferMethod {
     /// Whether it drives RDMA ports itself.
     pub fn has_ports(&self) -> bool {
-        let is_rdma =
-            |provider: &String| provider.starts_with("efa") || provider.starts_with("verbs");
+        let is_rdma = |provider: &String| {
+            ["efa", "verbs", "cxi"]
+                .iter()
+                .any(|name| provider.starts_with(name))
+        };
         self.backend == Backend::Verbs || self.provider.as_ref().is_some_and(is_rdma)
     }
 }

@@ -35,7 +35,7 @@ impl Doctor<'_> {
             return self.conclude(vec![diagnosis], record);
         }
         // A broken fabric must not keep MPI from starting.
-        process::set_variables(&settings::bootstrap_only(&self.user.environment));
+        process::set_variables(&settings::bootstrap_only(&self.user.effective));
         let outputs = Outputs {
             json: self.json,
             ..Outputs::default()

@@ -13,7 +13,7 @@ use crate::record::{Host, Transport};
 use crate::transport::choice::{self, Choice};
 use crate::transport::logging::LogSettings;
 use crate::transport::settings::{self, DataPath, LOADER_PATH, Settings};
-use crate::transport::{TransportRequest, Variables, fabric};
+use crate::transport::{TransportRequest, Variables, fabric, plugins};
 
 /// Set when the process restarts itself. It holds the process id, a colon, and the user's original
 /// `LD_LIBRARY_PATH`.
@@ -75,6 +75,7 @@ impl UserSettings {
 /// Reads this host, marks its fabric, and records the transport that `auto` would take.
 pub fn survey(machine: &Machine, user: &UserSettings) -> Host {
     let mut host = machine.survey(user.loader_path());
+    plugins::add_named(machine, &mut host, &user.effective);
     fabric::mark(&mut host);
     // NCCL from a Python wheel has no version in its file name, so ask the library. That is safe
     // here, because the call does not make NCCL read its variables.

@@ -90,7 +90,16 @@ pub(super) fn add_scan_variables(
     user: &UserSettings,
     machine: &Machine,
 ) -> Result<Setup> {
+    // Unless MPI moves the data, keep it off the fabric, which may be broken.
+    let mpi_path = match data_path {
+        DataPath::NcclUnderMpi => DataPath::Direct,
+        other => other,
+    };
+    let for_mpi = settings::for_mpi(transport_request.mode, mpi_path, &user.effective);
     let extended = setup.and_then(|mut setup| {
+        let variables = &mut setup.settings.variables;
+        variables.retain(|name, _| !name.starts_with("OMPI_"));
+        variables.extend(for_mpi.clone());
         let Setup { host, choice, .. } = &setup;
         if choice.wire.port_kind().is_some() {
             let direct = settings::derive(
@@ -111,8 +120,8 @@ pub(super) fn add_scan_variables(
         }
         Ok(setup)
     });
-    if extended.is_err() && data_path == DataPath::NcclUnderMpi {
-        process::set_variables(&settings::bootstrap_only(&user.environment));
+    if extended.is_err() {
+        process::set_variables(&for_mpi);
     }
     extended
 }

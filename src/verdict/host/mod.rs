@@ -91,7 +91,7 @@ fn check_ports(check: &mut HostCheck) {
         Code::DeviceUnusable,
         "are visible, but cannot be opened",
         why_unopenable,
-        "Load ib_uverbs. In a container, request the RDMA devices: mounting /dev is not enough.",
+        "Load ib_uverbs, or cxi_user for Slingshot. In a container, request the RDMA devices: mounting /dev is not enough.",
     );
     report_ports(
         check,
@@ -201,9 +201,11 @@ fn check_limits(check: &mut HostCheck) {
 }
 
 fn why_unopenable(port: &Port) -> Option<String> {
+    let is_verbs = port.kind.is_none_or(kinds::is_verbs_device);
+    let folder = if is_verbs { "/dev/infiniband" } else { "/dev" };
     match port.access {
-        Access::Missing => Some("no node in /dev/infiniband".into()),
-        Access::Denied => Some("its node in /dev/infiniband refuses to open".into()),
+        Access::Missing => Some(format!("no node in {folder}")),
+        Access::Denied => Some(format!("its node in {folder} refuses to open")),
         Access::Open | Access::Unknown => None,
     }
 }

@@ -3,7 +3,7 @@
 use super::job::JobFacts;
 use super::required::unmet_without_log;
 use crate::record::{Code, Finding, PortActivity, Transport};
-use crate::transport::TransportRequest;
+use crate::transport::{TransportRequest, kinds};
 
 /// Judges a run over MPI, which does not say which transport it used. The counters can prove only
 /// that the fabric was idle, because other jobs' traffic moves them too.
@@ -21,8 +21,9 @@ pub fn of_mpi(
         return findings;
     };
     let ports = Vec::from_iter(activity.iter().filter(|port| port.is_rdma()));
+    let has_counters = !ports.is_empty() && kinds::is_verbs_device(selected);
     findings.push(
-        if !ports.is_empty() && ports.iter().all(|port| port.carried_traffic == Some(false)) {
+        if has_counters && ports.iter().all(|port| port.carried_traffic == Some(false)) {
             let message = format!(
                 "{selected} was selected, but no RDMA port carried anything: MPI went over sockets"
             );
