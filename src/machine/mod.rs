@@ -6,12 +6,15 @@
 
 mod bonds;
 mod counters;
+mod cxi;
 mod gpus;
 pub mod hostlist;
 mod interfaces;
+mod loader;
 mod memory;
 mod numa;
 mod pci;
+mod plugins;
 mod ports;
 mod search;
 mod software;

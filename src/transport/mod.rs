@@ -11,6 +11,8 @@ pub mod kinds;
 pub mod log;
 pub mod logging;
 pub mod nic_list;
+mod open_mpi;
+pub mod plugins;
 pub mod settings;
 
 use std::collections::BTreeMap;

@@ -19,8 +19,10 @@ mod nccl_faults;
 mod nccl_releases;
 mod nics;
 mod nvbandwidth;
+mod open_mpi;
 mod p2p;
 mod parsers;
+mod plugins;
 mod proof;
 mod refusals;
 mod results;
@@ -28,6 +30,7 @@ mod rma;
 mod scan;
 #[path = "../rigs/skip.rs"]
 mod skip;
+mod slingshot;
 mod softroce;
 mod stalls;
 mod suite;

@@ -14,7 +14,7 @@ use crate::transport::choice::{self, Choice};
 use crate::transport::logging::LogSettings;
 use crate::transport::nic_list::{self, NicFilter};
 use crate::transport::settings::{self, DataPath, LOADER_PATH, Settings};
-use crate::transport::{TransportMode, TransportRequest, Variables, fabric};
+use crate::transport::{TransportMode, TransportRequest, Variables, fabric, plugins};
 
 /// Set when the process restarts itself. It holds the process id, a colon, and the user's original
 /// `LD_LIBRARY_PATH`.
@@ -77,6 +77,7 @@ impl UserSettings {
 pub fn survey(machine: &Machine, request: &TransportRequest, user: &UserSettings) -> Host {
     let mut host = machine.survey(user.loader_path());
     host.nic_list = nic_list::given(request, &user.effective);
+    plugins::add_named(machine, &mut host, &user.effective);
     fabric::mark(&mut host);
     // NCCL from a Python wheel has no version in its file name, so ask the library. That is safe
     // here, because the call does not make NCCL read its variables.
