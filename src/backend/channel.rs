@@ -16,6 +16,8 @@ pub struct ChannelBuffers<'a> {
     /// The GPU's index, if the buffers are in GPU memory.
     pub gpu: Option<usize>,
     pub dma_buf: Option<BorrowedFd<'a>>,
+    /// `dma_buf` is mapped over PCIe, for the NIC's Data Direct function.
+    pub data_direct: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -11,7 +11,7 @@ use super::transport::{self, RequireFlag, TransportFlags};
 use super::values::{self, at_least, between, one_of};
 use super::variables::Variables;
 use crate::backend::verbs::Route;
-use crate::bench::p2p::Plan;
+use crate::bench::p2p::{GpuId, Plan};
 use crate::error::{ErrorKind, Result};
 use crate::measure::sizes;
 use crate::output::pairs::Table;
@@ -58,6 +58,10 @@ pub struct Flags {
     /// host or gpu [default: gpu where there is one]
     #[arg(long, value_parser = one_of(&[Buffers::Host, Buffers::Gpu]), help_heading = WHAT)]
     buffers: Option<Buffers>,
+    /// The GPU that has a pair's buffers, as an index or a PCI bus id, or SENDER,RECEIVER [default:
+    /// the nearest to each NIC]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = gpu_id, help_heading = WHAT)]
+    gpu: Vec<GpuId>,
 
     /// First size; K, M and G are powers of 1024 [default: 8]
     #[arg(short = 'b', long, value_name = "SIZE", allow_hyphen_values = true, help_heading = SIZES)]
@@ -96,9 +100,9 @@ pub struct Flags {
     /// Messages in flight on each queue pair
     #[arg(long, value_name = "N", default_value = "64", value_parser = between(1, 4096), help_heading = QUEUES)]
     depth: usize,
-    /// Number of queue pairs in each verbs connection
-    #[arg(long, value_name = "N", default_value = "1", value_parser = between(1, 64), help_heading = QUEUES)]
-    queue_pairs: usize,
+    /// Number of queue pairs in each verbs connection [default: NCCL_IB_QPS_PER_CONNECTION, or 1]
+    #[arg(long, value_name = "N", value_parser = between(1, 128), help_heading = QUEUES)]
+    queue_pairs: Option<usize>,
     /// Send messages from host memory inline, up to this size
     #[arg(long, value_name = "BYTES", default_value = "128", value_parser = between(0, 1 << 20), help_heading = QUEUES)]
     inline: usize,
@@ -112,6 +116,12 @@ pub struct Flags {
     /// Traffic class for RoCE [default: NCCL_IB_TC, or 0]
     #[arg(long, value_name = "N", help_heading = QUEUES)]
     traffic_class: Option<u8>,
+    /// Index into the port's partition table, for verbs [default: NCCL_IB_PKEY, or 0]
+    #[arg(long, alias = "pkey_index", value_name = "N", help_heading = QUEUES)]
+    pkey_index: Option<u16>,
+    /// Path MTU for verbs: 256, 512, 1024, 2048 or 4096 [default: the smaller of the two ports']
+    #[arg(short = 'm', long, value_name = "BYTES", value_parser = mtu, help_heading = QUEUES)]
+    mtu: Option<usize>,
 
     /// Run only K rounds, spread evenly, so that each host is measured against K peers
     #[arg(long, value_name = "K", value_parser = at_least(1), help_heading = SCAN)]
@@ -137,6 +147,26 @@ fn backend(name: &str) -> std::result::Result<Option<Backend>, String> {
     }
 }
 
+fn mtu(text: &str) -> std::result::Result<usize, String> {
+    let bytes = values::size(text).filter(|&bytes| Route::is_mtu(bytes));
+    bytes.ok_or_else(|| "expected 256, 512, 1024, 2048 or 4096".into())
+}
+
+/// An index, or a bus id as nvidia-smi or lspci prints it.
+fn gpu_id(text: &str) -> std::result::Result<GpuId, String> {
+    let parts = text.strip_suffix(".0").unwrap_or(text).split(':');
+    let numbers =
+        Option::<Vec<u32>>::from_iter(parts.map(|part| u32::from_str_radix(part, 16).ok()));
+    match (text.parse(), numbers.as_deref()) {
+        (Ok(index), _) => Ok(GpuId::Index(index)),
+        (_, Some([bus, device])) => Ok(GpuId::Pci(format!("0000:{bus:02x}:{device:02x}"))),
+        (_, Some([domain, bus, device])) => {
+            Ok(GpuId::Pci(format!("{domain:04x}:{bus:02x}:{device:02x}")))
+        }
+        _ => Err("expected a GPU's index, or a PCI bus id like 0000:1b:00.0".into()),
+    }
+}
+
 pub fn main(program: &str) -> u8 {
     entry::parse_and_run(program, Convention::NcclTests, Flags::request)
 }
@@ -155,12 +185,15 @@ impl Flags {
                     .and_then(|number| u8::try_from(number).ok()),
             )
         };
+        let buffers = self
+            .buffers
+            .or((!self.gpu.is_empty()).then_some(Buffers::Gpu));
         let plan = Plan {
             pattern: self.pattern,
             verb: self.op,
             mode: self.mode,
             backend: self.backend,
-            buffers: self.buffers,
+            buffers,
             sizes: self.sizes()?,
             iterations: self.iters,
             warmups: self.warmup_iters,
@@ -173,16 +206,20 @@ impl Flags {
                 })),
             queueing: Queueing {
                 depth: self.depth,
-                queue_pairs: self.queue_pairs,
+                queue_pairs: self.queue_pairs.unwrap_or(1),
                 inline_bytes: self.inline,
                 signal_every: self.signal_every,
             },
+            has_queue_pairs: self.queue_pairs.is_some(),
+            gpus: self.gpu,
             devices: self.device,
             provider: self.provider,
             route: Route {
                 gid_index: self.gid_index.or(byte("NCCL_IB_GID_INDEX")?),
                 traffic_class: self.traffic_class,
                 service_level: byte("NCCL_IB_SL")?.unwrap_or(0),
+                pkey_index: self.pkey_index,
+                mtu: self.mtu,
             },
             rounds: self.rounds,
             topology: self.topology,
@@ -195,7 +232,7 @@ impl Flags {
         };
         let view = Box::new(Table);
         let options = Options {
-            backend: match (self.backend, self.buffers) {
+            backend: match (self.backend, buffers) {
                 (Some(Backend::Mpi), _) => Some(Backend::Mpi),
                 (Some(Backend::Nccl), _) | (_, Some(Buffers::Gpu)) => Some(Backend::Nccl),
                 (_, buffers) => buffers.map(|_| Backend::Cpu),
@@ -237,6 +274,22 @@ impl Flags {
             (
                 "a pair has two devices at most",
                 "Use --pattern scan for more.",
+            )
+        } else if !self.gpu.is_empty() && self.pattern != Pairing::Pair {
+            (
+                "--gpu is for a pair",
+                "Leave it out: the other patterns give each NIC the nearest GPU.",
+            )
+        } else if self.gpu.len() > 2 {
+            (
+                "a pair has two GPUs at most",
+                "Give one, or SENDER,RECEIVER.",
+            )
+        } else if !self.gpu.is_empty() && (is(Backend::Mpi) || self.buffers == Some(Buffers::Host))
+        {
+            (
+                "--gpu needs buffers in GPU memory",
+                "Leave --buffers host and --backend mpi out.",
             )
         } else if is(Backend::Mpi) && self.buffers == Some(Buffers::Gpu) {
             (

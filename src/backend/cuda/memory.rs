@@ -5,8 +5,11 @@ use std::os::fd::{FromRawFd, OwnedFd};
 
 use cudarc::driver::sys::{self, CUdeviceptr};
 
-use super::Context;
-use crate::error::Result;
+use super::{Context, Driver};
+use crate::error::{ErrorKind, Result};
+
+/// The first CUDA version that can map a DMA-BUF over PCIe.
+const PCIE_MAPPING_CUDA: u32 = 12_080;
 
 #[derive(Debug)]
 pub struct DeviceBuffer {
@@ -42,7 +45,24 @@ impl DeviceBuffer {
             .attribute(supported)
             .ok()
             .filter(|&has| has != 0)?;
-        self.context.make_current().ok()?;
+        self.export(0).ok()
+    }
+
+    /// Like `dma_buf`, but the NIC goes through the GPU's PCIe link. On a Grace host it would
+    /// otherwise go through the CPU.
+    pub fn pcie_dma_buf(&self) -> Result<OwnedFd> {
+        let flag = sys::CUmemRangeFlags::CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE;
+        if Driver::load()?.cuda_version < PCIE_MAPPING_CUDA {
+            return Err(ErrorKind::Unsupported.error(
+                "the GPU driver is too old to map memory over PCIe",
+                "Install a driver for CUDA 12.8 or later.",
+            ));
+        }
+        self.export(flag as u64)
+    }
+
+    fn export(&self, flags: u64) -> Result<OwnedFd> {
+        self.context.make_current()?;
         let (kind, mut file) = (
             sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD,
             -1,
@@ -54,10 +74,9 @@ impl DeviceBuffer {
                 self.address,
                 self.bytes,
                 kind,
-                0
-            ))
-            .ok()?;
-            Some(OwnedFd::from_raw_fd(file))
+                flags
+            ))?;
+            Ok(OwnedFd::from_raw_fd(file))
         }
     }
 

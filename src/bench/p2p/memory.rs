@@ -36,6 +36,7 @@ pub struct Memory {
     kind: Kind,
     /// The size of the outbox, and of the inbox.
     bytes: usize,
+    data_direct: bool,
 }
 
 enum Kind {
@@ -70,29 +71,38 @@ impl Gpu {
 }
 
 impl Memory {
-    /// Host memory comes from the calling thread's NUMA node.
-    pub fn new(bytes: usize, gpu: Option<Rc<Gpu>>) -> Result<Self> {
+    /// Host memory comes from the calling thread's NUMA node. `data_direct` is only for a GPU.
+    pub fn new(bytes: usize, gpu: Option<Rc<Gpu>>, data_direct: bool) -> Result<Self> {
         let bytes = (bytes + ACK_BYTES).next_multiple_of(GPU_PAGE / 2);
         let kind = if let Some(gpu) = gpu {
             let buffer = DeviceBuffer::new(gpu.context, 2 * bytes)?;
-            let file = buffer.dma_buf();
+            let file = match data_direct.then(|| buffer.pcie_dma_buf()) {
+                None => buffer.dma_buf(),
+                Some(Ok(file)) => Some(file),
+                Some(Err(error)) => return buffer.close().and(Err(error)),
+            };
             Kind::Gpu(buffer, file, gpu)
         } else {
             let mut buffer = host::reserve(2 * bytes, "-e")?;
             host::touch(&mut buffer);
             Kind::Host(buffer)
         };
-        Ok(Self { kind, bytes })
+        Ok(Self {
+            kind,
+            bytes,
+            data_direct,
+        })
     }
 
     pub fn channel_buffers(&mut self) -> Result<ChannelBuffers<'_>> {
-        let bytes = self.bytes;
+        let (bytes, data_direct) = (self.bytes, self.data_direct);
         Ok(match &mut self.kind {
             Kind::Host(buffer) => ChannelBuffers {
                 address: buffer.as_mut_ptr() as u64,
                 bytes,
                 gpu: None,
                 dma_buf: None,
+                data_direct: false,
             },
             Kind::Gpu(buffer, file, gpu) => {
                 // Libraries query the CUDA driver about the pointer, which needs a current context.
@@ -102,6 +112,7 @@ impl Memory {
                     bytes,
                     gpu: Some(gpu.index),
                     dma_buf: file.as_ref().map(AsFd::as_fd),
+                    data_direct,
                 }
             }
         })

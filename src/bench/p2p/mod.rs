@@ -6,7 +6,9 @@
 
 mod channel_engine;
 mod controller;
+mod data_direct;
 mod engine;
+mod gpu_choice;
 mod layout;
 mod memory;
 mod nccl;
@@ -15,6 +17,7 @@ mod plan;
 mod protocol;
 mod report;
 mod scan;
+mod site;
 mod survey;
 mod task;
 mod worker;
@@ -22,7 +25,7 @@ mod worker;
 use serde_json::{Value, json};
 
 use self::controller::Controller;
-pub use self::plan::Plan;
+pub use self::plan::{GpuId, Plan};
 pub use self::survey::read_topology;
 use self::worker::Worker;
 use crate::bench::{BenchContext, Carrier, Workload};
@@ -53,7 +56,9 @@ fn run(plan: &Plan, has_gpus: bool, wire: Wire, ctx: BenchContext) -> Result<Car
     let (method, host) = (&plan.method(wire, has_gpus, ctx)?, ctx.host);
     let job = ctx.job;
     heartbeat::step("the opening of ports");
-    let (layout, switches) = survey::take(plan, method, host, ctx)?;
+    let plan = &site::apply(plan, method, ctx)?;
+    let (mut layout, switches) = survey::take(plan, method, host, ctx)?;
+    data_direct::choose(&mut layout, method, ctx)?;
     let mut worker = Worker::open(plan, method, &layout, host, ctx)?;
     let result = if job.rank() == 0 {
         let mut controller = Controller::new(plan, &mut worker, job);

@@ -24,6 +24,13 @@ pub struct Plan {
     pub warmups: Option<usize>,
     pub duration: Duration,
     pub queueing: Queueing,
+    /// `--queue-pairs` was given, so NCCL's variable does not apply.
+    #[serde(skip)]
+    pub has_queue_pairs: bool,
+    /// The GPU of both ends of a pair, or of the sender and the receiver. If it is empty, each NIC
+    /// gets the nearest.
+    #[serde(skip)]
+    pub gpus: Vec<GpuId>,
     /// This and `route` are not serialised, because they may differ between hosts.
     #[serde(skip)]
     pub devices: Vec<String>,
@@ -50,6 +57,15 @@ pub struct Plan {
     /// The command line that repeats this run, with the flags that affect the rate.
     #[serde(skip)]
     pub command: Vec<String>,
+}
+
+/// A GPU, as the user names it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum GpuId {
+    /// Among the GPUs that the rank sees.
+    Index(usize),
+    /// Domain, bus and device, like `0000:1b:00`.
+    Pci(String),
 }
 
 /// The backend, the memory and the operation that a plan uses on these machines.
@@ -112,6 +128,18 @@ impl Plan {
             Err(ErrorKind::Unsupported.error(
                 format!("the {name} backend can only send"),
                 "Use --op send, or --backend verbs or fabric.",
+            ))
+        } else if backend != Backend::Verbs
+            && (self.route.mtu.is_some() || self.route.pkey_index.is_some())
+        {
+            Err(ErrorKind::Unsupported.error(
+                format!("the {name} backend cannot obey --mtu or --pkey-index"),
+                "Use --backend verbs, or leave them out.",
+            ))
+        } else if !self.gpus.is_empty() && only_sends {
+            Err(ErrorKind::Unsupported.error(
+                format!("the {name} backend cannot obey --gpu"),
+                "Use --backend verbs or fabric, or choose with CUDA_VISIBLE_DEVICES.",
             ))
         } else if provider.as_deref() == Some("shm") && !is_one_host {
             Err(ErrorKind::Unsupported.error(

@@ -179,9 +179,11 @@ impl<'a> Worker<'a> {
                 let gpu = self.layout.ports[port]
                     .gpu
                     .map(|index| self.gpus[&index].clone());
-                let memory = spare
-                    .pop()
-                    .map_or_else(|| Memory::new(self.plan.largest_size(), gpu), Ok)?;
+                let data_direct = self.layout.ports[port].data_direct == Some(true);
+                let memory = spare.pop().map_or_else(
+                    || Memory::new(self.plan.largest_size(), gpu, data_direct),
+                    Ok,
+                )?;
                 self.ends.push(End {
                     flow,
                     ports,
@@ -334,16 +336,11 @@ fn open_nic(
             // Apply the requested GID index only to a port that has RoCE GIDs. It may come from
             // NCCL's variable, which sites often set for every job.
             let gid_index = best.and(plan.route.gid_index).or(best);
-            // Read the traffic class only now, because gIB's script sets it during start-up.
             Ok(Box::new(VerbsNic::open(
                 &rdma.device,
                 rdma.number as u8,
                 Route {
                     gid_index,
-                    traffic_class: plan
-                        .route
-                        .traffic_class
-                        .or_else(|| std::env::var("NCCL_IB_TC").ok()?.parse().ok()),
                     ..plan.route
                 },
             )?))

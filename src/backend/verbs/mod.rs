@@ -1,23 +1,27 @@
 //! Reliable connections (RC) over libibverbs. The sideway crate sets them up. Posting and polling
 //! use its raw handles, because its own calls allocate.
 
+mod data_direct;
+mod region;
+mod route;
+
 use std::mem::{MaybeUninit, zeroed};
 use std::net::Ipv6Addr;
-use std::os::fd::AsRawFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
 use rdma_mummy_sys::{self as sys, ibv_send_flags, ibv_wr_opcode};
 use serde::{Deserialize, Serialize};
-use sideway::ibverbs::AccessFlags;
 use sideway::ibverbs::address::AddressHandleAttribute;
 use sideway::ibverbs::completion::{BasicCompletionQueue, CompletionQueue};
 use sideway::ibverbs::device::{DeviceInfo, DeviceList};
 use sideway::ibverbs::device_context::{DeviceContext, Mtu};
-use sideway::ibverbs::memory_region::MemoryRegion;
 use sideway::ibverbs::protection_domain::ProtectionDomain;
 use sideway::ibverbs::queue_pair::{BasicQueuePair, QueuePair, QueuePairAttribute, QueuePairState};
 
+pub use self::data_direct::DataDirect;
+use self::region::{Region, remote_access};
+pub use self::route::Route;
 use super::channel::{Channel, ChannelBuffers, Counts, Nic, Work, decode, encode};
 use crate::error::{Error, ErrorKind, Result};
 use crate::record::Queueing;
@@ -33,14 +37,6 @@ const CONTROL_DEPTH: usize = 4;
 /// Bit 0 of a work request's id marks a receive. Above it are the queue pair's index and, from bit
 /// 32, the number of requests that the completion covers.
 const RECEIVE: u64 = 1;
-
-/// The site's settings for addressing and prioritising packets.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Route {
-    pub gid_index: Option<u8>,
-    pub traffic_class: Option<u8>,
-    pub service_level: u8,
-}
 
 #[derive(Clone)]
 pub struct VerbsNic {
@@ -81,7 +77,7 @@ struct VerbsChannel {
     /// pairs are dropped before their memory region.
     qps: Vec<TrackedQueuePair>,
     completions: Arc<BasicCompletionQueue>,
-    region: Arc<MemoryRegion>,
+    region: Region,
     nic: VerbsNic,
     queueing: Queueing,
     local: Address,
@@ -106,15 +102,78 @@ const DOCTOR: &str = "Run busbw doctor there.";
 const LIMITS: &str =
     "Lower --depth, --queue-pairs or --inline, and check the limit that `ulimit -l` shows.";
 
+fn open_device(device: &str) -> Result<Arc<DeviceContext>> {
+    let devices =
+        DeviceList::new().map_err(failed("Install libibverbs and its provider for this NIC."))?;
+    let found = devices.iter().find(|found| found.name() == device);
+    let found = found.ok_or_else(|| {
+        ErrorKind::Unsupported.error(format!("libibverbs does not list {device}"), DOCTOR)
+    })?;
+    found.open().map_err(failed(DOCTOR))
+}
+
+/// Asks libmlx5 whether the device has Data Direct.
+pub fn find_data_direct(device: &str) -> DataDirect {
+    let found = data_direct::Library::load().and_then(|library| {
+        let context = open_device(device)?;
+        Ok(library.find(&context))
+    });
+    found.unwrap_or_else(DataDirect::Unknown)
+}
+
+/// Registers the buffers with the device and releases them, to learn whether it can use them.
+///
+/// # Safety
+/// The buffers must stay allocated during the call.
+pub unsafe fn try_registering(device: &str, buffers: ChannelBuffers) -> Result<()> {
+    let domain = open_device(device)?.alloc_pd().map_err(failed(DOCTOR))?;
+    // SAFETY: the region is dropped before the call returns.
+    unsafe { register(&domain, buffers) }.map(drop)
+}
+
+/// # Safety
+/// The buffers must stay allocated until the region is dropped.
+unsafe fn register(domain: &Arc<ProtectionDomain>, buffers: ChannelBuffers) -> Result<Region> {
+    let bytes = 2 * buffers.bytes;
+    // SAFETY: the caller guarantees that the memory stays valid, and the file covers all of it.
+    unsafe {
+        match buffers.dma_buf {
+            // There is no fallback here, because the Record already says that Data Direct is used.
+            Some(file) if buffers.data_direct => {
+                return data_direct::Library::load()?.register(
+                    domain,
+                    buffers.address,
+                    bytes,
+                    file,
+                );
+            }
+            Some(file) => {
+                if let Some(region) = Region::of_file(domain, buffers.address, bytes, file) {
+                    return Ok(region);
+                }
+            }
+            None => {}
+        }
+        // Without DMA-BUF, GPU memory needs a peer-memory module.
+        Region::of_memory(domain, buffers.address, bytes).map_err(failed(match buffers.gpu {
+            Some(_) => "GPU memory needs DMA-BUF (NVIDIA's open module) or nvidia-peermem. --buffers host needs neither.",
+            None => "Raise the limit that `ulimit -l` shows, or give the container IPC_LOCK.",
+        }))
+    }
+}
+
+/// The entry of the port's partition table, or `None` if the table is shorter.
+fn partition_key(context: &DeviceContext, port: u8, index: u16) -> Option<u16> {
+    let mut key = 0;
+    // SAFETY: the context is open, and the pointer is to a key.
+    let status =
+        unsafe { sys::ibv_query_pkey(context.context().as_ptr(), port, index.into(), &mut key) };
+    (status == 0).then_some(u16::from_be(key))
+}
+
 impl VerbsNic {
     pub fn open(device: &str, port: u8, route: Route) -> Result<Self> {
-        let devices = DeviceList::new()
-            .map_err(failed("Install libibverbs and its provider for this NIC."))?;
-        let found = devices.iter().find(|found| found.name() == device);
-        let found = found.ok_or_else(|| {
-            ErrorKind::Unsupported.error(format!("libibverbs does not list {device}"), DOCTOR)
-        })?;
-        let context = found.open().map_err(failed(DOCTOR))?;
+        let context = open_device(device)?;
         let (state, limits) = (
             context.query_port(port).map_err(failed(DOCTOR))?,
             context.query_device().map_err(failed(DOCTOR))?,
@@ -134,6 +193,7 @@ impl VerbsNic {
                 "Leave --gid-index and NCCL_IB_GID_INDEX out.",
             ));
         }
+        route.check_partition(device, |index| partition_key(&context, port, index))?;
         let reads = limits
             .max_qp_rd_atom()
             .min(limits.max_qp_init_rd_atom())
@@ -141,7 +201,7 @@ impl VerbsNic {
         let end = PortInfo {
             lid: state.lid(),
             gid: gid.map(Into::into),
-            mtu: state.active_mtu(),
+            mtu: route.path_mtu(device, state.active_mtu())?,
             reads,
         };
         Ok(Self {
@@ -152,32 +212,6 @@ impl VerbsNic {
             end,
         })
     }
-
-    /// # Safety
-    /// As for `Nic::channel`.
-    unsafe fn register(&self, buffers: ChannelBuffers) -> Result<Arc<MemoryRegion>> {
-        let (access, bytes) = (
-            remote_access() | AccessFlags::RelaxedOrdering,
-            2 * buffers.bytes,
-        );
-        // SAFETY: the caller guarantees that the memory stays valid, and the file covers all of it.
-        let by_file = buffers.dma_buf.map(|file| unsafe {
-            self.domain
-                .reg_dmabuf_mr(0, bytes, buffers.address, file.as_raw_fd(), access)
-        });
-        if let Some(Ok(region)) = by_file {
-            return Ok(region);
-        }
-        // SAFETY: as above. Without DMA-BUF, GPU memory needs a peer-memory module.
-        unsafe { self.domain.reg_mr(buffers.address as usize, bytes, access) }.map_err(failed(match buffers.gpu {
-            Some(_) => "GPU memory needs DMA-BUF (NVIDIA's open module) or nvidia-peermem. --buffers host needs neither.",
-            None => "Raise the limit that `ulimit -l` shows, or give the container IPC_LOCK.",
-        }))
-    }
-}
-
-fn remote_access() -> AccessFlags {
-    AccessFlags::LocalWrite | AccessFlags::RemoteWrite | AccessFlags::RemoteRead
 }
 
 /// This is more than the send depth, so that the receives do not run out while they are being
@@ -194,7 +228,7 @@ impl Nic for VerbsNic {
         mut queueing: Queueing,
     ) -> Result<Box<dyn Channel>> {
         // SAFETY: the caller guarantees that the memory stays valid.
-        let region = unsafe { self.register(buffers)? };
+        let region = unsafe { register(&self.domain, buffers)? };
         if buffers.gpu.is_some() {
             // Inline data is copied by the CPU, which cannot read GPU memory.
             queueing.inline_bytes = 0;
@@ -219,7 +253,7 @@ impl Nic for VerbsNic {
             let mut first = QueuePairAttribute::new();
             first
                 .setup_state(QueuePairState::Init)
-                .setup_pkey_index(0)
+                .setup_pkey_index(self.route.pkey_index.unwrap_or(0))
                 .setup_port(self.port)
                 .setup_access_flags(remote_access());
             queue_pair.modify(&first).map_err(failed(DOCTOR))?;
@@ -237,7 +271,7 @@ impl Nic for VerbsNic {
             queue_pairs: qps.iter().map(|qp| qp.queue_pair.qp_number()).collect(),
             outbox: buffers.address,
             inbox: buffers.address + buffers.bytes as u64,
-            key: region.rkey(),
+            key: region.remote_key,
         };
         Ok(Box::new(VerbsChannel {
             qps,
@@ -348,7 +382,7 @@ impl Channel for VerbsChannel {
         let mut part = sys::ibv_sge {
             addr: local,
             length: bytes as u32,
-            lkey: self.region.lkey(),
+            lkey: self.region.local_key,
         };
         // SAFETY: zeros are a valid request. The call copies it, and its part lies in the region.
         let status = unsafe {
@@ -388,7 +422,7 @@ impl Channel for VerbsChannel {
         let mut part = sys::ibv_sge {
             addr: self.local.inbox,
             length: bytes as u32,
-            lkey: self.region.lkey(),
+            lkey: self.region.local_key,
         };
         let mut request = sys::ibv_recv_wr {
             wr_id: (index as u64) << 1 | RECEIVE,
@@ -472,7 +506,7 @@ fn bad_completion(status: u32, vendor: u32) -> Error {
     let (name, remedy) = match status {
         IBV_WC_RETRY_EXC_ERR => (
             "retries exceeded",
-            "The peer does not answer: check both ports, their cables and routes, and that the MTU fits the whole path.",
+            "The peer does not answer: check both ports, their cables and routes, that both are in the same partition, and that the MTU fits the whole path.",
         ),
         IBV_WC_LOC_PROT_ERR | IBV_WC_REM_ACCESS_ERR | IBV_WC_REM_OP_ERR => (
             "a NIC could not reach its memory",
