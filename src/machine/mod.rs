@@ -5,9 +5,11 @@
 //! error.
 
 mod counters;
+mod data_direct;
 mod gpus;
 pub mod hostlist;
 mod memory;
+mod nccl_conf;
 mod numa;
 mod pci;
 mod ports;

@@ -83,6 +83,9 @@ pub struct PairPort {
     /// The index of the GPU that has its buffers.
     pub gpu: Option<usize>,
     pub link_gb_s: Option<f64>,
+    /// Whether it reaches its buffers by Data Direct. Absent for a NIC that has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub data_direct: Option<bool>,
     /// Its host's number. In a job on one host, each rank has a number of its own.
     pub node: usize,
     /// Its place among its host's ports.
@@ -95,6 +98,7 @@ impl std::fmt::Display for PairPort {
             Some(self.host.clone()),
             self.device.clone(),
             self.gpu.map(|gpu| format!("gpu{gpu}")),
+            (self.data_direct == Some(true)).then(|| "Data Direct".into()),
         ];
         write!(
             out,

@@ -20,6 +20,7 @@ mod nvbandwidth;
 mod p2p;
 mod parsers;
 mod proof;
+mod rdma_options;
 mod refusals;
 mod results;
 mod rma;

@@ -151,6 +151,7 @@ impl PortLayout {
                     device,
                     gpu,
                     link_gb_s: nic.and_then(|nic| nic.link_gb_s),
+                    data_direct: None,
                     node,
                     rail,
                 });

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use super::layout::{LayoutOptions, NicInfo, PortLayout, RankInventory};
 use super::plan::{Plan, TransferMethod};
+use super::{data_direct, gpu_choice};
 use crate::backend::cuda::Driver;
 use crate::backend::nccl::Nccl;
 use crate::backend::nvml;
@@ -31,7 +32,7 @@ pub fn take(
     let file = plan.topology.as_deref().filter(|_| job.rank() == 0);
     let file = job.agree(file.map(read_topology).transpose())?;
     let (mut ranks, versions) = job.agree(gpus(method, ctx))?;
-    let inventory = RankInventory {
+    let mut inventory = RankInventory {
         host: job.host.clone(),
         boot_id: ctx.machine.boot_id(),
         gpus: ranks
@@ -40,6 +41,7 @@ pub fn take(
             .collect(),
         nics: job.agree(nics(plan, method, host))?,
     };
+    data_direct::find_gpus(&mut inventory.nics, method, ctx);
     let options = LayoutOptions {
         is_pair: plan.pattern == Pairing::Pair,
         rank_is_rail: method.backend == Backend::Nccl,
@@ -57,6 +59,7 @@ pub fn take(
             .for_each(|suspect| sink.send(Event::Suspect(suspect)));
         layout
     })?;
+    gpu_choice::apply(&plan.gpus, &ranks, &mut layout, job)?;
     // The layout identifies a GPU by its position in the rank's inventory.
     let own_gpu = layout
         .ports

@@ -256,6 +256,8 @@ codes! {
             "No port can reach a port of another rail.";
         FarGpu "far_gpu", Warning,
             "A NIC's buffers are on a distant GPU, because no rank sees the nearest one.";
+        NoDataDirect "no_data_direct", Warning,
+            "A NIC has Data Direct but does not use it, so its rate is not compared with its link's.";
         TopologyIncomplete "topology_incomplete", Warning,
             "The file of `--topology` has no switch for some of the hosts.";
         Loopback "loopback", Info,

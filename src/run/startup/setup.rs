@@ -2,7 +2,6 @@
 
 use std::env;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::Command;
 
 use crate::backend::nccl::Nccl;
@@ -42,24 +41,7 @@ impl UserSettings {
             None => None,
         };
 
-        let in_home = || Some(Path::new(environment.get("HOME")?).join(".nccl.conf"));
-        let user_file = environment
-            .get("NCCL_CONF_FILE")
-            .map(Into::into)
-            .or_else(in_home);
-        let mut effective = Variables::new();
-        for file in [machine.locate("/etc/nccl.conf")]
-            .into_iter()
-            .chain(user_file)
-        {
-            let text = std::fs::read_to_string(file).unwrap_or_default();
-            let pairs = text
-                .lines()
-                .filter(|line| !line.starts_with('#'))
-                .filter_map(|line| line.split_once('='));
-            effective.extend(pairs.map(|(name, value)| (name.trim().into(), value.trim().into())));
-        }
-        effective.extend(environment.clone());
+        let effective = machine.with_nccl_conf(&environment);
         Self {
             environment,
             effective,

@@ -54,6 +54,8 @@ pub fn configure_nccl(settings: &mut SettingsBuilder) -> Result<()> {
 fn configure_direct(settings: &mut SettingsBuilder) -> Result<()> {
     // Otherwise two ranks of one host would use shared memory instead of their NICs.
     settings.require("FI_EFA_ENABLE_SHM_TRANSFER", "0");
+    // Each endpoint would take huge pages, which a host or a pod may run out of.
+    settings.set_default("FI_EFA_USE_HUGE_PAGE", "0");
     ofi::add_libfabric_folder(settings);
     Ok(())
 }

@@ -50,6 +50,7 @@ impl Fabric {
                 device: Some(format!("nic{rail}")),
                 gpu: None,
                 link_gb_s: Some(LINK_GB_S),
+                data_direct: None,
                 node,
                 rail,
             }
@@ -83,6 +84,8 @@ impl Fabric {
                 inline_bytes: 0,
                 signal_every: 1,
             },
+            has_queue_pairs: false,
+            gpus: Vec::new(),
             devices: Vec::new(),
             provider: None,
             route: Default::default(),
