@@ -7,11 +7,13 @@
 mod bonds;
 mod counters;
 mod cxi;
+mod data_direct;
 mod gpus;
 pub mod hostlist;
 mod interfaces;
 mod loader;
 mod memory;
+mod nccl_conf;
 mod numa;
 mod pci;
 mod plugins;

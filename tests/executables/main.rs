@@ -24,6 +24,7 @@ mod p2p;
 mod parsers;
 mod plugins;
 mod proof;
+mod rdma_options;
 mod refusals;
 mod results;
 mod rma;
