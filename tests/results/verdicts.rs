@@ -56,7 +56,7 @@ fn neither_host_memory_nor_a_made_up_machine_passes_for_a_platform() {
     }
     let line = "all_reduce_perf -g 8 -b 1K -e 1K -n 1 --save r.json >/dev/null && busbw check r.json --platform dgx-h100";
     let run = Run::shell(line).env("SIM_GPUS", "8").machine(&Tree::dgx());
-    run.exits(3).says_once("under BUSBW_SYSROOT");
+    run.exits(3).says_once("from BUSBW_SYSROOT");
 }
 
 #[test]
