@@ -3,12 +3,12 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// The result of a suite's stage, or of one rule of `check`.
+/// The result of one check of a run, of a suite's stage, or of one rule of `check`.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Judgement {
     pub name: String,
     pub outcome: Outcome,
-    /// The reason, in one line.
+    /// The evidence, or what was lacking, in one line.
     pub detail: String,
 }
 

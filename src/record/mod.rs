@@ -58,6 +58,9 @@ pub struct Record {
     #[schemars(extend("const" = SCHEMA))]
     pub schema: u32,
     pub status: Status,
+    /// The checks of the run that its status follows from. Files of early releases have none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub checks: Vec<Judgement>,
     /// Rank 0's command line.
     pub command: Vec<String>,
     /// RFC 3339, in rank 0's time zone.
@@ -95,6 +98,7 @@ pub struct Record {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Status {
+    /// At least one check passed, and each of the others passed or was not tested.
     Passed,
     /// Wrong data, the wrong transport, a figure below its floor, or a broken fabric.
     Failed,

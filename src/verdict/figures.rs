@@ -1,6 +1,6 @@
 //! The figures by which a benchmark is judged. Each is the worst of its rows, never an average.
 
-use crate::record::{Benchmark, Better, Figure, Role, Row};
+use crate::record::{Benchmark, Better, Figure, Outcome, Role, Row};
 
 /// A figure's worst value, and where it was measured.
 #[derive(Clone, Debug)]
@@ -10,6 +10,22 @@ pub struct Reading {
     pub bytes: usize,
     /// The size and the case, in words.
     pub place: String,
+    /// Another row of that size lacks the figure, and may have been worse.
+    pub has_gap: bool,
+}
+
+impl Reading {
+    /// A bad value fails whatever the other rows had, but a good one cannot speak for a gap.
+    pub fn judge(&self, is_met: bool, detail: String) -> (Outcome, String) {
+        match (is_met, self.has_gap) {
+            (false, _) => (Outcome::Failed, detail),
+            (true, false) => (Outcome::Passed, detail),
+            (true, true) => (
+                Outcome::Inconclusive,
+                detail + "; but another row has no finite figure",
+            ),
+        }
+    }
 }
 
 /// The lowest busbw at this size, or else at the largest.
@@ -51,14 +67,36 @@ pub fn worst(benchmark: &Benchmark, figure: &Figure, bytes: Option<usize>) -> Op
             value,
             bytes,
             place,
+            has_gap: false,
         });
     }
-    let values = rows_at(benchmark, bytes).filter_map(|row| Some((row, figure.judged_value(row)?)));
+    let values = rows_at(benchmark, bytes).filter_map(|row| Some((row, usable(figure, row)?)));
     let (row, value) = match figure.better {
         Better::Higher => values.min_by(|a, b| a.1.total_cmp(&b.1))?,
         Better::Lower => values.max_by(|a, b| a.1.total_cmp(&b.1))?,
     };
-    Some(reading(benchmark, row, value))
+    let has_gap = rows_at(benchmark, bytes).any(|row| is_gap(benchmark, figure, row));
+    Some(reading(benchmark, row, value, has_gap))
+}
+
+/// The first row that moved data, and lacks the figure that it is judged by. A log has `inf` or
+/// `nan` there.
+pub fn first_gap(benchmark: &Benchmark) -> Option<&Row> {
+    let description = benchmark.description();
+    let figure = description.figure(Role::Rate);
+    let figure = figure.or(description.figure(Role::Latency))?;
+    judged_rows(benchmark).find(|row| is_gap(benchmark, figure, row))
+}
+
+fn is_gap(benchmark: &Benchmark, figure: &Figure, row: &Row) -> bool {
+    benchmark.description().has_sizes && row.bytes > 0 && usable(figure, row).is_none()
+}
+
+/// Nothing takes no time, so such a latency comes from a broken clock.
+fn usable(figure: &Figure, row: &Row) -> Option<f64> {
+    let is_possible =
+        |&value: &f64| value.is_finite() && (value > 0.0 || figure.role != Role::Latency);
+    figure.judged_value(row).filter(is_possible)
 }
 
 /// The ideal of the benchmark's rate.
@@ -94,7 +132,7 @@ fn rows_at(benchmark: &Benchmark, bytes: Option<usize>) -> impl Iterator<Item = 
     judged_rows(benchmark).filter(move |row| bytes.is_none_or(|bytes| row.bytes == bytes))
 }
 
-fn reading(benchmark: &Benchmark, row: &Row, value: f64) -> Reading {
+fn reading(benchmark: &Benchmark, row: &Row, value: f64, has_gap: bool) -> Reading {
     let parts = [
         benchmark.description().has_sizes.then(|| size(row.bytes)),
         row.host.clone(),
@@ -104,6 +142,7 @@ fn reading(benchmark: &Benchmark, row: &Row, value: f64) -> Reading {
         value,
         bytes: row.bytes,
         place: Vec::from_iter(parts.into_iter().flatten()).join(", "),
+        has_gap,
     }
 }
 

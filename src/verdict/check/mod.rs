@@ -147,10 +147,8 @@ pub fn validity(record: &Record) -> Judgement {
         found.map(|finding| finding.message.clone())
     };
     let stage = |outcome| {
-        let stage = record
-            .stages
-            .iter()
-            .find(|stage| stage.outcome == outcome)?;
+        let mut all = record.stages.iter().chain(&record.checks);
+        let stage = all.find(|stage| stage.outcome == outcome)?;
         Some(format!("{}: {}", stage.name, stage.detail))
     };
     let error = first_message(&|finding| finding.severity == Severity::Error).or(stage(Failed));
@@ -179,7 +177,17 @@ pub fn validity(record: &Record) -> Judgement {
 
 /// A failure also gets a finding, which says what to do about it.
 fn against_expected(record: &mut Record, tolerance: f64) -> Vec<Judgement> {
-    let rate_judgements = expected::judge(record, tolerance);
+    let mut rate_judgements = expected::judge(record, tolerance);
+    // A collective that never has an ideal does not spoil the others, but cannot pass by itself.
+    let applies =
+        |rated: &RateJudgement| expected::can_have_ideal(&record.benchmarks[rated.benchmark]);
+    if rate_judgements.iter().any(applies) {
+        for rated in &mut rate_judgements {
+            if !applies(rated) && rated.judgement.outcome == Inconclusive {
+                rated.judgement.outcome = NotTested;
+            }
+        }
+    }
     let is_failed = |rated: &&RateJudgement| rated.judgement.outcome == Failed;
     for rated in rate_judgements.iter().filter(is_failed).take(MAX_FINDINGS) {
         let message = format!("{} did not reach its expected rate", rated.judgement.name);
@@ -271,7 +279,8 @@ fn against_published(
         published.source,
         number(floor),
     );
-    Some(passes(figure.value >= floor).of(format!("{label}: published"), detail))
+    let (outcome, detail) = figure.judge(figure.value >= floor, detail);
+    Some(outcome.of(format!("{label}: published"), detail))
 }
 
 fn passes(is_met: bool) -> Outcome {
@@ -300,10 +309,11 @@ impl Limit {
                     .then(|| Inconclusive.of(name, self.unmatched()));
             };
             let is_met = figure.better.meets(reading.value, bound);
-            let (value, place, bound) = (number(reading.value), reading.place, number(bound));
+            let (value, place, bound) = (number(reading.value), &reading.place, number(bound));
             let unit = figure.unit.symbol;
             let detail = format!("{value} {unit} ({place}); the limit is {bound} at {word}");
-            Some(passes(is_met).of(name, detail))
+            let (outcome, detail) = reading.judge(is_met, detail);
+            Some(outcome.of(name, detail))
         };
         let benchmarks = record.benchmarks.iter().zip(labels);
         let matching = benchmarks.filter(|(benchmark, _)| self.matches(benchmark));

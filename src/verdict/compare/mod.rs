@@ -11,6 +11,7 @@ use serde::Serialize;
 
 pub use self::differences::Difference;
 use self::samples::{Key, Pool, Samples};
+use super::figures::size;
 use super::{check, status_of_judgements};
 use crate::measure::stats::median;
 use crate::record::{BUSBW, Backend, Judgement, Outcome, Record, Status, TIME};
@@ -208,14 +209,39 @@ fn judge(old: &Pool, new: &Pool, changes: &[Change], tolerance: f64) -> Judgemen
     let on_host = |pool: &Pool| pool.benchmark.backend == Backend::Mpi;
     let flags = old.benchmark.description().repeat_flags;
     let advice = format!("; a large fall is within the noise: repeat both with {flags}");
+    let missing = missing(old, new, largest.flatten()).map(|what| format!("; {what}"));
     let (outcome, remark) = match largest {
         _ if worse > 0 => (Outcome::Failed, ""),
         None => (Outcome::Inconclusive, ""),
-        // A run may use other sizes, but a missing cell or port may be missing hardware.
-        Some(None) if lost > 0 => (Outcome::Inconclusive, ""),
+        // A missing size may be the slow one, and a missing cell or port may be missing hardware.
+        _ if lost > 0 || missing.is_some() => (
+            Outcome::Inconclusive,
+            missing.as_deref().unwrap_or_default(),
+        ),
         _ if on_host(old) != on_host(new) => (Outcome::Inconclusive, "; only one run used MPI"),
         _ if changes.iter().any(is_alarming) => (Outcome::Inconclusive, &advice[..]),
         _ => (Outcome::Passed, ""),
     };
     outcome.of(&old.label, detail + remark)
+}
+
+/// Why a size that matters could not be compared. `largest` is the largest size that was.
+fn missing(old: &Pool, new: &Pool, largest: Option<usize>) -> Option<String> {
+    [(new, "new"), (old, "old")]
+        .into_iter()
+        .find_map(|(pool, run)| {
+            if let Some(bytes) = pool.gap {
+                return Some(format!(
+                    "the {run} run has no finite figure at {}",
+                    size(bytes)
+                ));
+            }
+            let own = pool.samples.keys().filter_map(|key| key.bytes).max()?;
+            (Some(own) > largest).then(|| {
+                format!(
+                    "the {run} run's largest size, {}, was not compared",
+                    size(own)
+                )
+            })
+        })
 }

@@ -30,6 +30,8 @@ pub struct Pool<'a> {
     /// The first benchmark that has this label.
     pub benchmark: &'a Benchmark,
     pub samples: BTreeMap<Key, Samples>,
+    /// The size of the first row that lacks its figure.
+    pub gap: Option<usize>,
 }
 
 pub fn pools(record: &Record) -> Vec<Pool<'_>> {
@@ -49,6 +51,7 @@ pub fn pools(record: &Record) -> Vec<Pool<'_>> {
                 label,
                 benchmark,
                 samples: BTreeMap::new(),
+                gap: None,
             });
             pools.len() - 1
         });
@@ -66,6 +69,8 @@ impl Pool<'_> {
         let time = description
             .figure(Role::Latency)
             .or(description.figure(Role::Interval));
+        let gap = figures::first_gap(benchmark).filter(|_| ports.is_empty());
+        self.gap = self.gap.or(gap.map(|row| row.bytes));
         // A scan's rows are its outliers, which differ from run to run.
         let rows = figures::judged_rows(benchmark).filter(|_| ports.is_empty());
         for row in rows.filter(|row| row.bytes > 0 || !has_sizes) {

@@ -27,6 +27,10 @@ const CEILING_SLACK: f64 = 1.05;
 const LEAST_SECONDS: f64 = 2e-3;
 const LEAST_SECONDS_PER_RANK: f64 = 40e-6;
 
+/// Their rates depend on the channels and NICs that NCCL gives to each pair of ranks, so they do
+/// not follow from the links alone.
+const WITHOUT_IDEAL: [&str; 5] = ["sendrecv", "scatter", "gather", "hypercube", "alltoallv"];
+
 #[derive(Clone, Debug)]
 pub struct RateJudgement {
     /// An index of the Record's benchmarks.
@@ -131,6 +135,11 @@ fn derive(
     Ok((ideal, basis))
 }
 
+/// False if no knowledge of the hardware could give this collective an ideal.
+pub fn can_have_ideal(benchmark: &Benchmark) -> bool {
+    benchmark.group_size != 1 && !WITHOUT_IDEAL.contains(&benchmark.name.as_str())
+}
+
 /// A judgement for each benchmark that has its `expected`.
 pub fn judge(record: &Record, tolerance: f64) -> Vec<RateJudgement> {
     let labelled = record.benchmarks.iter().zip(record.labels()).enumerate();
@@ -165,7 +174,7 @@ fn judge_rate(benchmark: &Benchmark, expected: &Expected, tolerance: f64) -> (Ou
         (Outcome::Inconclusive, remark)
     } else if rate >= tree_floor.unwrap_or(floor) {
         let floor = number(tree_floor.unwrap_or(floor));
-        (Outcome::Passed, format!("{floor} is needed"))
+        figure.judge(true, format!("{floor} is needed"))
     } else if figure.bytes < ideal.least_bytes {
         let least = size(ideal.least_bytes.min(1 << 60).next_power_of_two());
         let remark = format!("that size is too small to judge: go up to {least}");
