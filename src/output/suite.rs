@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use super::{View, one_line};
 use crate::machine::hostlist;
-use crate::record::{Outcome, Record, Severity, Status, spelling};
+use crate::record::{Judgement, Outcome, Record, Severity, Status, spelling};
 
 const MAX_SUSPECTS: usize = 16;
 const MAX_REMEDIES: usize = 8;
@@ -18,8 +18,8 @@ impl View for Verdict {
             lines.extend((!items.is_empty()).then(|| format!("{heading}:")));
             lines.extend(items.iter().map(|item| format!("  {item}")));
         };
-        let width = record
-            .stages
+        let listed = listed(record);
+        let width = listed
             .iter()
             .map(|stage| stage.name.len())
             .max()
@@ -30,10 +30,7 @@ impl View for Verdict {
             ("Inconclusive", Outcome::Inconclusive),
             ("Not tested", Outcome::NotTested),
         ] {
-            let stages = record
-                .stages
-                .iter()
-                .filter(|stage| stage.outcome == outcome);
+            let stages = listed.iter().filter(|stage| stage.outcome == outcome);
             section(
                 heading,
                 stages
@@ -54,6 +51,21 @@ impl View for Verdict {
         lines.push(format!("Result: {}", spelling(record.status)));
         lines.iter().map(|line| one_line(line)).collect()
     }
+}
+
+/// The stages. If none of them explains the status, then also the checks that do.
+fn listed(record: &Record) -> Vec<&Judgement> {
+    let deciding = match record.status {
+        Status::Failed => Some(Outcome::Failed),
+        Status::Inconclusive => Some(Outcome::Inconclusive),
+        _ => None,
+    };
+    let decides = |check: &&Judgement| Some(check.outcome) == deciding;
+    let mut listed = Vec::from_iter(&record.stages);
+    if !listed.iter().any(decides) {
+        listed.extend(record.checks.iter().filter(decides));
+    }
+    listed
 }
 
 fn suspects(record: &Record) -> Vec<String> {

@@ -1,7 +1,9 @@
 //! GPUs and links whose copies are well below their siblings', or below their PCIe link's rate.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fmt;
 
+use super::figures::size;
 use crate::measure::stats::median;
 use crate::record::{
     Backend, Code, CopyKind, End, Endpoint, Family, Finding, GpuState, Record, Suspect,
@@ -33,9 +35,55 @@ struct CopyFaults {
     suspects: Vec<Suspect>,
     /// A fault shows in many cases, and is reported for the first.
     reported: BTreeSet<(Code, [usize; 2])>,
+    /// The GPUs that had a rate to be held against.
+    compared: BTreeSet<usize>,
+    /// The size of a copy that was left out for being too small.
+    too_small: Option<usize>,
+}
+
+/// How far the rules could be applied. Where they could not, having no finding means nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Coverage {
+    /// So many GPUs were compared with other GPUs, or with their PCIe links.
+    Compared(usize),
+    /// The copies had only so many bytes.
+    TooSmall(usize),
+    NoReference,
+}
+
+impl fmt::Display for Coverage {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match *self {
+            Self::Compared(gpus) => write!(
+                out,
+                "{gpus} GPU(s) were compared with other GPUs or with their links"
+            ),
+            Self::TooSmall(bytes) => write!(
+                out,
+                "copies of {} are too small to compare GPUs, which takes {}",
+                size(bytes),
+                size(LEAST_BYTES)
+            ),
+            Self::NoReference => write!(out, "there was no GPU or link rate to compare with"),
+        }
+    }
 }
 
 pub fn judge(record: &Record) -> (Vec<Finding>, Vec<Suspect>) {
+    let faults = examine(record);
+    (faults.findings, faults.suspects)
+}
+
+pub fn coverage(record: &Record) -> Coverage {
+    let faults = examine(record);
+    match (faults.compared.len(), faults.too_small) {
+        (0, Some(bytes)) => Coverage::TooSmall(bytes),
+        (0, None) => Coverage::NoReference,
+        (gpus, _) => Coverage::Compared(gpus),
+    }
+}
+
+fn examine(record: &Record) -> CopyFaults {
     let (gpus, mut faults) = (&record.gpus, CopyFaults::default());
     let by_index: HashMap<_, _> = gpus
         .iter()
@@ -59,7 +107,7 @@ pub fn judge(record: &Record) -> (Vec<Finding>, Vec<Suspect>) {
         // By model for one GPU's own figures, and by host for those between GPUs.
         let mut alone: BTreeMap<&String, Vec<Rate>> = BTreeMap::new();
         let mut between: BTreeMap<Option<&String>, Vec<Rate>> = BTreeMap::new();
-        for row in benchmark.rows.iter().filter(|row| row.bytes >= LEAST_BYTES) {
+        for row in &benchmark.rows {
             let gpu = |end: &Option<End>| match end.as_ref()? {
                 &End::Rank(rank) => record
                     .ranks
@@ -72,6 +120,10 @@ pub fn judge(record: &Record) -> (Vec<Finding>, Vec<Suspect>) {
             else {
                 continue;
             };
+            if row.bytes < LEAST_BYTES {
+                faults.too_small = faults.too_small.max(Some(row.bytes));
+                continue;
+            }
             let group = if a == b {
                 alone.entry(&gpus[a].name).or_default()
             } else {
@@ -107,15 +159,27 @@ pub fn judge(record: &Record) -> (Vec<Finding>, Vec<Suspect>) {
             );
         }
     }
-    (faults.findings, faults.suspects)
+    faults
+}
+
+/// The rate to hold parts against that should all be alike, from their `sorted` rates. Most of them
+/// may be slow, so it is the best that two of them reach. Of only two, it is the faster.
+pub(super) fn reference(sorted: &[f64]) -> f64 {
+    sorted[sorted.len().saturating_sub(2).max(sorted.len() / 2)]
 }
 
 impl CopyFaults {
     fn against_siblings(&mut self, case: &str, kind: CopyKind, rates: &[Rate], gpus: &[GpuState]) {
-        // The upper median, so that of two GPUs the faster is the reference.
         let mut sorted = Vec::from_iter(rates.iter().map(|rate| rate.gb_s));
         sorted.sort_by(f64::total_cmp);
-        let usual = sorted[sorted.len() / 2];
+        let usual = match kind.is_local {
+            true => reference(&sorted),
+            // Some GPUs are nearer to the host's memory than others. This is the upper median.
+            false => sorted[sorted.len() / 2],
+        };
+        if rates.iter().any(|rate| rate.ends != rates[0].ends) {
+            self.compared.extend(rates.iter().map(|rate| rate.ends[0]));
+        }
         for rate in rates
             .iter()
             .filter(|rate| rate.gb_s < SIBLING_SHARE * usual)
@@ -158,6 +222,7 @@ impl CopyFaults {
             else {
                 continue;
             };
+            self.compared.insert(rate.ends[0]);
             if rate.gb_s < LINK_SHARE * limit {
                 // Many hosts are built with a narrower way to the processor than the GPU's own link.
                 let is_degraded = is_degraded(&gpus[rate.ends[0]]);
@@ -186,6 +251,7 @@ impl CopyFaults {
         if members.len() < LEAST_PEERS {
             return;
         }
+        self.compared.extend(&members);
         let is_sample = is_multinode && rates.len() < members.len() * (members.len() - 1);
         let middle = |chosen: &dyn Fn(&Rate) -> bool| {
             median(

@@ -1,6 +1,7 @@
 //! Judging results: pure functions of the Record.
 
 pub mod check;
+pub mod checklist;
 pub mod compare;
 pub mod copies;
 pub mod expected;
@@ -14,9 +15,7 @@ pub mod soak;
 pub mod suite;
 pub mod wire;
 
-use crate::record::{
-    Benchmark, Code, Finding, Judgement, Outcome, Record, Row, Severity, Status, Summary,
-};
+use crate::record::{Code, Finding, Judgement, Outcome, Record, Row, Severity, Status, Summary};
 
 /// nccl-tests lets the average fall this far short of `NCCL_TESTS_MIN_BW`.
 const FLOOR_SHARE: f64 = 0.9;
@@ -57,7 +56,7 @@ pub fn status_of_findings(findings: &[Finding]) -> Status {
     }
 }
 
-/// Any failure fails the whole. Stages that were not tested are ignored, and at least one stage
+/// Any failure fails the whole. Checks that were not tested are ignored, and at least one check
 /// must have passed.
 pub fn status_of_judgements(judgements: &[Judgement]) -> Status {
     let any = |outcome| {
@@ -74,42 +73,10 @@ pub fn status_of_judgements(judgements: &[Judgement]) -> Status {
     }
 }
 
-/// The status of a run that reached its end.
-pub fn status(record: &Record) -> Status {
-    let run = || {
-        record
-            .benchmarks
-            .iter()
-            .filter(|benchmark| benchmark.waived.is_none())
-    };
-    let failed =
-        |summary: &Summary| summary.failed_checks > 0 || summary.reached_min_busbw == Some(false);
-    let unmeasured = |benchmark: &Benchmark| {
-        let figures = benchmark.description().figures;
-        let is_empty = |row| figures.iter().all(|figure| (figure.read)(row).is_none());
-        benchmark.summary.is_none() || benchmark.rows.iter().all(is_empty)
-    };
-    let stages = (!record.stages.is_empty()).then(|| status_of_judgements(&record.stages));
-    if run()
-        .filter_map(|benchmark| benchmark.summary.as_ref())
-        .any(failed)
-        || status_of_findings(&record.findings) == Status::Failed
-        || stages == Some(Status::Failed)
-    {
-        Status::Failed
-    } else if run().next().is_none()
-        || !record.suspects.is_empty()
-        || stages == Some(Status::Inconclusive)
-        || run().any(unmeasured)
-        || record
-            .findings
-            .iter()
-            .any(|finding| finding.code == Code::Unjudged)
-    {
-        Status::Inconclusive
-    } else {
-        Status::Passed
-    }
+/// Keep the checks in the Record, and give it the status that follows from them.
+pub fn conclude(record: &mut Record, checks: Vec<Judgement>) {
+    record.status = status_of_judgements(&checks);
+    record.checks = checks;
 }
 
 #[cfg(test)]
@@ -124,7 +91,7 @@ mod tests {
         let status_with = |outcomes: &[Outcome]| {
             let mut record = fixtures::cluster(1, 8, 400.0);
             record.stages = Vec::from_iter(outcomes.iter().map(|outcome| outcome.of("stage", "")));
-            status(&record)
+            status_of_judgements(&checklist::of_run(&record))
         };
         use Outcome::*;
         assert_eq!(status_with(&[Passed, NotTested]), Status::Passed);

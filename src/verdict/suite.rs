@@ -4,11 +4,14 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::copies::{LEAST_BYTES, SIBLING_SHARE};
+use super::copies::{LEAST_BYTES, SIBLING_SHARE, reference};
 use super::expected::{self, RateJudgement};
-use super::figures::{self, number};
+use super::figures::{self, number, size};
 use crate::record::{Backend, Benchmark, Code, Finding, Host, Outcome, Record, ScopeKind};
 use crate::transport::choice;
+
+/// The remedy for sizes that are too small to compare hosts or GPUs.
+pub const LARGER_SIZE: &str = "Leave -e out, or give it at least 16M.";
 
 /// `--expect`. GPUs and NICs are those of each host.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -132,7 +135,7 @@ fn slow_hosts(record: &Record, rate_judgements: &[RateJudgement]) -> Vec<Finding
         let counts = benchmark.scope_kind() == ScopeKind::Node
             && benchmark.backend == Backend::Nccl
             && benchmark.ideal_gb_s().is_none()
-            && figure.bytes >= LEAST_BYTES;
+            && (figure.bytes >= LEAST_BYTES || benchmark.group_size > 1);
         let kind = (
             &benchmark.name,
             benchmark.group_size,
@@ -145,10 +148,33 @@ fn slow_hosts(record: &Record, rate_judgements: &[RateJudgement]) -> Vec<Finding
     all.sort_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
     let mut findings = Vec::new();
     for alike in all.chunk_by(|a, b| a.0 == b.0) {
-        // The upper median, so that of two hosts the faster is the reference.
-        let usual = alike[alike.len() / 2].1;
-        for ((name, ..), rate, host) in alike.iter().filter(|entry| entry.1 < SIBLING_SHARE * usual)
-        {
+        let [
+            ((name, _, bytes, _), slowest, slowest_host),
+            ..,
+            (_, fastest, _),
+        ] = *alike
+        else {
+            continue;
+        };
+        let usual = reference(&Vec::from_iter(alike.iter().map(|entry| entry.1)));
+        let spread = format!(
+            "{name} reaches {} GB/s in {slowest_host}, and {} in the fastest host",
+            number(slowest),
+            number(fastest)
+        );
+        if bytes < LEAST_BYTES {
+            let message = format!(
+                "{spread}, but {} is too small to compare hosts",
+                size(bytes)
+            );
+            findings.push(Finding::new(Code::Unjudged, message, LARGER_SIZE));
+            continue;
+        } else if (SIBLING_SHARE * usual..SIBLING_SHARE * fastest).contains(&slowest) {
+            let message = format!("{spread}, which no second host confirms");
+            let remedy = "Run it again. If that host is built like the others, they are all slow.";
+            findings.push(Finding::new(Code::Unjudged, message, remedy));
+        }
+        for (_, rate, host) in alike.iter().filter(|entry| entry.1 < SIBLING_SHARE * usual) {
             let message = format!(
                 "{name} in {host}: {} GB/s, where the other hosts reach {}",
                 number(*rate),
@@ -207,5 +233,15 @@ mod tests {
         assert_eq!(of_nodes("L40S", &[12.0, 20.0], floor), ["slow_host node0"]);
         assert_eq!(of_nodes("L40S", &[18.0, 20.0], floor), [""; 0]);
         assert_eq!(of_nodes("L40S", &[20.0], None), ["unjudged node0"]);
+    }
+
+    #[test]
+    fn slow_hosts_do_not_pass_by_being_the_majority() {
+        let of = |rates: &[f64]| of_nodes("L40S", rates, Some(1.0));
+        assert_eq!(
+            of(&[5.0, 5.0, 5.0, 20.0, 20.0]),
+            ["slow_host node0", "slow_host node1", "slow_host node2"]
+        );
+        assert_eq!(of(&[5.0, 5.0, 20.0]), ["unjudged "]);
     }
 }

@@ -13,6 +13,7 @@ mod skip;
 mod trees;
 
 mod comm_ops;
+mod gaps;
 mod import;
 mod refusals;
 mod report;

@@ -5,24 +5,27 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::print::show;
+use crate::backend::cuda::Driver;
 use crate::backend::process;
 use crate::error::{Error, ErrorKind, Result};
 use crate::job::Job;
 use crate::machine::{self, Machine};
 use crate::measure::heartbeat;
-use crate::record::{Host, Rank, Record};
+use crate::record::{Code, Finding, Host, Rank, Record};
 use crate::run::console::Console;
 use crate::run::recording::{StallHandler, WatchdogSettings};
 use crate::run::request::Outputs;
 use crate::run::startup::diagnosis::{HostDiagnosis, examine};
 use crate::run::startup::setup::UserSettings;
 use crate::transport::{TransportRequest, settings};
-use crate::verdict::{self, fleet};
+use crate::verdict::{self, checklist, fleet};
 
 /// Examines this host, or under a launcher every host of the job.
 pub struct Doctor<'a> {
     pub transport_request: &'a TransportRequest,
     pub json: bool,
+    /// `BUSBW_REQUIRE_GPU`.
+    pub require_gpu: bool,
     pub capture: Option<&'a Path>,
     pub user: &'a UserSettings,
     pub console: &'a Arc<Console>,
@@ -77,14 +80,17 @@ impl Doctor<'_> {
         } else {
             machine
         };
-        let diagnosis = examine(&machine, name, self.transport_request, self.user);
+        let (host, mut findings) = examine(&machine, name, self.transport_request, self.user);
+        if self.require_gpu {
+            findings.extend(no_gpu(&machine, &host));
+        }
         if let Some(folder) = self.capture {
             save(
                 &machine,
                 &name.map_or(folder.into(), |name| folder.join(name)),
             )?;
         }
-        Ok(diagnosis)
+        Ok((host, findings))
     }
 
     fn conclude(&self, diagnoses: Vec<HostDiagnosis>, mut record: Record) -> Result<u8> {
@@ -94,7 +100,6 @@ impl Doctor<'_> {
             .findings
             .extend(findings.into_iter().flatten().chain(differences));
         record.suspects = suspects;
-        record.status = verdict::status_of_findings(&record.findings);
         let first = hosts
             .first()
             .ok_or_else(|| Error::bug("no host was examined"))?;
@@ -106,8 +111,24 @@ impl Doctor<'_> {
         (record.versions.gpu.nccl, record.versions.gpu.driver) =
             (first.software.nccl, first.drivers.nvidia.clone());
         record.hosts = hosts;
+        let checks = checklist::of_hosts(&record);
+        verdict::conclude(&mut record, checks);
         show(record, self.json, self.console)
     }
+}
+
+/// The driver decides where it can be asked. A container that was given no GPU still sees them on
+/// the PCI bus, and under WSL only the driver knows of them.
+fn no_gpu(machine: &Machine, host: &Host) -> Option<Finding> {
+    let count = || Some(Driver::load().and_then(Driver::device_count).unwrap_or(0));
+    let cause = match (machine.probe("cuda_gpus", count), host.gpus.len()) {
+        (Some(1..), _) | (None, 1..) => return None,
+        (_, 0) => "no NVIDIA GPU was found".into(),
+        (_, gpus) => format!("the CUDA driver offers none of this host's {gpus} GPU(s)"),
+    };
+    let message = format!("BUSBW_REQUIRE_GPU is set, but {cause}");
+    let remedy = "Give the job GPUs and check them with nvidia-smi, or unset the variable.";
+    Some(Finding::new(Code::NoGpu, message, remedy).at(&host.name))
 }
 
 fn save(machine: &Machine, folder: &Path) -> Result<()> {

@@ -5,11 +5,11 @@ use std::io::{self, BufReader};
 use std::path::Path;
 
 use crate::error::{ErrorKind, Result};
-use crate::record::{Code, Record, Status};
+use crate::record::Record;
 use crate::transport::log::{Fact, ParsedLog};
 use crate::transport::{TransportMode, TransportRequest};
-use crate::verdict;
 use crate::verdict::wire::{self, JobFacts};
+use crate::verdict::{self, checklist};
 
 pub fn run(log: &Path, request: &TransportRequest, mut record: Record) -> Result<Record> {
     let parsed = match log.to_str() {
@@ -64,16 +64,7 @@ pub fn run(log: &Path, request: &TransportRequest, mut record: Record) -> Result
     record
         .findings
         .extend(wire::of_nccl(transport, &parsed, request, &job));
-    record.status = match verdict::status_of_findings(&record.findings) {
-        Status::Passed
-            if record
-                .findings
-                .iter()
-                .any(|finding| finding.code == Code::Unproven) =>
-        {
-            Status::Inconclusive
-        }
-        status => status,
-    };
+    let checks = checklist::of_nccl_log(&record, job.needs_network);
+    verdict::conclude(&mut record, checks);
     Ok(record)
 }

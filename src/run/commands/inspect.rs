@@ -21,6 +21,7 @@ pub enum Tool {
     Doctor {
         capture: Option<PathBuf>,
         stall_timeout: Duration,
+        require_gpu: bool,
     },
     Env,
     /// `-` is standard input.
@@ -61,10 +62,12 @@ pub fn tool(launch: Option<Launch>, request: Result<ToolRequest>) -> u8 {
             Tool::Doctor {
                 capture,
                 stall_timeout,
+                require_gpu,
             } => {
                 let doctor = Doctor {
                     transport_request: &request.transport_request,
                     json: request.json,
+                    require_gpu: *require_gpu,
                     capture: capture.as_deref(),
                     user: &user,
                     console: &console,

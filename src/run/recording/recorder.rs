@@ -14,7 +14,7 @@ use crate::record::{Benchmark, Code, Event, Finding, Record, Row, Status, Summar
 use crate::run::console::Console;
 use crate::run::request::{FileFormat, Outputs};
 use crate::run::startup::provenance;
-use crate::verdict;
+use crate::verdict::{self, checklist};
 
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 /// The limit for each code. A broken machine can get every row wrong for as long as the run lasts.
@@ -239,6 +239,8 @@ impl Recorder {
             self.record_mut().suspects.extend(report.suspects);
             return self.finish(Some(report.finding));
         }
+        let check = checklist::unfinished(&report.finding.message);
+        self.record_mut().checks.push(check);
         report.end_record(self.record_mut(), provenance::now());
         self.save().map(|()| Status::Aborted)
     }
@@ -261,11 +263,13 @@ impl Recorder {
                 .for_each(|finding| self.add_finding(finding));
             self.record_mut().suspects.extend(suspects);
         }
-        self.record_mut().status = if error.is_some() {
-            Status::Aborted
-        } else {
-            verdict::status(&self.record)
-        };
+        let checks = checklist::of_run(&self.record);
+        verdict::conclude(self.record_mut(), checks);
+        if let Some(error) = &error {
+            let record = self.record_mut();
+            record.checks.push(checklist::unfinished(&error.message));
+            record.status = Status::Aborted;
+        }
         self.record_mut().findings.extend(error);
         let saved = self.save();
         if let Err(error) = &saved

@@ -10,12 +10,15 @@ use crate::backend::cuda::Driver;
 use crate::bench::{BenchContext, EventSink, collective, gpus, host_rank, memcpy};
 use crate::error::{ErrorKind, Result};
 use crate::output;
-use crate::record::{Access, Benchmark, Code, Event, GpuVersions, Host, Outcome, Record, Status};
+use crate::record::{
+    Access, Benchmark, Code, Event, Finding, GpuVersions, Host, Outcome, Record, Severity, Status,
+};
 use crate::run::console;
 use crate::run::proof::prove_nvlink;
 use crate::run::startup::{diagnosis, memory};
-use crate::verdict::suite::Inventory;
-use crate::verdict::{self, copies, figures, fleet};
+use crate::verdict::copies::Coverage;
+use crate::verdict::suite::{Inventory, LARGER_SIZE};
+use crate::verdict::{self, checklist, copies, figures, fleet};
 
 pub fn doctor(suite: &mut Suite) -> StageResult {
     let SuiteContext {
@@ -46,7 +49,10 @@ pub fn doctor(suite: &mut Suite) -> StageResult {
     };
     let all = job.gather(&(job.local_rank == 0).then(examine))?;
     let (mut hosts, mut healthy) = (Vec::new(), Vec::new());
-    for (node, host, findings) in all.into_iter().flatten().flatten() {
+    for (node, host, mut findings) in all.into_iter().flatten().flatten() {
+        if job.is_on_one_machine() {
+            excuse_network_faults(&mut findings, suite.context);
+        }
         // Broken hosts must not outvote the healthy ones.
         if verdict::status_of_findings(&findings) == Status::Passed {
             healthy.push(host.clone());
@@ -73,6 +79,22 @@ pub fn doctor(suite: &mut Suite) -> StageResult {
         Outcome::Passed,
         format!("{count} host(s), each with {outline}"),
     ))
+}
+
+/// One host needs no network, so a fault there must not keep its GPUs from being tested.
+fn excuse_network_faults(findings: &mut [Finding], context: SuiteContext) {
+    let mut first = None;
+    for finding in findings {
+        if finding.severity == Severity::Error && checklist::is_network_fault(finding) {
+            finding.soften();
+            first.get_or_insert_with(|| finding.message.clone());
+        }
+    }
+    if let Some(fault) = first {
+        let detail = format!("the job has one host, so this only warns: {fault}");
+        let judgement = Outcome::NotTested.of("fabric", detail);
+        context.session.send(Event::Stage(judgement));
+    }
 }
 
 /// The processes of a host share out the GPUs that they see.
@@ -230,15 +252,27 @@ fn run_copies(suite: &mut Suite, plan: &memcpy::Plan) -> StageResult {
     let (context, first) = (suite.context, suite.benchmark_count());
     suite.run_with_retries(1, |ctx| memcpy::run(plan, context.has_gpus, ctx))?;
     let Some(record) = context.session.record() else {
-        return Ok((Outcome::Passed, String::new()));
+        // Only rank 0 has the Record, and only its outcome counts.
+        return Ok((Outcome::NotTested, String::new()));
     };
-    let (findings, mut suspects) = copies::judge(&record);
+    let (mut findings, mut suspects) = copies::judge(&record);
     suspects.retain(|new| !record.suspects.iter().any(|old| old.is_same_part(new)));
-    let result = describe_copies(&record.benchmarks[first..]);
+    let (outcome, mut line) = describe_copies(&record.benchmarks[first..]);
+    if context.has_gpus && outcome == Outcome::Passed {
+        let coverage = copies::coverage(&record);
+        if let Coverage::TooSmall(_) = coverage {
+            findings.push(Finding::new(
+                Code::Unjudged,
+                coverage.to_string(),
+                LARGER_SIZE,
+            ));
+        }
+        line += &format!("; {coverage}");
+    }
     drop(record);
     context.collector.report(findings);
     context.collector.report_suspects(suspects);
-    Ok(result)
+    Ok((outcome, line))
 }
 
 fn describe_copies(cases: &[Benchmark]) -> (Outcome, String) {

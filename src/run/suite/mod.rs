@@ -55,7 +55,8 @@ pub(super) fn run(
     ))?;
 
     let collector = Collector::new(session);
-    if has_gpus && options.transport_request.mode != TransportMode::Named(Wire::Socket) {
+    let wants_sockets = options.transport_request.mode == TransportMode::Named(Wire::Socket);
+    if has_gpus && !wants_sockets && !job.is_on_one_machine() {
         collector.require(Requirement::Gpudirect);
     }
     if has_gpus && plan.inventory.cliques <= Some(1) {

@@ -307,10 +307,26 @@ pub fn close(suite: &mut Suite) -> Result<()> {
     if let Some(job_proof) = suite.job_proof.take() {
         job_proof.team.close()?;
     }
-    if !suite.context.has_gpus {
-        let reason = "host memory has no ideal rate, so hosts that are all equally slow would pass";
+    if let Some(reason) = rates_without_ideal(suite.context) {
         let judgement = Outcome::NotTested.of("expected rates", reason);
         suite.context.session.send(Event::Stage(judgement));
     }
     Ok(())
+}
+
+/// Why some collectives have passed on their data alone, if any have.
+fn rates_without_ideal(context: SuiteContext) -> Option<&'static str> {
+    if !context.has_gpus {
+        return Some(
+            "host memory has no ideal rate, so hosts that are all equally slow would pass",
+        );
+    }
+    let has_no_ideal = |benchmark: &Benchmark| {
+        benchmark.is_collective() && benchmark.group_size > 1 && benchmark.ideal_gb_s().is_none()
+    };
+    let record = context.session.record()?;
+    let has_floor = context.plan.standard.min_busbw_gb_s.is_some();
+    (has_floor && record.benchmarks.iter().any(has_no_ideal)).then_some(
+        "some collectives have no ideal rate, and --min-busbw covers only the whole job's all_reduce",
+    )
 }

@@ -58,13 +58,14 @@ pub fn run(suite: &mut Suite) -> StageResult {
         session.send(Event::Soak(collector.soak_summaries()));
         continues &= job.broadcast(&(started.elapsed() < length))?;
     }
-    let (line, findings) = soak::judge(
-        &collector.soak_summaries(),
-        plan.standard.tolerance,
-        has_gpus,
-    );
+    let summaries = collector.soak_summaries();
+    let (line, findings) = soak::judge(&summaries, plan.standard.tolerance, has_gpus);
     collector.set_soak(None);
     collector.report(findings);
     let seconds = started.elapsed().as_secs_f64();
-    Ok((Outcome::Passed, format!("{seconds:.0} s, {line}")))
+    let outcome = match summaries.is_empty() {
+        true => Outcome::Inconclusive,
+        false => Outcome::Passed,
+    };
+    Ok((outcome, format!("{seconds:.0} s, {line}")))
 }

@@ -7,6 +7,7 @@ use super::{hosts, network, soak};
 use crate::error::Result;
 use crate::measure::heartbeat;
 use crate::record::Outcome;
+use crate::verdict::checklist;
 
 enum Step {
     Stage(Stage),
@@ -18,7 +19,7 @@ enum Step {
 
 struct Stage {
     name: &'static str,
-    /// What `--skip` calls it.
+    /// What `--skip` calls it. These are the stages that add benchmarks to the Record.
     part: Option<Part>,
     /// Why it cannot be run in this job. It is then listed as not tested.
     skip_reason: fn(&Suite) -> Option<&'static str>,
@@ -208,7 +209,16 @@ fn run_stage(stage: &Stage, suite: &mut Suite) -> Result<()> {
         count if count < suite.all_nodes => format!(" [{count} of {} hosts]", suite.all_nodes),
         _ => String::new(),
     };
-    let (outcome, detail) = (stage.run)(suite)?;
+    let first = suite.benchmark_count();
+    let (mut outcome, mut detail) = (stage.run)(suite)?;
+    // A stage that runs benchmarks has not passed just because none of them reported a fault.
+    if outcome == Outcome::Passed
+        && stage.part.is_some()
+        && let Some(record) = session.record()
+        && let (Outcome::Inconclusive, lack) = checklist::measurements(&record.benchmarks[first..])
+    {
+        (outcome, detail) = (Outcome::Inconclusive, lack);
+    }
     suite.leave_out_faulty_hosts()?;
     collector.end_stage(outcome, detail, &suffix);
     Ok(())

@@ -10,17 +10,17 @@ fn healthy_gpu_hosts_pass_with_a_process_for_each_gpu_or_each_host() {
         let Some(run) = on_gpus(&[(&tree, ""); 2], ranks, flags) else {
             return;
         };
-        // Only the rails have an ideal rate, and so small a size cannot reach it.
+        // So small a size can neither reach the rails' ideal rate, nor tell hosts or GPUs apart.
         let outcome = run.exits(3);
         let record = outcome.record("r.json");
         assert_eq!(
             stages(&record, "inconclusive"),
-            "rail collectives",
+            "node collectives, copies, rail collectives",
             "{outcome}"
         );
         assert_eq!(
             stages(&record, "passed"),
-            "doctor, GPUs, inventory, node collectives, copies, all_reduce, all_gather, alltoall, dispatch/combine, transport"
+            "doctor, GPUs, inventory, all_reduce, all_gather, alltoall, dispatch/combine, transport"
         );
         let rails =
             list(&record, "benchmarks").filter(|benchmark| benchmark["scope"]["kind"] == "rail");
@@ -236,8 +236,9 @@ fn a_large_nvlink_domain_is_sampled() {
         .env("SIM_GPUS", "10")
         .env("SIM_CLIQUE_SIZE", "10")
         .env("SIM_FABRIC_STATE", "3")
-        .exits(0);
+        .exits(3);
     let record = outcome.record("r.json");
+    assert_eq!(stages(&record, "inconclusive"), "copies, NVLink copies");
     let case = crate::memcpy::case(&record, "multinode_device_to_device_memcpy_write_ce");
     assert_eq!(list(case, "rows").count(), 80, "{outcome}");
 }

@@ -1,5 +1,6 @@
 //! `busbw suite`: a bad host is named and left out, the run goes on, and nothing passes falsely.
 
+mod evidence;
 mod gpu_hosts;
 
 use serde_json::{Value, json};
@@ -148,10 +149,11 @@ fn the_full_level_runs_more_and_needs_no_launcher() {
     let outcome = run
         .machine(&Tree::new("server", 4))
         .env("SIM_GPUS", "2")
-        .exits(0);
+        .exits(3);
     let record = outcome
         .says_once("2 of the hosts' 4 GPUs have no rank")
         .record("r.json");
+    assert_eq!(stages(&record, "inconclusive"), "copies");
     assert!(stages(&record, "passed").contains("reduce_scatter"));
     assert_eq!(list(&record, "ranks").count(), 2);
     assert!(

@@ -1,0 +1,79 @@
+//! The checks of `doctor` and `explain`, which measure nothing.
+
+use super::{Checklist, Evidence, TRANSPORT_CODES, any_of};
+use crate::record::Outcome::{Inconclusive, NotTested, Passed};
+use crate::record::{Code, Finding, Host, Judgement, Record};
+use crate::transport::choice;
+
+/// The faults of a host that matter only for traffic to other hosts.
+const NETWORK_CODES: &[Code] = &[
+    Code::PortDown,
+    Code::DeviceUnusable,
+    Code::LibraryMissing,
+    Code::WrongGid,
+    Code::PcieWidth,
+    Code::PortSlow,
+    Code::PortUnknown,
+    Code::TooFewNics,
+    Code::PluginMissing,
+    Code::PciTopologyCheck,
+    Code::Gdrdrv,
+];
+
+/// A GPU's narrowed PCIe link has one of these codes too, but it is never an error.
+pub fn is_network_fault(finding: &Finding) -> bool {
+    any_of(NETWORK_CODES)(finding)
+}
+
+/// The checks of `doctor`.
+pub fn of_hosts(record: &Record) -> Vec<Judgement> {
+    let (hosts, count) = (&record.hosts, record.hosts.len());
+    let found = |what: &str, of_host: fn(&Host) -> usize| -> Evidence {
+        match hosts.iter().map(of_host).sum::<usize>() {
+            0 => (NotTested, format!("no {what} was found")),
+            sum => (Passed, format!("{sum} {what}(s) at {count} host(s)")),
+        }
+    };
+    let mut list = Checklist::new(&record.findings);
+    let transport = match record.transport.selected {
+        Some(wire) => (Passed, format!("{wire} can be used at {count} host(s)")),
+        None => (Inconclusive, "the hosts have no transport in common".into()),
+    };
+    list.add(
+        "transport",
+        any_of(&[Code::TransportUnavailable]),
+        transport,
+    );
+    let gpus = found("GPU", |host| host.gpus.len());
+    list.add("GPUs", any_of(&[Code::NoGpu, Code::FabricManager]), gpus);
+    let nics = found("usable fabric NIC", choice::usable_nics);
+    list.add("fabric", is_network_fault, nics);
+    let likeness = match count {
+        ..=1 => (NotTested, "one host was examined".into()),
+        _ => (
+            Passed,
+            format!("{count} hosts agree in their transport, GPUs, ports and NCCL"),
+        ),
+    };
+    list.add("hosts alike", any_of(&[Code::OddOneOut]), likeness);
+    list.finish()
+}
+
+/// The checks of `explain`. `needs_network` is false if the log shows that the job had one node.
+pub fn of_nccl_log(record: &Record, needs_network: bool) -> Vec<Judgement> {
+    let transport = &record.transport;
+    let mut findings = record.findings.iter();
+    let doubt = findings.find(|finding| finding.code == Code::Unproven);
+    let evidence = match (doubt, transport.observed) {
+        (Some(doubt), _) => (Inconclusive, doubt.message.clone()),
+        (_, Some(wire)) if transport.proven => (Passed, format!("traffic was seen over {wire}")),
+        _ if transport.mnnvl == Some(true) => {
+            (Passed, "traffic was seen over multi-node NVLink".into())
+        }
+        _ if !needs_network => (Passed, "the job had one node, and needed no network".into()),
+        _ => (Inconclusive, "the log shows no connection".into()),
+    };
+    let mut list = Checklist::new(&record.findings);
+    list.add("transport", any_of(TRANSPORT_CODES), evidence);
+    list.finish()
+}
