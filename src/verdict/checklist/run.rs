@@ -16,6 +16,10 @@ pub fn of_run(record: &Record) -> Vec<Judgement> {
         let (has_failed, has_unjudged) = (list.has(Failed), list.has(Inconclusive));
         list.unclaimed
             .retain(|finding| !has_failed && (is_error(finding) || !has_unjudged));
+        if !has_failed && !list.has(Passed) {
+            list.checks
+                .push(Inconclusive.of("stages", "none has passed"));
+        }
     }
     list.add("measurements", |_| false, measurements(&record.benchmarks));
     list.add("data", any_of(&[Code::WrongData]), data(record));
