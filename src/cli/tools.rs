@@ -90,6 +90,7 @@ pub fn request(command: Inspect, variables: Variables) -> Result<ToolRequest> {
             Tool::Doctor {
                 capture,
                 stall_timeout: stall.stall_timeout,
+                require_gpu: variables.switch("BUSBW_REQUIRE_GPU")?,
             },
             TransportRequest {
                 gpu_initiated,

@@ -206,16 +206,11 @@ impl RecordBuilder {
                 .for_each(|benchmark| benchmark.scope = None);
         }
         record.schema = SCHEMA;
-        let has = |code| self.counts.contains_key(&SavedCode::Known(code));
-        let has_rows = record
-            .benchmarks
-            .iter()
-            .any(|benchmark| !benchmark.rows.is_empty());
-        record.status = match verdict::status_of_findings(&record.findings) {
-            _ if self.is_cut_short || record.benchmarks.is_empty() => Status::Aborted,
-            Status::Passed if has(Code::Unjudged) || !has_rows => Status::Inconclusive,
-            status => status,
-        };
+        let checks = verdict::checklist::of_run(&record);
+        verdict::conclude(&mut record, checks);
+        if self.is_cut_short || record.benchmarks.is_empty() {
+            record.status = Status::Aborted;
+        }
         Ok(record)
     }
 

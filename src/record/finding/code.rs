@@ -195,7 +195,8 @@ codes! {
 
     "Copies" {
         NoGpu "no_gpu", Error,
-            "Every case that was asked for needs a GPU, and there is none.";
+            "There is no GPU, although every case that was asked for needs one, or \
+             `BUSBW_REQUIRE_GPU` is set for `busbw doctor`.";
         UnknownCase "unknown_case", Error,
             "No case has the name or index that was given.";
         WaivedAtHost "waived_at_host", Warning => InSuite::Fails,
