@@ -5,11 +5,11 @@ use std::io::{self, BufReader};
 use std::path::Path;
 
 use crate::error::{ErrorKind, Result};
-use crate::record::{Code, Finding, Record, Severity, Status};
+use crate::record::{Finding, Record, Severity};
 use crate::transport::log::{Fact, ParsedLog};
 use crate::transport::{TransportMode, TransportRequest};
-use crate::verdict;
 use crate::verdict::wire::{self, JobFacts};
+use crate::verdict::{self, checklist};
 
 pub fn run(log: &Path, request: &TransportRequest, mut record: Record) -> Result<Record> {
     let parsed = match log.to_str() {
@@ -70,16 +70,7 @@ pub fn run(log: &Path, request: &TransportRequest, mut record: Record) -> Result
         .filter(|finding| finding.severity != Severity::Error)
         .for_each(allow);
     record.findings.extend(of_transport);
-    record.status = match verdict::status_of_findings(&record.findings) {
-        Status::Passed
-            if record
-                .findings
-                .iter()
-                .any(|finding| finding.code == Code::Unproven) =>
-        {
-            Status::Inconclusive
-        }
-        status => status,
-    };
+    let checks = checklist::of_nccl_log(&record, job.needs_network);
+    verdict::conclude(&mut record, checks);
     Ok(record)
 }

@@ -14,8 +14,8 @@ use crate::record::{Benchmark, Code, Event, Finding, Record, Row, Status, Summar
 use crate::run::console::Console;
 use crate::run::request::{FileFormat, Outputs};
 use crate::run::startup::provenance;
-use crate::verdict;
 use crate::verdict::allowance::Allowance;
+use crate::verdict::{self, checklist};
 
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 /// The limit for each code. A broken machine can get every row wrong for as long as the run lasts.
@@ -246,10 +246,15 @@ impl Recorder {
         if !self.has_finished {
             return self.finish(Some(error));
         }
+        self.add_ending_error(error);
+        self.save().map(|()| Status::Aborted)
+    }
+
+    fn add_ending_error(&mut self, error: Finding) {
         let record = self.record_mut();
+        record.checks.push(checklist::unfinished(&error.message));
         record.findings.push(error);
         record.status = Status::Aborted;
-        self.save().map(|()| Status::Aborted)
     }
 
     /// The other rank prints the error. It is saved at once, because a launcher may kill this rank
@@ -267,9 +272,7 @@ impl Recorder {
             findings.retain(|old| old.message != failure.finding.message);
             return self.finish(Some(failure.finding));
         } else if is_new && !is_listed {
-            let record = self.record_mut();
-            record.findings.push(failure.finding);
-            record.status = Status::Aborted;
+            self.add_ending_error(failure.finding);
             self.save()?;
         }
         Ok(Status::Aborted)
@@ -281,6 +284,8 @@ impl Recorder {
             self.record_mut().suspects.extend(report.suspects);
             return self.finish(Some(report.finding));
         }
+        let check = checklist::unfinished(&report.finding.message);
+        self.record_mut().checks.push(check);
         report.end_record(self.record_mut(), provenance::now());
         self.save().map(|()| Status::Aborted)
     }
@@ -304,12 +309,13 @@ impl Recorder {
             suspects.retain(|suspect| !self.allowance.excuses(suspect));
             self.record_mut().suspects.extend(suspects);
         }
-        self.record_mut().status = if error.is_some() || !self.peer_causes.is_empty() {
-            Status::Aborted
-        } else {
-            verdict::status(&self.record)
-        };
-        self.record_mut().findings.extend(error);
+        let checks = checklist::of_run(&self.record);
+        verdict::conclude(self.record_mut(), checks);
+        if let Some(error) = error {
+            self.add_ending_error(error);
+        } else if !self.peer_causes.is_empty() {
+            self.record_mut().status = Status::Aborted;
+        }
         let saved = self.save();
         if let Err(error) = &saved
             && self.record.status != Status::Aborted

@@ -76,7 +76,8 @@ impl<'a> Team<'a> {
         let Some(origin) = &error.origin else {
             self.context.session.fail(error.clone())
         };
-        let has_place = self.scope.kind == ScopeKind::Node || origin.others + 1 < self.job.size();
+        let has_place = self.scope.kind == ScopeKind::Node
+            || (error.is_local && origin.others + 1 < self.job.size());
         let mut finding = console::finding(error, None);
         // No host is to blame for how the job was started.
         if has_place && error.kind != ErrorKind::Usage {
