@@ -208,7 +208,11 @@ fn judge(old: &Pool, new: &Pool, changes: &[Change], tolerance: f64) -> Judgemen
         |row: &Change| Some(row.bytes) == largest && row.change < -ALARMING_FALL.max(tolerance);
     let on_host = |pool: &Pool| pool.benchmark.backend == Backend::Mpi;
     let flags = old.benchmark.description().repeat_flags;
-    let advice = format!("; a large fall is within the noise: repeat both with {flags}");
+    let advice = match old.benchmark.scope {
+        // Only a suite's benchmarks have a scope, and the suite has no such flag.
+        Some(_) => "; a large fall is within the noise: repeat both runs".into(),
+        None => format!("; a large fall is within the noise: repeat both with {flags}"),
+    };
     let missing = missing(old, new, largest.flatten()).map(|what| format!("; {what}"));
     let (outcome, remark) = match largest {
         _ if worse > 0 => (Outcome::Failed, ""),
