@@ -27,6 +27,8 @@ Examples:
 #[derive(Debug, Parser)]
 #[command(version, disable_version_flag = true, after_help = AFTER_HELP)]
 #[command(infer_long_args = true, args_override_self = true)]
+// `--nics` would make this abbreviation ambiguous.
+#[command(mut_arg("network_only", |flag| flag.alias("n")))]
 pub struct Flags {
     /// The operation to time
     #[arg(value_name = "init|split|shrink|grow", value_parser = one_of(&CommOperation::ALL))]

@@ -32,6 +32,8 @@ Examples:
     args_override_self = true,
     rename_all = "camelCase"
 )]
+// `--nics` would make this abbreviation ambiguous.
+#[command(mut_arg("network_only", |flag| flag.alias("n")))]
 pub struct Flags {
     /// The size of each copy
     #[arg(short = 'b', long, value_name = "MiB", default_value = "512", value_parser = value_parser!(u32).range(1..=1 << 20))]

@@ -115,7 +115,7 @@ pub fn best_kind(host: &Host, counts: impl Fn(&Port) -> bool) -> Option<Wire> {
         let filter = NicFilter::of(host);
         let is_named = |port: &Port| filter.as_ref().is_some_and(|filter| filter.names(port));
         let has_one_per_gpu = host.gpus.len() > 1 && ports.len() >= host.gpus.len();
-        let weight = |port: &Port| match port.rate_gbit_s {
+        let weight = |port: &Port| match port.flow_gbit_s() {
             rate if port.is_up() => rate.unwrap_or(1.0),
             _ if is_named(port) => RATE_WHEN_DOWN,
             _ if rules.is_often_unplugged && !is_near(port) && !has_one_per_gpu => 0.0,
@@ -143,10 +143,14 @@ pub fn members(host: &Host, kind: Wire) -> Vec<&Port> {
         Vec::from_iter(candidates.filter(|port| port.kind == Some(kind) && port.ignored.is_none()));
     // A port that the user names is in the fabric. A prefix like `mlx5` often matches every NIC of
     // a host, so among its matches the layout still decides.
-    let (likely, filter) = (
-        likely_members(host, kind, ports.clone()),
-        NicFilter::of(host),
-    );
+    // The guess needs the whole layout: with a port left out, it would take spares for faults.
+    let is_candidate =
+        |port: &&Port| port.kind == Some(kind) && port.ignored != Some(Ignored::OtherFunction);
+    let mut likely = likely_members(host, kind, host.ports.iter().filter(is_candidate).collect());
+    if likely.iter().all(|port| port.ignored.is_some()) {
+        likely = likely_members(host, kind, ports.clone());
+    }
+    let filter = NicFilter::of(host);
     ports.retain(|&port| {
         filter.as_ref().is_some_and(|filter| filter.names(port))
             || likely.iter().any(|&other| std::ptr::eq(other, port))
@@ -172,14 +176,19 @@ fn likely_members<'a>(host: &Host, kind: Wire, mut ports: Vec<&'a Port>) -> Vec<
         ports.retain(|port| is_near(port));
     }
 
-    // Group the ports by rate. The group with the highest total is typical of the fabric.
+    // Group the ports by rate. The group with the highest total is typical of the fabric. A bond
+    // counts as one member, so that a bond for storage does not outweigh the fabric's ports.
+    let total = |group: &[&Port]| {
+        group
+            .iter()
+            .filter_map(|port| port.flow_gbit_s())
+            .sum::<f64>()
+    };
     let up = || ports.iter().copied().filter(|port| port.is_up());
-    let peers =
-        |model: &Port| Vec::from_iter(up().filter(|port| port.rate_gbit_s == model.rate_gbit_s));
-    let Some(typical) = up()
-        .map(peers)
-        .max_by(|a, b| total_rate(a.clone()).total_cmp(&total_rate(b.clone())))
-    else {
+    let peers = |model: &Port| {
+        Vec::from_iter(up().filter(|port| port.flow_gbit_s() == model.flow_gbit_s()))
+    };
+    let Some(typical) = up().map(peers).max_by(|a, b| total(a).total_cmp(&total(b))) else {
         return ports;
     };
     // A NIC of the same model that is down or slow is probably a faulty fabric port, so it stays.
@@ -187,7 +196,7 @@ fn likely_members<'a>(host: &Host, kind: Wire, mut ports: Vec<&'a Port>) -> Vec<
     // GPUs or the second port of a card.
     let covers_every_gpu = !host.gpus.is_empty() && typical.len().is_multiple_of(host.gpus.len());
     let model = |port: &Port| port.pci.as_ref().and_then(|pci| pci.id.clone());
-    let is_typical = |port: &Port| port.is_up() && port.rate_gbit_s == typical[0].rate_gbit_s;
+    let is_typical = |port: &Port| port.is_up() && port.flow_gbit_s() == typical[0].flow_gbit_s();
     let card = |port: &Port| Some(physical_address(port)?.rsplit_once('.')?.0.to_owned());
     let is_second_port =
         |port: &Port| card(port).is_some() && typical.iter().any(|other| card(other) == card(port));

@@ -103,6 +103,29 @@ fn a_list_hides_no_fault_and_invents_none() {
 }
 
 #[test]
+fn leaving_out_a_port_makes_no_spare_a_fault() {
+    let spare_down = Tree::dgx().port("mlx5_10", "state", "1: DOWN");
+    let record = doctor(&spare_down, "NCCL_IB_HCA=^mlx5_2", 0);
+    assert_eq!(fabric(&record).split(' ').count(), 7);
+}
+
+#[test]
+fn a_bond_beside_a_gpu_makes_no_other_port_slow() {
+    let tree = Tree::new("server", 2).nics(Roce, "rail", 2, 200, 2);
+    let tree = tree.nics(Roce, "bond", 1, 200, 1);
+    let record = doctor(&tree.bond("bond0", "802.3ad 4", "200000"), "", 0);
+    assert!(!codes(&record).contains("port_slow"));
+}
+
+#[test]
+fn network_only_keeps_its_shortest_abbreviation() {
+    let output = Run::shell("memcpy_perf --n").exits(1);
+    output.says_once("--network-only has no meaning here");
+    let output = Run::shell("comm_ops_perf split -S -a --n").exits(1);
+    output.says_once("both --share and --abort");
+}
+
+#[test]
 fn nccl_gets_the_flags_ports_and_keeps_the_users_variable() {
     let env = |line| Run::shell(line).machine(&with_storage()).exits(0);
     env("NCCL_IB_HCA=mlx5_10 busbw env --nics ^mlx5_10").says_once("=mlx5_0:1,mlx5_1:1");

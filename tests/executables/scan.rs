@@ -98,7 +98,9 @@ fn four_slow_hosts_of_six_are_all_named() {
 #[test]
 fn slow_links_between_all_leaves_blame_no_host_and_can_be_declared() {
     let throttle = "for a in 1 2 3 4 5 6; do
-            tc -n node$a qdisc add dev eth0 root handle 1: htb
+            tc -n node$a qdisc del dev eth0 root
+            tc -n node$a qdisc add dev eth0 root handle 1: htb default 2
+            tc -n node$a class add dev eth0 parent 1: classid 1:2 htb rate 200mbit
             tc -n node$a class add dev eth0 parent 1: classid 1:1 htb rate 20mbit
             for b in 1 2 3 4 5 6; do
                 (((a + 1) / 2 == (b + 1) / 2)) ||

@@ -80,8 +80,8 @@ pub fn choose(layout: &mut PortLayout, method: &TransferMethod, ctx: BenchContex
         let port = &mut layout.ports[index];
         port.data_direct = Some(reason.is_none());
         if let Some(reason) = reason {
-            // A healthy port cannot reach its line rate this way, so it must not be held to it.
-            port.link_gb_s = None;
+            // A healthy port reaches only about half of its line rate this way.
+            port.link_gb_s = port.link_gb_s.map(|rate| rate / 2.0);
             unused.entry(reason).or_default().push(index);
         }
     }

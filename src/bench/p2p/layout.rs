@@ -55,6 +55,8 @@ pub struct PortLayout {
     pub nodes: Vec<String>,
     /// The lowest rank of each node.
     pub first_ranks: Vec<usize>,
+    /// Of each node. Containers on one machine have the same one.
+    pub boot_ids: Vec<Option<String>>,
     pub rails: usize,
     /// The job has one host, so each rank is treated as a host.
     pub nodes_are_ranks: bool,
@@ -87,6 +89,11 @@ impl PortLayout {
                 .iter()
                 .map(|ranks| inventories[ranks[0]].host.clone())
                 .collect(),
+            boot_ids: Vec::from_iter(
+                nodes
+                    .iter()
+                    .map(|ranks| inventories[ranks[0]].boot_id.clone()),
+            ),
             first_ranks: nodes.iter().map(|ranks| ranks[0]).collect(),
             nodes_are_ranks,
             ..Self::default()

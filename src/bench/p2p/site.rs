@@ -8,7 +8,7 @@ use crate::backend::verbs::Route;
 use crate::bench::BenchContext;
 use crate::error::Result;
 use crate::machine::Machine;
-use crate::record::{Backend, Queueing};
+use crate::record::{Backend, Pairing, Queueing};
 use crate::transport::Variables;
 
 /// NCCL's own limit.
@@ -37,8 +37,11 @@ pub fn apply(plan: &Plan, method: &TransferMethod, ctx: BenchContext) -> Result<
         return Ok(plan.clone());
     }
     let (site, route) = (Site::read(ctx.machine), plan.route);
+    // A hash may put several queue pairs on one member of a bond, so healthy flows would differ.
+    let has_bond = ctx.host.fabric().any(|port| port.bond.is_some());
+    let obeys_site = !(plan.has_queue_pairs || (has_bond && plan.pattern == Pairing::Scan));
     let own = match site.number("NCCL_IB_QPS_PER_CONNECTION") {
-        Some(count) if !plan.has_queue_pairs => usize::clamp(count, 1, MAX_QUEUE_PAIRS),
+        Some(count) if obeys_site => usize::clamp(count, 1, MAX_QUEUE_PAIRS),
         _ => plan.queueing.queue_pairs,
     };
     // Both ends need the same number, and mpirun may have given the variable only to its own host.

@@ -252,7 +252,13 @@ impl Recorder {
 
     fn add_ending_error(&mut self, error: Finding) {
         let record = self.record_mut();
-        record.checks.push(checklist::unfinished(&error.message));
+        // Another rank may have sent the same error, or this one may have been sent twice.
+        record.findings.retain(|old| old.message != error.message);
+        let check = checklist::unfinished(&error.message);
+        record
+            .checks
+            .retain(|old| (&old.name, &old.detail) != (&check.name, &check.detail));
+        record.checks.push(check);
         record.findings.push(error);
         record.status = Status::Aborted;
     }
@@ -267,9 +273,6 @@ impl Recorder {
             .iter()
             .any(|old| old.message == failure.finding.message);
         if failure.is_final && !self.has_finished {
-            // Its first message may be here already. The error that ends a Record comes last.
-            let findings = &mut self.record_mut().findings;
-            findings.retain(|old| old.message != failure.finding.message);
             return self.finish(Some(failure.finding));
         } else if is_new && !is_listed {
             self.add_ending_error(failure.finding);

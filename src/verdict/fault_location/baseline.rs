@@ -32,6 +32,8 @@ impl Baseline {
     pub fn or_fastest(self, grid: &Grid, probe: &mut Probe) -> Result<Self> {
         let flows = || (0..grid.rails).flat_map(|rail| grid.flows(rail));
         let mut fastest = Vec::from_iter(flows().filter(|flow| flow.1 > FASTER * self.gb_s));
+        // These never cross the network, so they say nothing about its rate.
+        fastest.retain(|flow| !grid.is_within_machine(flow.0));
         fastest.sort_by(|a, b| b.1.total_cmp(&a.1));
         fastest.truncate(CANDIDATES);
         for (path, rate) in &mut fastest {
@@ -60,5 +62,27 @@ impl Baseline {
             }
             _ => self,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::verdict::fault_location::grid::Path;
+
+    #[test]
+    fn two_containers_of_one_machine_do_not_set_the_baseline() {
+        let rate = |path: &Path| if path.from + path.to == 1 { 30.0 } else { 10.0 };
+        for (second, expected) in [("a", 10.0), ("b", 30.0)] {
+            let machines = ["a", second, "c", "d"].map(|id| Some(id.to_owned()));
+            let mut grid = Grid::new(4, 1).on_machines(&machines);
+            for (from, to) in (0..16).map(|n| (n / 4, n % 4)).filter(|(a, b)| a != b) {
+                let path = Path { rail: 0, from, to };
+                grid.set(path, rate(&path));
+            }
+            let mut probe = |paths: &[Path], _| Ok(paths.iter().map(rate).collect());
+            let most = Baseline::of_most(&grid).unwrap();
+            assert_eq!(most.or_fastest(&grid, &mut probe).unwrap().gb_s, expected);
+        }
     }
 }

@@ -31,6 +31,8 @@ pub struct Grid {
     pub rails: usize,
     /// NaN if it was not measured, and 0 if it was dead.
     rates: Vec<f32>,
+    /// The machine of each node, where that is known. Empty if all nodes share one.
+    machines: Vec<Option<String>>,
 }
 
 impl Grid {
@@ -39,7 +41,21 @@ impl Grid {
             nodes,
             rails,
             rates: vec![f32::NAN; rails * nodes * nodes],
+            machines: Vec::new(),
         }
+    }
+
+    pub fn on_machines(mut self, machines: &[Option<String>]) -> Self {
+        if machines.iter().any(|machine| *machine != machines[0]) {
+            self.machines = machines.to_vec();
+        }
+        self
+    }
+
+    /// Whether the path joins two containers of one machine, in a job of several machines.
+    pub fn is_within_machine(&self, path: Path) -> bool {
+        let machine = |node| self.machines.get(node).and_then(Option::<String>::as_ref);
+        machine(path.from).is_some() && machine(path.from) == machine(path.to)
     }
 
     pub fn set(&mut self, path: Path, gb_s: f64) {

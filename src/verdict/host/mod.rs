@@ -188,9 +188,9 @@ fn check_ports(check: &mut HostCheck) {
 fn check_fabric(check: &mut HostCheck) {
     let host = check.host;
     let up = || host.fabric().filter(|port| port.is_up());
-    let best = up().filter_map(|port| port.rate_gbit_s).fold(0.0, f64::max);
+    let best = up().filter_map(Port::flow_gbit_s).fold(0.0, f64::max);
     let slow = |port: &Port| {
-        port.rate_gbit_s
+        port.flow_gbit_s()
             .filter(|&rate| port.in_fabric && port.is_up() && rate < best)
             .filter(|_| weak_member(port).is_none())
     };

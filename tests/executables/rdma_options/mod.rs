@@ -174,7 +174,7 @@ fn a_port_that_cannot_use_its_data_direct_says_why_and_is_not_held_to_its_line_r
         let outcome = run.exits(0);
         assert_eq!(
             ["data_direct", "link_gb_s"].map(|key| ports(&outcome, key)),
-            [json!([false, false]), json!([null, null])]
+            [json!([false, false]), json!([50.0, 50.0])]
         );
         let record = outcome.record("r.json");
         let mut findings = record["findings"].as_array().unwrap().iter();

@@ -128,7 +128,10 @@ pub fn all(diagnosis: &ScanDiagnosis, switches: &[Switch], reporter: &Reporter) 
             message,
             "So many point to congestion or a switch: give --topology, and see the heatmap.",
         );
-        if !is_cpu_copy(reporter) {
+        // The slowest were retested. If they were all healthy alone, the load made the rest slow too.
+        let is_doubt =
+            (diagnosis.retested.iter()).any(|retested| retested.result != RetestResult::Healthy);
+        if is_doubt && !is_cpu_copy(reporter) {
             reporter.finding(
                 Code::Unjudged,
                 "some slow flows were neither confirmed nor cleared".into(),

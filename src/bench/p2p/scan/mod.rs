@@ -123,7 +123,7 @@ impl Scanner<'_, '_> {
     fn run_rounds(&mut self, count: usize) -> Result<(Grid, usize)> {
         let (layout, send) = (self.reporter.layout, self.reporter.send);
         let (nodes, mut summarised) = (layout.nodes.len(), Instant::now());
-        let mut grid = Grid::new(nodes, layout.rails);
+        let mut grid = Grid::new(nodes, layout.rails).on_machines(&layout.boot_ids);
         let (mut has_worked, mut failures) = (
             vec![false; layout.ports.len()],
             vec![0u8; layout.ports.len()],

@@ -62,6 +62,7 @@ impl Fabric {
         let layout = PortLayout {
             ports: (0..self.nodes * self.rails).map(port).collect(),
             nodes: (0..self.nodes).map(|node| format!("n{node}")).collect(),
+            boot_ids: vec![None; self.nodes],
             first_ranks: (0..self.nodes).collect(),
             rails: self.rails,
             nodes_are_ranks: self.nodes_are_ranks,
