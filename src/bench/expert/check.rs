@@ -8,6 +8,7 @@ use super::layout::Area;
 use super::routing::Routing;
 use super::shape::{TokenRow, Topology};
 use super::token_counts::TokenCounts;
+use super::wrong_rows::WrongRows;
 use crate::error::Result;
 use crate::measure::tokens::COUNT_BYTES;
 use crate::record::{Phase, Variant};
@@ -25,40 +26,8 @@ pub struct Checker<'a> {
     pub data: &'a Data,
 }
 
-/// How many rows are wrong, and a description of the first.
-#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
-pub struct WrongRows {
-    pub count: u64,
-    pub first: Option<String>,
-}
-
 /// For each slot of the output: the token that it holds, and the experts that process it.
 pub type Delivery = Vec<Option<(usize, Range<usize>)>>;
-
-impl WrongRows {
-    pub fn add(&mut self, describe: impl FnOnce() -> String) {
-        self.count += 1;
-        self.first.get_or_insert_with(describe);
-    }
-
-    fn compare(&mut self, found: &[u8], expected: &[u8], what: impl FnOnce() -> String) {
-        if found != expected {
-            self.add(|| {
-                let at = found
-                    .iter()
-                    .zip(expected)
-                    .take_while(|(a, b)| a == b)
-                    .count();
-                format!(
-                    "{}, byte {at}: expected {:#04x}, found {:#04x}",
-                    what(),
-                    expected[at],
-                    found[at]
-                )
-            });
-        }
-    }
-}
 
 impl Checker<'_> {
     pub fn write_tokens(&self, runner: &mut Runner, row: TokenRow, round: u64) -> Result<()> {

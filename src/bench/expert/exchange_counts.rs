@@ -4,8 +4,8 @@
 //! lengths did not match would fail or hang. The routing never changes, so the ranks instead tell
 //! each other their counts once, through the job, and every later dispatch is checked against those.
 
-use super::check::WrongRows;
 use super::layout::Team;
+use super::wrong_rows::WrongRows;
 use crate::error::{Error, Result};
 use crate::job::Job;
 

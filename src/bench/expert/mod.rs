@@ -22,6 +22,7 @@ mod token_counts;
 mod trial;
 #[cfg(feature = "internals")]
 pub mod virtual_ranks;
+mod wrong_rows;
 
 use std::time::{Duration, Instant};
 

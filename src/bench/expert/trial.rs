@@ -3,9 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 use super::Plan;
-use super::check::{Checker, Delivery, WrongRows};
+use super::check::{Checker, Delivery};
 use super::engine::Runner;
 use super::program::{Compiler, Program};
+use super::wrong_rows::WrongRows;
 use crate::bench::BenchContext;
 use crate::error::Result;
 use crate::measure::heartbeat;

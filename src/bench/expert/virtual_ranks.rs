@@ -1,7 +1,7 @@
 //! Runs the window path with several ranks on one GPU, for machines that have only one. The ranks
 //! run one after the other, each up to its barrier.
 
-use super::check::{Checker, WrongRows};
+use super::check::Checker;
 use super::data::Data;
 use super::engine::Runner;
 use super::gpu::engine::GpuEngine;
@@ -10,6 +10,7 @@ use super::program::{Compiler, Program, Step};
 use super::routing::Routing;
 use super::shape::Topology;
 use super::token_counts::{self, TokenCounts};
+use super::wrong_rows::WrongRows;
 use super::{MoeShape, Plan};
 use crate::backend::cuda::{Device, DeviceBuffer};
 use crate::error::Result;

@@ -2,7 +2,7 @@
 
 mod blame;
 #[cfg(test)]
-mod campaign;
+mod campaign_tests;
 mod round_robin;
 mod summary;
 #[cfg(test)]
