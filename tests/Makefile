@@ -105,8 +105,8 @@ $(OBJECTS:.o=.linted): $(OUT)/objects/%.linted: $$(call stamp_of,$$*) $(call sta
 	clang-tidy --quiet sim/$*.cpp -- $(FLAGS) -DSIM_NCCL_VERSION=23207
 	touch $@
 
-$(OUT)/linted: $(call stamp,lint,../.clang-* sim/* ../kernels/*.cu* ../benches/*.c gpu/*.py)
-	clang-format --dry-run --Werror sim/*.cpp sim/*.h ../kernels/*.cu* ../benches/*.c
+$(OUT)/linted: $(call stamp,lint,../.clang-* sim/* executables/*/*.cpp ../kernels/*.cu* ../benches/*.c gpu/*.py)
+	clang-format --dry-run --Werror sim/*.cpp sim/*.h executables/*/*.cpp ../kernels/*.cu* ../benches/*.c
 	flake8 --max-line-length 100 gpu
 	mypy --strict --ignore-missing-imports --cache-dir $(OUT)/mypy gpu
 	clang-tidy --quiet ../benches/*.c -- -Wall -Wextra $(INCLUDES)
